@@ -1,0 +1,41 @@
+"""How a reader says that a file cannot be used."""
+
+import math
+from collections.abc import Sequence
+
+from unet3d.errors import InputError
+from unet3d.structs import Finding
+
+MAX_VOXELS = 1024 * 1024 * 3000
+
+
+class UnusableError(InputError):
+    def __init__(self, code: str, subject: object, found: str, fix: str) -> None:
+        self.finding = Finding(code, str(subject), found, fix)
+        super().__init__(str(self.finding))
+
+
+def show_shape(shape: Sequence[int]) -> str:
+    return "x".join(str(size) for size in shape)
+
+
+def check_dimensions(path: object, shape: Sequence[int]) -> None:
+    """Refuse, from the header alone, whatever is not one volume of a sane size."""
+    if any(size < 1 for size in shape):
+        raise UnusableError(
+            "unreadable", path, f"the header gives the size {show_shape(shape)}", "Export it again"
+        )
+    if math.prod(shape) > MAX_VOXELS:
+        raise UnusableError(
+            "too-large",
+            path,
+            f"the header claims {show_shape(shape)} voxels, more than 1024x1024x3000",
+            "Export it again if the header is damaged, or crop the scan",
+        )
+    if math.prod(shape[3:]) > 1:
+        raise UnusableError(
+            "not-3d",
+            path,
+            f"has the size {show_shape(shape)}, a series of volumes",
+            "Save each volume as its own file",
+        )

@@ -1,0 +1,44 @@
+"""Orientation, spacing and the conversion between HU and the model's range."""
+
+from typing import cast
+
+import nibabel as nib
+import numpy as np
+
+from unet3d.structs import Geometry, Shape, Spacing, Volume, Window
+
+AIR_HU = -1000
+
+
+def spacing_of(affine: np.ndarray) -> Spacing:
+    return cast("Spacing", tuple(np.linalg.norm(affine[:3, :3], axis=0)[::-1].tolist()))
+
+
+def to_ras(volume: Volume) -> Volume:
+    """Flip and transpose so that width grows to the right, height forward and depth upward."""
+    orientation = nib.io_orientation(volume.affine)
+    in_file_order = volume.voxels[0].T
+    turned = nib.apply_orientation(in_file_order, orientation)
+    affine = volume.affine @ nib.orientations.inv_ornt_aff(orientation, in_file_order.shape)
+    return Volume(turned.T[None], affine)
+
+
+def centred_affine(shape: Shape, spacing: Spacing, centre: np.ndarray | float = 0.0) -> np.ndarray:
+    """The RAS grid of this shape and spacing whose middle lies at `centre`."""
+    steps = np.array(spacing[::-1], dtype=float)
+    affine = np.diag([*steps, 1.0])
+    affine[:3, 3] = centre - steps * (np.array(shape[::-1]) - 1) / 2
+    return affine
+
+
+def normalise(hounsfield: np.ndarray, window: Window) -> np.ndarray:
+    low, high = window
+    return (np.clip(hounsfield, low, high) - low) * (2 / (high - low)) - 1
+
+
+def to_hounsfield(voxels: np.ndarray, geometry: Geometry) -> Volume:
+    """Turn (channel, depth, height, width) in [-1, 1] into int16 HU on the model's grid."""
+    low, high = geometry.window
+    hounsfield = (np.clip(voxels, -1, 1) + 1) * ((high - low) / 2) + low
+    affine = centred_affine(geometry.shape, geometry.spacing)
+    return Volume(np.rint(hounsfield).astype(np.int16), affine)

@@ -1,0 +1,163 @@
+"""Read NIfTI by what a file holds, not by its name, and write it."""
+
+import gzip
+import math
+import zlib
+from pathlib import Path
+from typing import IO, Any, cast
+
+import nibabel as nib
+import numpy as np
+from nibabel.spatialimages import HeaderDataError
+
+from unet3d.data.findings import UnusableError, check_dimensions
+from unet3d.runtime.atomic import atomic_file
+from unet3d.structs import Volume
+
+_HEADERS = {348: nib.Nifti1Header, 540: nib.Nifti2Header}
+_MILLIMETRES_PER_UNIT = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and microns
+_DEFLATE_MAX_RATIO = 1032
+_CHUNK = 1 << 24
+_EXPORT_AGAIN = "Copy or export the file again"
+
+
+def _open(path: Path) -> IO[bytes]:
+    with path.open("rb") as file:
+        compressed = file.read(2) == b"\x1f\x8b"
+    return cast("IO[bytes]", gzip.open(path, "rb")) if compressed else path.open("rb")
+
+
+def _read_header(path: Path) -> Any:
+    with _open(path) as file:
+        start = file.read(max(_HEADERS))
+    for size, kind in _HEADERS.items():
+        for order, code in (("little", "<"), ("big", ">")):
+            if start[:4] == size.to_bytes(4, order) and len(start) >= size:  # type: ignore[arg-type]
+                # Unchecked, because nibabel's repairs would turn a zero spacing into 1 mm.
+                return kind(start[:size], endianness=code, check=False)
+    raise UnusableError("unreadable", path, "has no NIfTI header", _EXPORT_AGAIN)
+
+
+def voxel_file(path: Path) -> Path:
+    """The `.img` beside a `.hdr`; any other file holds its own voxels."""
+    stem, dot, _ = path.name.lower().removesuffix(".gz").rpartition(".hdr")
+    if not dot or not path.name.lower().endswith((".hdr", ".hdr.gz")):
+        return path
+    for sibling in sorted(path.parent.iterdir()):
+        if sibling.name.lower() in (f"{stem}.img", f"{stem}.img.gz"):
+            return sibling
+    raise UnusableError("truncated", path, "has no .img file beside it", "Copy the .img file too")
+
+
+def _affine(path: Path, header: Any, trust: str) -> np.ndarray:
+    forms = {}
+    is_nifti = header["magic"].item()[:2] in (b"n+", b"ni")
+    if is_nifti and header["sform_code"] > 0:
+        forms["sform"] = header.get_sform()
+    if is_nifti and header["qform_code"] > 0:
+        pixdim = np.array(header["pixdim"], dtype=float)
+        # The standard reads any other qfac as 1, and only the size of a spacing.
+        header["pixdim"] = [-1 if pixdim[0] < 0 else 1, *np.abs(pixdim[1:])]
+        forms["qform"] = header.get_qform()
+    if not forms:
+        raise UnusableError(
+            "no-orientation",
+            path,
+            "has neither a qform nor an sform, so left and right are unknown",
+            "Convert it again from DICOM, for example with dcm2niix",
+        )
+    sound = [form for form in forms.values() if np.isfinite(form).all() and np.linalg.det(form)]
+    if len(sound) == 2 and trust not in forms:
+        sform, qform = (form[:3, :3] / np.linalg.norm(form[:3, :3], axis=0) for form in sound)
+        # Any gantry tilt, which only an sform can hold, stays under 45 degrees.
+        if ((sform * qform).sum(axis=0) < math.sqrt(0.5)).any():
+            codes = ["".join(map(str, nib.aff2axcodes(form))) for form in sound]
+            raise UnusableError(
+                "orientation-conflict",
+                path,
+                f"the sform says {codes[0]} and the qform says {codes[1]}",
+                "Check it in a viewer, then set data.trust=sform or data.trust=qform",
+            )
+    affine = np.array(forms.get(trust, (sound or list(forms.values()))[0]), dtype=float)
+    affine[:3] *= _MILLIMETRES_PER_UNIT.get(int(header["xyzt_units"]) & 7, 1.0)
+    return affine
+
+
+def _read_bytes(path: Path, offset: int, count: int) -> bytearray:
+    """Grow with what the file really holds, so that a lying header allocates nothing."""
+    content = bytearray()
+    with _open(path) as file:
+        ratio = _DEFLATE_MAX_RATIO if isinstance(file, gzip.GzipFile) else 1
+        if offset + count <= path.stat().st_size * ratio:
+            file.seek(offset)
+            while chunk := file.read(min(_CHUNK, count - len(content))):
+                content += chunk
+            file.read(1)  # Reaching the end makes gzip verify its checksum.
+    if len(content) < count:
+        raise UnusableError(
+            "truncated",
+            path,
+            f"holds fewer than the {count:,} bytes of voxels that its header claims",
+            _EXPORT_AGAIN,
+        )
+    return content
+
+
+def _shape(path: Path, header: Any) -> list[int]:
+    dimensions = [int(size) for size in header["dim"]]
+    if not 1 <= dimensions[0] <= 7:
+        raise UnusableError("unreadable", path, f"claims {dimensions[0]} axes", _EXPORT_AGAIN)
+    shape = [*dimensions[1 : dimensions[0] + 1], 1, 1][: max(dimensions[0], 3)]
+    check_dimensions(path, shape)
+    return shape[:3]
+
+
+def _read(path: Path, trust: str) -> Volume:
+    header = _read_header(path)
+    shape, dtype = _shape(path, header), header.get_data_dtype()
+    if dtype.kind not in "iuf":
+        raise UnusableError(
+            "not-scalar",
+            path,
+            f"holds {header.get_value_label('datatype')} voxels",
+            "Export the CT values themselves, one number a voxel",
+        )
+    affine = _affine(path, header, trust)
+    source = voxel_file(path)
+    # Some writers leave the offset at 0 in a single file; the voxels still follow the header.
+    offset = max(int(header["vox_offset"]), header.single_vox_offset if source == path else 0)
+    content = _read_bytes(source, offset, math.prod(shape) * dtype.itemsize)
+    voxels = np.frombuffer(content, dtype).reshape(1, *shape[::-1])
+    slope, intercept = float(header["scl_slope"]), float(header["scl_inter"])
+    intercept = intercept if math.isfinite(intercept) else 0.0
+    if math.isfinite(slope) and slope != 0 and (slope, intercept) != (1, 0):
+        scaled = np.empty(voxels.shape, np.float32)
+        for index, plane in enumerate(voxels[0]):  # In doubles, without a double-sized copy.
+            scaled[0, index] = plane.astype(np.float64) * slope + intercept
+        voxels = scaled
+    return Volume(voxels, affine)
+
+
+def read_nifti(path: Path, trust: str = "auto") -> Volume:
+    """Return the stored values, scaled, on the file's own axes. `trust` picks qform or sform."""
+    try:
+        with np.errstate(all="ignore"):
+            return _read(path, trust)
+    except UnusableError:
+        raise
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        found = f"its compressed data is cut short or damaged ({error})"
+        raise UnusableError("truncated", path, found, _EXPORT_AGAIN) from None
+    except (HeaderDataError, KeyError, ValueError, OverflowError) as error:
+        found = f"its header is damaged ({error!r})"
+        raise UnusableError("unreadable", path, found, _EXPORT_AGAIN) from None
+
+
+def write_nifti(path: Path, volume: Volume, description: str) -> None:
+    image = nib.Nifti1Image(volume.voxels[0].T, volume.affine)
+    image.set_qform(volume.affine, code="scanner")
+    image.set_sform(volume.affine, code="scanner")
+    image.header.set_xyzt_units("mm")
+    image.header["descrip"] = description.encode()[:79]
+    with atomic_file(path) as partial:
+        nib.save(image, partial)

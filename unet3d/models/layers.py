@@ -1,0 +1,84 @@
+"""The layers that a UNet level is made of. All take (batch, channel, depth, height, width)."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def convolution(
+    in_channels: int, out_channels: int, planar: bool, stride: tuple[int, int, int] = (1, 1, 1)
+) -> nn.Conv3d:
+    kernel, padding = ((1, 3, 3), (0, 1, 1)) if planar else ((3, 3, 3), (1, 1, 1))
+    return nn.Conv3d(in_channels, out_channels, kernel, stride, padding)
+
+
+class TimestepEmbedding(nn.Module):
+    def __init__(self, frequencies: int, channels: int) -> None:
+        super().__init__()
+        self.frequencies = frequencies
+        self.linear_1 = nn.Linear(2 * frequencies, channels)
+        self.linear_2 = nn.Linear(channels, channels)
+
+    def forward(self, timesteps: Tensor) -> Tensor:
+        octaves = torch.arange(self.frequencies, device=timesteps.device) / self.frequencies
+        angles = timesteps[:, None].float() * torch.exp(-math.log(10_000) * octaves)
+        waves = torch.cat([angles.cos(), angles.sin()], dim=1).to(self.linear_1.weight.dtype)
+        return F.silu(self.linear_2(F.silu(self.linear_1(waves))))
+
+
+class ResnetBlock(nn.Module):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        time_channels: int,
+        groups: int,
+        dropout: float,
+        planar: bool,
+    ) -> None:
+        super().__init__()
+        self.norm1 = nn.GroupNorm(groups, in_channels)
+        self.conv1 = convolution(in_channels, out_channels, planar)
+        self.time_shift = nn.Linear(time_channels, out_channels)
+        self.norm2 = nn.GroupNorm(groups, out_channels)
+        self.dropout = nn.Dropout(dropout)
+        self.conv2 = convolution(out_channels, out_channels, planar)
+        same_width = in_channels == out_channels
+        self.shortcut = nn.Identity() if same_width else nn.Conv3d(in_channels, out_channels, 1)
+
+    def forward(self, features: Tensor, time: Tensor) -> Tensor:
+        hidden = self.conv1(F.silu(self.norm1(features)))
+        # Shift after the norm: with one channel a group, the norm would erase an earlier shift.
+        hidden = self.norm2(hidden) + self.time_shift(time)[:, :, None, None, None]
+        return self.shortcut(features) + self.conv2(self.dropout(F.silu(hidden)))
+
+
+class SelfAttention(nn.Module):
+    """Attention among all voxels of a volume."""
+
+    def __init__(self, channels: int, head_dim: int, groups: int) -> None:
+        super().__init__()
+        self.heads = channels // head_dim if channels % head_dim == 0 else 1
+        self.norm = nn.GroupNorm(groups, channels)
+        # A key bias cancels in the softmax, so it would never get a gradient.
+        self.to_qkv = nn.Linear(channels, 3 * channels, bias=False)
+        self.to_out = nn.Linear(channels, channels)
+
+    def forward(self, features: Tensor) -> Tensor:
+        tokens = self.norm(features).flatten(2).transpose(1, 2)
+        projected = self.to_qkv(tokens).unflatten(2, (3, self.heads, -1))
+        query, key, value = projected.permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+        return features + self.to_out(attended).transpose(1, 2).reshape(features.shape)
+
+
+class Upsample(nn.Module):
+    def __init__(self, channels: int, planar: bool) -> None:
+        super().__init__()
+        self.conv = convolution(channels, channels, planar)
+
+    def forward(self, features: Tensor, size: torch.Size) -> Tensor:
+        # The size comes from the skip connection, so odd sizes need no padding.
+        return self.conv(F.interpolate(features, size=size, mode="nearest"))

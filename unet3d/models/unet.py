@@ -1,0 +1,135 @@
+"""A diffusion UNet that mixes in-plane and volumetric levels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers.configuration_utils import ConfigMixin, register_to_config
+from diffusers.models.modeling_utils import ModelMixin
+from diffusers.utils.outputs import BaseOutput
+from torch import Tensor, nn
+
+from unet3d.errors import InputError
+from unet3d.models.blocks import DownBlock, Layer, LayerSettings, UpBlock
+from unet3d.models.layers import TimestepEmbedding, convolution
+from unet3d.models.layout import BlockKind, read_layout
+from unet3d.runtime.formats import check_version
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class UNet3DOutput(BaseOutput):
+    sample: Tensor
+
+
+class UNet3DModel(ModelMixin, ConfigMixin):
+    """Denoise volumes of shape (batch, channel, depth, height, width), of any size.
+
+    Args:
+        sample_size: Height and width of the training volumes. A record, not a limit.
+        sample_depth: Depth of the training volumes. A record, not a limit.
+        in_channels: Channels of the input.
+        out_channels: Channels of the output.
+        layers_per_block: ResNet blocks in a down block. An up block has one more.
+        block_out_channels: Width of each level, finest first.
+        down_block_types: `[Attn]DownBlock2D` halves height and width, `[Attn]DownBlock3D` depth
+            too. The last block does not resample.
+        up_block_types: `[Attn]UpBlock2D` or `[Attn]UpBlock3D`, coarsest first. Their resampling
+            must mirror that of the down blocks. The last block does not resample.
+        norm_num_groups: GroupNorm groups. Must divide every width.
+        dropout: Dropout probability in the ResNet blocks.
+        attention_head_dim: Channels a head. A width that it does not divide gets one head.
+        planar_kernels: Give 2D blocks 1x3x3 kernels instead of 3x3x3.
+        format_version: Version of the saved config and weight names. Leave it unset.
+    """
+
+    _supports_gradient_checkpointing = True
+
+    @register_to_config
+    def __init__(
+        self,
+        sample_size: int | Sequence[int] | None = None,
+        sample_depth: int | None = None,
+        in_channels: int = 1,
+        out_channels: int = 1,
+        layers_per_block: int = 2,
+        block_out_channels: Sequence[int] = (32, 64, 128),
+        down_block_types: Sequence[str] = ("DownBlock3D", "DownBlock3D", "DownBlock3D"),
+        up_block_types: Sequence[str] = ("UpBlock3D", "UpBlock3D", "UpBlock3D"),
+        norm_num_groups: int = 32,
+        dropout: float = 0.0,
+        attention_head_dim: int = 64,
+        planar_kernels: bool = False,
+        format_version: int = FORMAT_VERSION,
+    ) -> None:
+        super().__init__()
+        check_version("The model's config.json", format_version, FORMAT_VERSION)
+        if layers_per_block < 1:
+            raise InputError(f"layers_per_block is {layers_per_block}. Use 1 or more.")
+        down_kinds, up_kinds = read_layout(
+            down_block_types, up_block_types, block_out_channels, norm_num_groups
+        )
+        width = block_out_channels[0]
+        last_level = len(block_out_channels) - 1
+        settings = LayerSettings(
+            4 * width, norm_num_groups, dropout, attention_head_dim, planar_kernels
+        )
+        self.gradient_checkpointing = False
+        self.time_embedding = TimestepEmbedding(max(width // 2, 1), settings.time_channels)
+        self.conv_in = convolution(in_channels, width, planar=False)
+
+        skip_widths = [width]
+        self.down_blocks = nn.ModuleList()
+        for level, (kind, out) in enumerate(zip(down_kinds, block_out_channels, strict=True)):
+            resample = level < last_level
+            in_widths = [width] + [out] * (layers_per_block - 1)
+            self.down_blocks.append(DownBlock(in_widths, out, kind, settings, resample))
+            skip_widths += [out] * (layers_per_block + resample)
+            width = out
+
+        self.mid_block = nn.ModuleList(
+            Layer(width, width, BlockKind(attention, planar=False), settings)
+            for attention in (True, False)
+        )
+
+        self.up_blocks = nn.ModuleList()
+        for level, (kind, out) in enumerate(zip(up_kinds, block_out_channels[::-1], strict=True)):
+            in_widths = [each + skip_widths.pop() for each in [width] + [out] * layers_per_block]
+            self.up_blocks.append(UpBlock(in_widths, out, kind, settings, level < last_level))
+            width = out
+
+        self.norm_out = nn.GroupNorm(norm_num_groups, width)
+        self.conv_out = convolution(width, out_channels, planar=False)
+
+    def forward(
+        self, sample: Tensor, timestep: Tensor | float, return_dict: bool = True
+    ) -> UNet3DOutput | tuple[Tensor]:
+        """`timestep` is one number, or one for each volume of the batch."""
+        if sample.ndim != 5 or sample.shape[1] != self.conv_in.in_channels:
+            raise InputError(
+                f"Expected a tensor of shape (batch, {self.conv_in.in_channels}, depth, height, "
+                f"width), found {tuple(sample.shape)}."
+            )
+        timesteps = torch.as_tensor(timestep, device=sample.device).reshape(-1)
+        time = self.time_embedding(timesteps.expand(len(sample)))
+
+        skips = [self.conv_in(sample)]
+        for block in self.down_blocks:
+            skips += block(skips[-1], time, self._call)
+        features = skips[-1]
+        for layer in self.mid_block:
+            features = self._call(layer, features, time)
+        for block in self.up_blocks:
+            features = block(features, time, skips, self._call)
+
+        output = self.conv_out(F.silu(self.norm_out(features)))
+        return UNet3DOutput(sample=output) if return_dict else (output,)
+
+    def _call(self, layer: nn.Module, *inputs: Any) -> Tensor:
+        if self.gradient_checkpointing and torch.is_grad_enabled():
+            assert self._gradient_checkpointing_func is not None
+            return self._gradient_checkpointing_func(layer, *inputs)
+        return layer(*inputs)

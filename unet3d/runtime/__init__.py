@@ -1,0 +1,1 @@
+"""Processes, files and signals. Knows nothing about diffusion or CT."""

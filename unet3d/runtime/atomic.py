@@ -1,0 +1,77 @@
+"""Writes that either finish or leave the previous contents whole."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_PARTIAL = ".partial-"
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _partial_name(path: Path) -> Path:
+    # Keeps the extensions, which some writers read, and stays short for any `path`.
+    return path.with_name(f"{_PARTIAL}{uuid.uuid4().hex[:12]}{''.join(path.suffixes[-2:])[-20:]}")
+
+
+@contextmanager
+def atomic_file(path: Path, durable: bool = True) -> Iterator[Path]:
+    """Yield a path to write. It replaces `path` if the block ends without an error."""
+    partial = _partial_name(path)
+    try:
+        yield partial
+        if durable:
+            _sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield a folder to fill. It appears at `path` whole, or file by file if `path` exists."""
+    partial = _partial_name(path)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        contents = sorted(partial.rglob("*"))
+        for entry in [*contents, partial]:
+            _sync(entry)
+        if path.exists():
+            for file in filter(Path.is_file, contents):
+                target = path / file.relative_to(partial)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                file.replace(target)
+        else:
+            partial.rename(path)
+        _sync(path.parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def write_text(path: Path, text: str, durable: bool = True) -> None:
+    with atomic_file(path, durable) as partial:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def remove_folder(path: Path) -> None:
+    """Delete a folder so that a kill halfway leaves nothing under its name."""
+    shutil.rmtree(path.rename(_partial_name(path)), ignore_errors=True)
+
+
+def remove_partials(folder: Path) -> None:
+    """Delete what killed writers left. The caller must be the folder's only writer."""
+    for path in folder.glob(f"{_PARTIAL}*"):
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)

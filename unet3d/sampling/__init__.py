@@ -1,0 +1,1 @@
+"""Write samples and pictures of them."""
