@@ -10,7 +10,12 @@ if TYPE_CHECKING:
 __all__ = ["UNet3DModel", "VolumePipeline"]
 __version__ = "0.1.0"
 
-_HOMES = {"UNet3DModel": "unet3d.models.unet", "VolumePipeline": "unet3d.pipeline"}
+_HOMES = {
+    "UNet3DModel": "unet3d.models.unet",
+    "VolumePipeline": "unet3d.pipeline",
+    # diffusers looks for a component's base class in the library that model_index.json names.
+    "ModelMixin": "diffusers",
+}
 
 
 def __getattr__(name: str) -> Any:

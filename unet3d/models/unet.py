@@ -128,6 +128,13 @@ class UNet3DModel(ModelMixin, ConfigMixin):
         output = self.conv_out(F.silu(self.norm_out(features)))
         return UNet3DOutput(sample=output) if return_dict else (output,)
 
+    def recorded_shape(self) -> tuple[int, int, int]:
+        """The depth, height and width that `sample_depth` and `sample_size` give."""
+        depth, size = self.config["sample_depth"], self.config["sample_size"]
+        if depth is None or size is None:
+            raise InputError("The model has no sample_depth or sample_size. Pass `shape`.")
+        return (depth, size, size) if isinstance(size, int) else (depth, size[0], size[1])
+
     def _call(self, layer: nn.Module, *inputs: Any) -> Tensor:
         if self.gradient_checkpointing and torch.is_grad_enabled():
             assert self._gradient_checkpointing_func is not None

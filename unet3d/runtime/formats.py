@@ -8,9 +8,15 @@ from unet3d.errors import InputError
 from unet3d.runtime.atomic import write_text
 
 
+class NewerFormatError(InputError):
+    """Not damage: the file must be left as it is."""
+
+
 def check_version(source: object, found: object, supported: int) -> None:
-    if not isinstance(found, int) or not 1 <= found <= supported:
-        raise InputError(
+    if not isinstance(found, int) or found < 1:
+        raise InputError(f"{source} has the format version {found!r}, which does not exist.")
+    if found > supported:
+        raise NewerFormatError(
             f"{source} has format version {found!r}, and this unet3d reads versions up to "
             f"{supported}. Upgrade unet3d."
         )

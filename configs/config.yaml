@@ -1,0 +1,91 @@
+# Every key and its default. The groups below state only what they change. See docs/configs.md.
+defaults:
+  - _self_
+  - data: phantom
+  - model: small
+  - diffusion: ddpm
+  - space: voxel
+  - condition: none
+  - hardware: auto
+  - experiment: demo
+
+format_version: 1
+seed: 0
+
+run:
+  dir: null # null: a new folder under runs/. A folder with checkpoints is resumed.
+  wandb_project: null # also log to this Weights & Biases project
+
+data:
+  root: null # your scans
+  phantoms: 0 # without a root, train on this many procedural phantoms
+  shape: [32, 64, 64] # depth, height, width
+  spacing: null # mm, same order: crop and pad to the shape. null: resize each scan to it.
+  window: [-1000, 1000] # HU
+  validation_fraction: 0.1
+  cache_dir: null # null: $XDG_CACHE_HOME/unet3d, or ~/.cache/unet3d
+  augment:
+    flip_probability: 0.5 # left-right
+    zoom_probability: 0.5
+    zoom_range: [0.9, 1.1]
+
+model:
+  block_out_channels: ???
+  down_block_types: ???
+  up_block_types: ???
+  layers_per_block: 2
+  norm_num_groups: 32
+  dropout: 0.0
+  attention_head_dim: 64
+  planar_kernels: false # 1x3x3 kernels in the 2D blocks
+
+diffusion:
+  timesteps: 1000
+  schedule: linear # linear, cosine
+  target: noise # noise, clean, v
+  sampler: ddpm # the exported model's default: ddpm, ddim, dpm++
+  sampling_steps: 1000
+
+space:
+  name: voxel
+
+condition:
+  name: none
+
+train:
+  steps: 100000
+  epochs: null # replaces steps when set
+  batch_size: 1 # for each process
+  accumulation: 1 # batches for each optimiser step
+  optimizer: adamw # adamw, muon
+  lr: 1.0e-4
+  lr_schedule: cosine # cosine, constant
+  lr_scaling: none # by the global batch: none, sqrt, linear
+  warmup_steps: 1000
+  betas: [0.9, 0.999]
+  weight_decay: 0.01
+  max_grad_norm: 1.0 # null: no clipping
+  ema_decay: 0.9999
+  init_from: null # a run, an exported model, a checkpoint or a state_dict file
+  checkpoint_every: 1000
+  keep_checkpoints: 3 # the latest; the best is kept besides
+  validate_every: 1000 # 0: never
+  validation_cases: 32 # at most
+  preview_every: 5000 # 0: never
+  preview_count: 4
+  preview_steps: 50
+  max_skipped_steps: 25 # this many non-finite steps in a row stop the run
+
+hardware:
+  device: auto # auto, cuda, cpu
+  precision: auto # auto, fp32, fp16, bf16
+  gradient_checkpointing: false
+  workers: null # data workers for each process. null: sized to the machine.
+  transport: auto # auto, p2p, shm, socket. See docs/hangs.md.
+  preflight: true # test the transport before a multi-process run
+
+watchdog:
+  enabled: true
+  timeout: null # seconds for any phase. null: follow each phase's measured time.
+  join_timeout: 60 # seconds to wait for all ranks to start
+  memory_reserve_gib: null # stop with a checkpoint below this much free RAM. null: by model size.

@@ -1,0 +1,3 @@
+# Any anatomy: each scan is resized whole.
+root: null
+spacing: null

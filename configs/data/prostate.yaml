@@ -1,0 +1,3 @@
+# Pelvic scans that cover about the same region, each resized whole.
+shape: [26, 256, 256]
+window: [-1000, 1000]

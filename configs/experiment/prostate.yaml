@@ -1,0 +1,13 @@
+# @package _global_
+# The reference model with the classic recipe, for a 24 GB card. Set data.root.
+defaults:
+  - override /data: prostate
+  - override /model: reference
+  - override /diffusion: ddpm
+
+train:
+  steps: 100000
+  batch_size: 1
+  lr: 1.0e-4
+  lr_schedule: cosine
+  warmup_steps: 1000

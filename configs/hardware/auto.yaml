@@ -1,0 +1,3 @@
+# CUDA if there is a card, at the lowest precision that it runs natively.
+device: auto
+precision: auto

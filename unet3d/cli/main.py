@@ -1,0 +1,44 @@
+"""The `unet3d` command. Verbs import their heavy parts inside `run`, so `--help` is quick."""
+
+import argparse
+import errno
+import signal
+import sys
+from collections.abc import Sequence
+
+import unet3d
+from unet3d.cli import phantom, sample, train
+from unet3d.errors import ExitStatus, JobError
+from unet3d.runtime.console import say
+from unet3d.runtime.watchdog.outcome import tell_launcher
+
+_VERBS = {"train": train, "sample": sample, "phantom": phantom}
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="unet3d", description=unet3d.__doc__)
+    parser.add_argument("--version", action="version", version=unet3d.__version__)
+    verbs = parser.add_subparsers(dest="verb", required=True)
+    for name, module in _VERBS.items():
+        verb = verbs.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(verb)
+        if arguments and arguments[0] == name:  # Lets options stand between overrides.
+            return verb.parse_intermixed_args(arguments[1:], argparse.Namespace(verb=name))
+    return parser.parse_args(arguments)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parse(sys.argv[1:] if arguments is None else arguments)
+    try:
+        return _VERBS[options.verb].run(options)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except JobError as error:
+        status, message = error.status, str(error)
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        status = ExitStatus.OUT_OF_RESOURCES if full else ExitStatus.BAD_INPUT
+        message = f"{error}. Check the path, its permissions and the free space."
+    say(message)
+    tell_launcher(message, first=True)
+    return status

@@ -1,0 +1,31 @@
+"""Write procedural pelvic CT phantoms and their label masks."""
+
+import argparse
+
+from unet3d.cli.arguments import positive, user_path
+from unet3d.errors import InputError
+from unet3d.runtime.console import progress_bar, say
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--out", type=user_path, required=True, metavar="DIR", help="gets imagesTr and labelsTr")
+    add("--count", type=positive, default=32, help="how many cases (default: 32)")
+    add("--seed", type=int, default=0, help="training on data=phantom uses 0 (default: 0)")
+    add("--shape", type=positive, nargs=3, metavar=("D", "H", "W"), help="default: 24 96 144")
+    add("--overwrite", action="store_true", help="replace phantoms that are already in --out")
+
+
+def run(options: argparse.Namespace) -> int:
+    from unet3d.data.phantom import DEFAULT_SHAPE, phantom_paths, write_phantoms
+
+    indices = list(range(options.count))
+    for path in (path for index in indices for path in phantom_paths(options.out, index)):
+        if path.exists() and not options.overwrite:
+            raise InputError(f"{path} exists. Choose another --out, or pass --overwrite.")
+    depth, height, width = options.shape or DEFAULT_SHAPE
+    with progress_bar("Drawing phantoms", options.count, "case") as bar:
+        for _ in write_phantoms(options.out, indices, options.seed, (depth, height, width)):
+            bar.update()
+    say(f"Wrote {options.count} phantoms to {options.out}.")
+    return 0

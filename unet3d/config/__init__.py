@@ -1,0 +1,1 @@
+"""Hydra's YAML to checked dataclasses, once."""

@@ -1,0 +1,115 @@
+"""The type of every config key. Defaults and descriptions are in configs/config.yaml."""
+
+from dataclasses import dataclass
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class RunConfig:
+    dir: str | None
+    wandb_project: str | None
+
+
+@dataclass
+class AugmentConfig:
+    flip_probability: float
+    zoom_probability: float
+    zoom_range: list[float]
+
+
+@dataclass
+class DataConfig:
+    root: str | None
+    phantoms: int
+    shape: list[int]
+    spacing: list[float] | None
+    window: list[float]
+    validation_fraction: float
+    cache_dir: str | None
+    augment: AugmentConfig
+
+
+@dataclass
+class ModelConfig:
+    block_out_channels: list[int]
+    down_block_types: list[str]
+    up_block_types: list[str]
+    layers_per_block: int
+    norm_num_groups: int
+    dropout: float
+    attention_head_dim: int
+    planar_kernels: bool
+
+
+@dataclass
+class DiffusionConfig:
+    timesteps: int
+    schedule: str
+    target: str
+    sampler: str
+    sampling_steps: int
+
+
+@dataclass
+class NamedConfig:
+    name: str
+
+
+@dataclass
+class TrainConfig:
+    steps: int
+    epochs: float | None
+    batch_size: int
+    accumulation: int
+    optimizer: str
+    lr: float
+    lr_schedule: str
+    lr_scaling: str
+    warmup_steps: int
+    betas: list[float]
+    weight_decay: float
+    max_grad_norm: float | None
+    ema_decay: float
+    init_from: str | None
+    checkpoint_every: int
+    keep_checkpoints: int
+    validate_every: int
+    validation_cases: int
+    preview_every: int
+    preview_count: int
+    preview_steps: int
+    max_skipped_steps: int
+
+
+@dataclass
+class HardwareConfig:
+    device: str
+    precision: str
+    gradient_checkpointing: bool
+    workers: int | None
+    transport: str
+    preflight: bool
+
+
+@dataclass
+class WatchdogConfig:
+    enabled: bool
+    timeout: float | None
+    join_timeout: float
+    memory_reserve_gib: float | None
+
+
+@dataclass
+class Config:
+    format_version: int
+    seed: int
+    run: RunConfig
+    data: DataConfig
+    model: ModelConfig
+    diffusion: DiffusionConfig
+    space: NamedConfig
+    condition: NamedConfig
+    train: TrainConfig
+    hardware: HardwareConfig
+    watchdog: WatchdogConfig

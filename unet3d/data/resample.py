@@ -1,0 +1,93 @@
+"""Anti-aliased resampling of a scan onto the model's grid."""
+
+import numpy as np
+import torch
+from scipy import ndimage
+
+from unet3d.data.grid import AIR_HU, centred_affine, normalise, spacing_of
+from unet3d.structs import Shape, Spacing, Volume, Window
+
+# Scanners mark voxels outside the scan circle with -2000 or less.
+PADDING_BELOW_HU = -1500
+_SLAB_VOXELS = 1 << 20
+
+
+def target_affine(volume: Volume, shape: Shape, spacing: Spacing | None) -> np.ndarray:
+    """The grid that covers a RAS scan (resize), or its middle at `spacing` (crop and pad)."""
+    sizes = np.array(volume.voxels.shape[1:])
+    own_spacing = np.array(spacing_of(volume.affine))
+    middle = (sizes - 1) / 2
+    if spacing is None:
+        depth, height, width = own_spacing * sizes / shape
+        spacing = (depth, height, width)
+    else:
+        # Where the spacing already fits, land on voxel centres: a half-voxel shift would blur.
+        fits = np.isclose(own_spacing, spacing, rtol=1e-4)
+        middle -= np.where(fits, (sizes - shape) % 2 / 2, 0)
+    return centred_affine(shape, spacing, (volume.affine @ [*middle[::-1], 1])[:3])
+
+
+def _axis_weights(size: int, start: float, step: float, count: int) -> torch.Tensor:
+    """A (count, size) matrix: a Gaussian against aliasing, then linear interpolation.
+
+    Edges repeat, so nothing outside the scan bleeds in. Rows beyond the scan are zero.
+    """
+    positions = np.round(start + step * np.arange(count), 3)
+    sigma = max(step - 1, 0) / 2
+    radius = int(4 * sigma + 0.5)
+    offsets = np.arange(-radius, radius + 1)
+    gaussian = np.exp(-0.5 * (offsets / sigma) ** 2) if radius else np.ones(1)
+    gaussian /= gaussian.sum()
+    clamped = np.clip(positions, 0, size - 1)
+    below = np.floor(clamped).astype(int)
+    weights = np.zeros((count, size))
+    for neighbour, share in ((below, 1 - (clamped - below)), (below + 1, clamped - below)):
+        columns = np.clip(neighbour[:, None] + offsets, 0, size - 1)
+        np.add.at(weights, (np.arange(count)[:, None], columns), share[:, None] * gaussian)
+    weights[(positions < -0.5) | (positions > size - 0.5)] = 0
+    return torch.from_numpy(weights).float()
+
+
+def _windowed(hounsfield: np.ndarray, window: Window) -> np.ndarray:
+    values = np.array(hounsfield, dtype=np.float32, order="C")
+    if window[0] < AIR_HU:
+        values[values < PADDING_BELOW_HU] = AIR_HU
+    return np.clip(values, *window, out=values)
+
+
+def _resample_axes(
+    voxels: np.ndarray, starts: np.ndarray, steps: np.ndarray, shape: Shape, window: Window
+) -> np.ndarray:
+    """Return windowed HU less that of air, so that whatever lies beyond the scan is zero."""
+    air = float(np.clip(AIR_HU, *window))
+    depth, height, width = map(_axis_weights, voxels.shape, starts, steps, shape)
+    planes = torch.empty(len(voxels), *shape[1:])
+    # A slab at a time, so that no float copy of a whole scan exists.
+    slab = max(1, _SLAB_VOXELS // voxels[0].size)
+    for first in range(0, len(voxels), slab):
+        values = torch.from_numpy(_windowed(voxels[first : first + slab], window)).sub_(air)
+        planes[first : first + slab] = height @ (values @ width.T)
+    return (depth @ planes.flatten(1)).reshape(shape).numpy()
+
+
+def resample(volume: Volume, affine: np.ndarray, shape: Shape, window: Window) -> Volume:
+    """Bring a RAS scan in HU onto the grid, in [-1, 1]. What it does not cover is air."""
+    voxels = volume.voxels[0]
+    to_source = np.linalg.inv(volume.affine) @ affine
+    matrix, offset = to_source[:3, :3][::-1, ::-1], to_source[:3, 3][::-1]
+    drift = np.abs(matrix - np.diag(matrix.diagonal())) @ shape
+    if drift.max() < 0.05:
+        above_air = _resample_axes(voxels, offset, matrix.diagonal(), shape, window)
+    else:
+        # Oblique or tilted: smooth and shrink along the scan's own axes, then turn it.
+        sizes = np.array(voxels.shape)
+        counts = np.ceil(sizes / np.maximum(np.linalg.norm(matrix, axis=1), 1) - 1e-3).astype(int)
+        depth, height, width = counts = np.maximum(counts, 1)
+        steps = sizes / counts
+        starts = (steps - 1) / 2
+        shrunk = _resample_axes(voxels, starts, steps, (depth, height, width), window)
+        grid = (matrix / steps[:, None], (offset - starts) / steps, shape)
+        above_air = ndimage.affine_transform(shrunk, *grid, order=1, mode="nearest")
+        covered = np.ones(shrunk.shape, np.uint8)
+        above_air *= ndimage.affine_transform(covered, *grid, order=0, mode="grid-constant")
+    return Volume(normalise(above_air + float(np.clip(AIR_HU, *window)), window)[None], affine)

@@ -1,0 +1,12 @@
+"""Noise for a batch, with one generator a volume so that batching changes no draw."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def draw_noise(shape: Sequence[int], generators: Sequence[torch.Generator]) -> Tensor:
+    return torch.stack(
+        [torch.randn(*shape, generator=each, device=each.device) for each in generators]
+    )

@@ -1,0 +1,1 @@
+"""Checks of a machine, and the choice of a transport between its cards."""

@@ -1,0 +1,165 @@
+"""Model, diffusion, space and geometry together: the thing that is trained, saved and sampled."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from diffusers.pipelines.pipeline_utils import DiffusionPipeline
+from diffusers.schedulers.scheduling_ddpm import DDPMScheduler
+from torch import Tensor, nn
+
+from unet3d.conditioning import CONDITIONERS
+from unet3d.data.grid import to_hounsfield
+from unet3d.diffusion.ddpm import GaussianDiffusion
+from unet3d.diffusion.noise import draw_noise
+from unet3d.diffusion.samplers import denoise, make_sampler
+from unet3d.errors import DivergenceError, InputError
+from unet3d.models.unet import UNet3DModel
+from unet3d.runtime.formats import check_version, read_record
+from unet3d.runtime.seeding import torch_generator
+from unet3d.spaces import SPACES
+from unet3d.structs import Batch, Geometry, Volume
+
+FORMAT_VERSION = 1
+
+
+class VolumePipeline(DiffusionPipeline):
+    """Generate CT volumes in Hounsfield units.
+
+    Args:
+        unet: The denoiser.
+        scheduler: The noise schedule and the target that `unet` was trained on.
+        shape: Depth, height and width in voxels. By default, the size recorded in `unet`.
+        spacing: Voxel size in mm, in the same order.
+        window: The HU values that -1 and 1 stand for.
+        space: What diffusion runs on.
+        condition: What the model is told besides the noisy volume.
+        sampler: The default sampler: `ddpm`, `ddim` or `dpm++`.
+        sampling_steps: The default number of sampling steps.
+        trained_on: `phantoms` or `scans`, for the record in each sample's header.
+        format_version: Version of the saved folder. Leave it unset.
+    """
+
+    unet: UNet3DModel
+    scheduler: DDPMScheduler
+
+    def __init__(
+        self,
+        unet: UNet3DModel,
+        scheduler: DDPMScheduler,
+        shape: list[int] | tuple[int, ...] | None = None,
+        spacing: list[float] | tuple[float, ...] = (1.0, 1.0, 1.0),
+        window: list[float] | tuple[float, ...] = (-1000.0, 1000.0),
+        space: str = "voxel",
+        condition: str = "none",
+        sampler: str = "ddpm",
+        sampling_steps: int = 1000,
+        trained_on: str = "scans",
+        format_version: int = FORMAT_VERSION,
+    ) -> None:
+        super().__init__()
+        check_version("The pipeline's model_index.json", format_version, FORMAT_VERSION)
+        self.register_modules(unet=unet, scheduler=scheduler)
+        self.register_to_config(
+            unet=("unet3d", "UNet3DModel"),  # The public name, so that the module is free to move.
+            shape=list(shape or unet.recorded_shape()),
+            spacing=list(spacing),
+            window=list(window),
+            space=space,
+            condition=condition,
+            sampler=sampler,
+            sampling_steps=sampling_steps,
+            trained_on=trained_on,
+            format_version=format_version,
+        )
+        self._diffusion = GaussianDiffusion(scheduler)
+        self._space = SPACES[space]()
+        self._conditioner = CONDITIONERS[condition]()
+
+    @classmethod
+    def from_pretrained(
+        cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any
+    ) -> Self:
+        index = Path(pretrained_model_name_or_path) / "model_index.json"
+        if index.is_file():
+            # Before diffusers imports the classes that the file names.
+            record = read_record(index, FORMAT_VERSION)
+            if record.get("unet") != ["unet3d", "UNet3DModel"]:
+                raise InputError(f"{index} does not describe a unet3d model.")
+        return super().from_pretrained(pretrained_model_name_or_path, **kwargs)
+
+    @property
+    def geometry(self) -> Geometry:
+        shape, spacing, window = (tuple(self.config[key]) for key in ("shape", "spacing", "window"))
+        return Geometry(shape, spacing, window)
+
+    def loss(
+        self,
+        batch: Batch,
+        generators: Sequence[torch.Generator],
+        levels: Tensor | None = None,
+        denoiser: nn.Module | None = None,
+    ) -> Tensor:
+        """Return one loss a volume. `denoiser` stands in for `unet`, as a DDP wrapper does."""
+        clean = self._space.encode(batch.voxels)
+        noisy, timesteps, target = self._diffusion.corrupt(clean, generators, levels)
+        model = self.unet if denoiser is None else denoiser
+        prediction = model(self._conditioner.model_input(noisy, batch.condition), timesteps).sample
+        return (prediction.float() - target).square().flatten(1).mean(1)
+
+    @torch.no_grad()
+    def sample(
+        self,
+        indices: int | Sequence[int] = 1,
+        *,
+        seed: int = 0,
+        steps: int | None = None,
+        sampler: str | None = None,
+        on_step: Callable[[], object] | None = None,
+    ) -> list[Volume]:
+        """Generate one batch of int16 HU volumes, each a function of `seed` and its index.
+
+        Args:
+            indices: Which samples to generate. A count stands for `range(count)`.
+            seed: Names the series of samples.
+            steps: Model evaluations. By default, the number stored with the pipeline.
+            sampler: `ddpm`, `ddim` or `dpm++`. By default, the one stored with the pipeline.
+            on_step: Called after each model evaluation.
+        """
+        indices = range(indices) if isinstance(indices, int) else indices
+        steps = self.config["sampling_steps"] if steps is None else steps
+        solver = make_sampler(sampler or self.config["sampler"], self.scheduler, steps)
+        if not len(indices):
+            return []
+
+        def estimate_clean(noisy: Tensor, timestep: Tensor) -> Tensor:
+            inputs = self._conditioner.model_input(noisy, {}).to(self.unet.dtype)
+            prediction = self.unet(inputs, timestep).sample.float()
+            if not prediction.isfinite().all():  # Clipping would hide an overflow.
+                raise DivergenceError(
+                    f"The model's output is not finite at timestep {int(timestep)}. If it runs in "
+                    "fp16, try fp32; otherwise its weights have diverged."
+                )
+            clean = self._diffusion.clean_estimate(prediction, noisy, timestep)
+            if on_step is not None:
+                on_step()
+            limit = self._space.limit
+            return clean if limit is None else clean.clamp(-limit, limit)
+
+        # CPU generators, so that a seed means the same noise on every device.
+        generators = [torch_generator(seed, "sample", index) for index in indices]
+        geometry = self.geometry
+        shape = (self._space.channels, *self._space.encoded_shape(geometry.shape))
+        was_training = self.unet.training
+        self.unet.eval()
+        try:
+            noise = draw_noise(shape, generators).to(self.unet.device)
+            encoded = denoise(solver, estimate_clean, noise, generators)
+        finally:
+            self.unet.train(was_training)
+        voxels = self._space.decode(encoded, geometry.shape).cpu().numpy()
+        return [to_hounsfield(each, geometry) for each in voxels]
+
+    __call__ = sample

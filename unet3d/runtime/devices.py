@@ -1,0 +1,51 @@
+"""Choose the device and the precision."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+import torch
+
+from unet3d.errors import InputError
+from unet3d.runtime.placement import Placement
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def choose_device(requested: str, placement: Placement) -> torch.device:
+    """Pick this rank's device without creating a CUDA context."""
+    if requested == "cpu" or (requested == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise InputError(
+            f"A CUDA device was asked for, but torch {torch.__version__} sees none. Run "
+            "`unet3d doctor` to see why, or use the CPU (hardware=cpu)."
+        )
+    return torch.device("cuda", placement.local_rank % torch.cuda.device_count())
+
+
+def capability_of(device: torch.device) -> int | None:
+    """The major compute capability, or None on a CPU."""
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else None
+
+
+def choose_precision(requested: str, capabilities: Sequence[int | None]) -> str:
+    """Pick what the job's oldest card runs natively.
+
+    `torch.cuda.is_bf16_supported()` will not do: it counts emulation and says yes on Turing.
+    """
+    oldest = min((each for each in capabilities if each is not None), default=None)
+    if requested == "bf16" and oldest is not None and oldest < 8:
+        raise InputError(
+            f"The precision is bf16, but a card has compute capability {oldest}.x and bf16 needs "
+            "8.0. Use fp16 or auto."
+        )
+    if requested != "auto":
+        return requested
+    if oldest is None or oldest < 7:
+        return "fp32"
+    return "bf16" if oldest >= 8 else "fp16"
+
+
+def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:
+    reduced = precision != "fp32"
+    return torch.autocast(device.type, DTYPES[precision] if reduced else None, enabled=reduced)

@@ -1,0 +1,189 @@
+"""Set a training job up, run it, and take it down."""
+
+import math
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DistributedDataParallelKwargs
+
+from unet3d import build
+from unet3d.config.load import to_yaml
+from unet3d.config.schema import Config
+from unet3d.data import loader
+from unet3d.data.cohort import Cohort, write_split
+from unet3d.data.stream import SampleStream
+from unet3d.errors import JobError
+from unet3d.runtime.atomic import write_text
+from unet3d.runtime.console import say
+from unet3d.runtime.devices import capability_of, choose_device, choose_precision
+from unet3d.runtime.group import Group
+from unet3d.runtime.memory import GIB, MemoryGuard
+from unet3d.runtime.watchdog.client import Watchdog
+from unet3d.startup import consistency
+from unet3d.startup.data import prepare_cohort
+from unet3d.startup.folder import RunFolder, open_run_folder
+from unet3d.training.checkpoint import load_checkpoint
+from unet3d.training.loop import Job, Timetable, train
+from unet3d.training.monitor import Monitor, start_trackers
+from unet3d.training.state import TrainState
+from unet3d.training.step import Stepper, StepSettings
+from unet3d.training.stopping import Stopping
+from unet3d.training.validation import Validator
+from unet3d.training.weights import read_initial_weights
+
+# Only a backstop: the watchdog acts long before, and can say why.
+_COLLECTIVE_TIMEOUT = 1800
+
+
+def run_training(config: Config, watchdog: Watchdog) -> None:
+    placement, heartbeat = watchdog.placement, watchdog.heartbeat
+    consistency.require_one_job(placement)
+    group = Group(placement, config.watchdog.join_timeout)
+    device = choose_device(config.hardware.device, placement)
+    consistency.require_same("config or code", group.gather(consistency.identity(config, device)))
+    run = open_run_folder(config, group, watchdog)
+    model = build.unet(config)
+    if config.train.init_from and run.resume_step is None:
+        heartbeat.beat("load", config.train.init_from)
+        source = Path(config.train.init_from).expanduser()
+        model.load_state_dict(read_initial_weights(source, model))
+    cohort = prepare_cohort(config, run, group, heartbeat)
+
+    heartbeat.beat("preflight")
+    consistency.require_own_cards(group.gather(consistency.card_of(device)))
+    precision = choose_precision(config.hardware.precision, group.gather(capability_of(device)))
+    accelerator = _start_accelerator(config, group, device)
+
+    heartbeat.beat("load")
+    geometry = cohort.geometry(build.preprocessing(config.data))
+    state = build.train_state(config, model.to(accelerator.device), geometry, precision)
+    if run.resume_step is not None:
+        load_checkpoint(run.archive.path(run.resume_step), state)
+    with ExitStack() as stack:
+        job = _assemble(config, state, cohort, run, precision, accelerator, group, watchdog, stack)
+        watchdog.signals.defer()
+        train(job)
+
+    heartbeat.beat("exit")
+    if dist.is_initialized():
+        accelerator.wait_for_everyone()
+        dist.destroy_process_group()
+    if placement.is_main:
+        say(f"Done at step {state.progress.step}. The model is in {run.path / 'model'}.")
+
+
+def _start_accelerator(config: Config, group: Group, device: torch.device) -> Accelerator:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = True
+    group.start_collectives(device, max(_COLLECTIVE_TIMEOUT, 2 * (config.watchdog.timeout or 0)))
+    accelerator = Accelerator(
+        cpu=device.type == "cpu",
+        # The step applies precision itself, so that fp16 takes one path on CPU and GPU.
+        mixed_precision="no",
+        kwargs_handlers=[DistributedDataParallelKwargs(gradient_as_bucket_view=True)],
+    )
+    if accelerator.num_processes != group.placement.world_size:
+        raise JobError(
+            f"accelerate sees {accelerator.num_processes} processes, but WORLD_SIZE is "
+            f"{group.placement.world_size}. Check `accelerate env`."
+        )
+    return accelerator
+
+
+def _record_start(config: Config, cohort: Cohort, run: RunFolder, state: TrainState) -> None:
+    write_text(run.path / "config.yaml", to_yaml(config))
+    if run.resume_step is None:
+        write_split(run.path / "split.json", cohort, {})
+    else:
+        say(f"Resuming from step {run.resume_step}.")
+        run.archive.export(state)  # A kill may have fallen between checkpoint and export.
+
+
+def _assemble(
+    config: Config,
+    state: TrainState,
+    cohort: Cohort,
+    run: RunFolder,
+    precision: str,
+    accelerator: Accelerator,
+    group: Group,
+    watchdog: Watchdog,
+    stack: ExitStack,
+) -> Job:
+    placement, heartbeat, settings = group.placement, watchdog.heartbeat, config.train
+    progress, model = state.progress, state.pipeline.unet
+    rate = build.learning_rate(settings, progress, len(cohort.training), placement.world_size)
+    workers, notice = loader.choose_workers(
+        config.hardware.workers,
+        model.device.type == "cuda",
+        loader.worker_limits(
+            4 * settings.batch_size * math.prod(config.data.shape), placement.local_size
+        ),
+    )
+    if notice and placement.local_rank == 0:
+        say(notice)
+
+    monitor = None
+    if placement.is_main:
+        source = config.data.root or "procedural PHANTOMS, not real scans"
+        say(
+            f"Run folder: {run.path}\n"
+            f"Data: {len(cohort.training)} training and {len(cohort.validation)} validation cases "
+            f"at {'x'.join(map(str, config.data.shape))} from {source}\n"
+            f"Model: {model.num_parameters() / 1e6:.2f} M parameters; {placement.world_size} x "
+            f"{model.device.type} in {precision}, with {workers} data workers each"
+        )
+        _record_start(config, cohort, run, state)
+        trackers = start_trackers(run.path, progress.step, config.run.wandb_project)
+        monitor = stack.enter_context(closing(Monitor(run.path, state, rate.total_steps, trackers)))
+
+    stream = SampleStream(cohort.training, build.augmentation(config.data), config.seed)
+    batches = loader.batches(
+        stream, progress.position, settings.batch_size, placement, workers, heartbeat
+    )
+    step_settings = StepSettings(
+        config.seed,
+        settings.accumulation,
+        rate,
+        settings.max_grad_norm,
+        settings.ema_decay,
+        precision,
+    )
+    validator = Validator(
+        state.average,
+        cohort.validation[: settings.validation_cases],
+        config.seed,
+        precision,
+        settings.preview_count,
+        settings.preview_steps,
+        placement,
+        heartbeat,
+    )
+    reserve = config.watchdog.memory_reserve_gib
+    # A save copies one model's worth to the host, and the rest keeps the machine answering.
+    memory_guard = MemoryGuard(
+        GIB / 2 + 8 * model.num_parameters() if reserve is None else reserve * GIB
+    )
+    return Job(
+        state=state,
+        stream=stream,
+        batches=stack.enter_context(closing(batches)),
+        take_step=Stepper(state, step_settings, accelerator, placement, heartbeat),
+        validator=validator,
+        archive=run.archive,
+        monitor=monitor,
+        stopping=Stopping(
+            run.path, settings.max_skipped_steps, watchdog.signals.received, memory_guard
+        ),
+        timetable=Timetable(
+            rate.total_steps,
+            settings.checkpoint_every,
+            settings.validate_every,
+            settings.preview_every,
+        ),
+        group=group,
+        heartbeat=heartbeat,
+    )

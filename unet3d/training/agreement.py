@@ -1,0 +1,41 @@
+"""The one exchange a step in which ranks agree on the loss, on skipping and on stopping."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from unet3d.runtime.group import sum_over_ranks
+from unet3d.runtime.placement import Placement
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """The same on every rank."""
+
+    losses: list[float]  # One a volume of the step, in stream order.
+    grad_norm: float
+    stop_codes: list[int]  # One a rank; 0 means go on.
+
+    @property
+    def loss(self) -> float:
+        return sum(self.losses) / len(self.losses)
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
+
+
+def agree(losses: Tensor, grad_norm: Tensor, stop_code: int, placement: Placement) -> Agreement:
+    """`losses` is this rank's (accumulation, batch). This is the step's only wait for the GPU."""
+    table = losses.new_zeros(placement.world_size, losses.numel() + 2)
+    row = table[placement.rank]
+    row[:-2], row[-2], row[-1] = losses.flatten(), grad_norm, stop_code
+    table = sum_over_ranks(table).cpu()
+    in_stream_order = table[:, :-2].unflatten(1, losses.shape).transpose(0, 1).flatten()
+    return Agreement(
+        in_stream_order.tolist(),
+        table[:, -2].max().item(),
+        table[:, -1].to(torch.int64).tolist(),
+    )

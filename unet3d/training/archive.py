@@ -1,0 +1,99 @@
+"""A run's checkpoints and exported model: which to write, keep and resume from."""
+
+import re
+import shutil
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from unet3d.errors import InputError, ResourceError, bullet_list
+from unet3d.runtime.atomic import atomic_folder, remove_folder, remove_partials
+from unet3d.runtime.console import say
+from unet3d.runtime.heartbeat import Heartbeat
+from unet3d.training.checkpoint import find_damage, save_checkpoint, size_in_bytes
+from unet3d.training.state import TrainState
+
+
+@dataclass(frozen=True)
+class Archive:
+    """Only rank 0 uses it, while it holds the run folder's lock."""
+
+    run_dir: Path
+    keep: int
+    heartbeat: Heartbeat
+
+    @property
+    def _folder(self) -> Path:
+        return self.run_dir / "checkpoints"
+
+    def path(self, step: int) -> Path:
+        return self._folder / f"step-{step:08d}"
+
+    def steps(self) -> list[int]:
+        matches = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self._folder.glob("*"))
+        return sorted(int(match[1]) for match in matches if match)
+
+    def newest_whole(self) -> int | None:
+        """The step to resume from. Newer, damaged checkpoints are set aside, not deleted."""
+        for folder in (self.run_dir, self._folder):
+            remove_partials(folder)
+        damaged: dict[Path, str] = {}
+        for step in reversed(self.steps()):
+            self.heartbeat.beat("load", str(self.path(step)))
+            if damage := find_damage(self.path(step)):
+                damaged[self.path(step)] = damage
+                continue
+            for path, reason in damaged.items():
+                aside = path.rename(path.with_name(f"damaged-{path.name}-{time.time_ns()}"))
+                say(f"Warning: {path} is damaged ({reason}). It is now {aside.name}.")
+            return step
+        if damaged:
+            listed = bullet_list([f"{path}: {reason}" for path, reason in damaged.items()])
+            raise InputError(
+                f"Every checkpoint is damaged:\n{listed}\nRestore one, or start a new run.dir with "
+                f"train.init_from={self.run_dir / 'model'}."
+            )
+        if (self.run_dir / "model").exists():
+            raise InputError(
+                f"{self.run_dir} has a model but no checkpoint, and starting over would replace "
+                f"it. Choose a new run.dir; train.init_from={self.run_dir} starts from this model."
+            )
+        return None
+
+    def save(self, state: TrainState) -> None:
+        """Write a checkpoint, then drop old ones, then export: a failure loses nothing."""
+        progress = state.progress
+        needed, free = size_in_bytes(state), shutil.disk_usage(self.run_dir).free
+        if free < needed:
+            raise self._no_room(f"it needs {needed / 1e6:,.0f} MB and {free / 1e6:,.0f} are free")
+        try:
+            save_checkpoint(
+                self.path(progress.step),
+                state,
+                lambda file: self.heartbeat.beat("checkpoint", file),
+            )
+        except (OSError, SafetensorError) as error:
+            raise self._no_room(str(error)) from None
+        for step in self.steps()[: -self.keep]:
+            if step != progress.best_step:
+                remove_folder(self.path(step))
+        self.export(state)
+
+    def export(self, state: TrainState) -> None:
+        self.heartbeat.beat("checkpoint", str(self.run_dir / "model"))
+        try:
+            with atomic_folder(self.run_dir / "model") as partial:
+                # One file, so that replacing it replaces all the weights at once.
+                state.average.save_pretrained(str(partial), max_shard_size="1000GB")
+        except (OSError, SafetensorError) as error:
+            raise self._no_room(str(error)) from None
+
+    def _no_room(self, reason: str) -> ResourceError:
+        steps = self.steps()
+        kept = f"The checkpoint of step {steps[-1]} is whole. " if steps else ""
+        return ResourceError(
+            f"Cannot save to {self.run_dir}: {reason}. {kept}Free some disk space and run the "
+            "same command again."
+        )

@@ -1,0 +1,61 @@
+"""AdamW, and Muon for the hidden weights with AdamW for the rest."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# Coefficients of the quintic Newton-Schulz iteration (K. Jordan et al., 2024).
+_QUINTIC = (3.4445, -4.775, 2.0315)
+_ITERATIONS = 5
+# Gives an orthogonal update the size of AdamW's, so that one learning rate serves both.
+_ADAM_RMS = 0.2
+_NOT_HIDDEN = ("conv_in", "conv_out", "time_")
+
+
+def orthogonalise(matrix: Tensor) -> Tensor:
+    """Keep the singular vectors and bring the singular values near 1."""
+    if len(matrix) > matrix.shape[1]:
+        return orthogonalise(matrix.T).T
+    a, b, c = _QUINTIC
+    matrix = matrix / (matrix.norm() + 1e-7)
+    for _ in range(_ITERATIONS):
+        gram = matrix @ matrix.T
+        matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=b, alpha=c), matrix, beta=a)
+    return matrix
+
+
+class Muon(torch.optim.AdamW):
+    """The first group takes Muon's step, with `betas[0]` as its momentum; the second AdamW's.
+
+    `torch.optim.Muon` takes no convolution kernels and computes in bf16, which Turing lacks.
+    """
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        group = self.param_groups[0]
+        rate, momentum = group["lr"], group["betas"][0]
+        for weight in group["params"]:
+            state = self.state[weight]
+            if not state:
+                state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(weight))
+            state["step"] += 1
+            ahead = weight.grad.lerp(state["exp_avg"].lerp_(weight.grad, 1 - momentum), momentum)
+            update = orthogonalise(ahead.flatten(1))
+            weight.mul_(1 - rate * group["weight_decay"])
+            weight.add_(
+                update.reshape(weight.shape), alpha=-rate * _ADAM_RMS * max(update.shape) ** 0.5
+            )
+            weight.grad = None  # AdamW passes over parameters without a gradient.
+        super().step()
+
+
+def make_optimizer(name: str, model: nn.Module, **settings: Any) -> torch.optim.Optimizer:
+    trained = {key: each for key, each in model.named_parameters() if each.requires_grad}
+    if name == "adamw":
+        return torch.optim.AdamW(trained.values(), fused=True, **settings)
+    hidden, rest = [], []
+    for key, parameter in trained.items():
+        is_hidden = parameter.ndim > 1 and not any(part in key for part in _NOT_HIDDEN)
+        (hidden if is_hidden else rest).append(parameter)
+    return Muon([{"params": hidden}, {"params": rest}], fused=True, **settings)

@@ -1,0 +1,31 @@
+"""Everything that changes during training, and so everything that a checkpoint holds."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from unet3d.pipeline import VolumePipeline
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    position: int = 0  # Samples taken from the stream by all ranks together.
+    skipped_in_a_row: int = 0
+    best_step: int | None = None
+    best_loss: float | None = None
+
+    def note_validation(self, loss: float) -> bool:
+        """Return whether this step is the best so far."""
+        if loss < (float("inf") if self.best_loss is None else self.best_loss):
+            self.best_step, self.best_loss = self.step, loss
+        return self.best_step == self.step
+
+
+@dataclass
+class TrainState:
+    pipeline: VolumePipeline
+    average: VolumePipeline
+    optimizer: torch.optim.Optimizer
+    scaler: torch.amp.GradScaler
+    progress: Progress = field(default_factory=Progress)

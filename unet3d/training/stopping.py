@@ -1,0 +1,60 @@
+"""The reasons to end a run early: a signal, low memory, or divergence."""
+
+import math
+import signal
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from unet3d.data.stream import SampleStream
+from unet3d.errors import DivergenceError, JobError, PreemptedError, ResourceError
+from unet3d.training.agreement import Agreement
+from unet3d.training.state import Progress
+
+_LOW_MEMORY = -1  # Any other stop code is a signal's number.
+
+
+def suspects(agreed: Agreement, stream: SampleStream, progress: Progress) -> list[str]:
+    """The cases of a skipped step whose loss was not finite, or all if only the gradient was."""
+    if agreed.finite:
+        return []
+    first = progress.position - len(agreed.losses)
+    bad = [offset for offset, loss in enumerate(agreed.losses) if not math.isfinite(loss)]
+    offsets = bad or range(len(agreed.losses))
+    return list(dict.fromkeys(stream.case_at(first + offset).case.name for offset in offsets))
+
+
+@dataclass(frozen=True)
+class Stopping:
+    run_dir: Path
+    max_skipped_steps: int
+    signal_received: Callable[[], int]
+    memory_is_low: Callable[[], bool]
+
+    def code(self) -> int:
+        """This rank's wish to stop. It takes effect only once agreed."""
+        return self.signal_received() or (_LOW_MEMORY if self.memory_is_low() else 0)
+
+    def error(self, agreed: Agreement, step: int) -> JobError:
+        rank, code = next((rank, code) for rank, code in enumerate(agreed.stop_codes) if code)
+        saved = f"Step {step} is saved. Run the same command with run.dir={self.run_dir} to go on."
+        if code == _LOW_MEMORY:
+            return ResourceError(
+                f"Stopped because rank {rank}'s machine is running out of RAM. End other jobs or "
+                f"lower hardware.workers; the limit is watchdog.memory_reserve_gib. {saved}"
+            )
+        return PreemptedError(f"Stopped by {signal.Signals(code).name} on rank {rank}. {saved}")
+
+    def check_divergence(
+        self, agreed: Agreement, stream: SampleStream, progress: Progress, total_steps: int
+    ) -> None:
+        # A run must not end as a success in the middle of diverging.
+        limit = min(3, total_steps) if progress.step == total_steps else self.max_skipped_steps
+        if progress.skipped_in_a_row >= min(limit, self.max_skipped_steps):
+            raise DivergenceError(
+                f"Training diverged: the {progress.skipped_in_a_row} steps up to step "
+                f"{progress.step} had a non-finite loss or gradient, the last with "
+                f"{', '.join(suspects(agreed, stream, progress))}. The checkpoints in "
+                f"{self.run_dir} are from before. Resume with a lower train.lr, or with "
+                "hardware.precision=fp32."
+            )
