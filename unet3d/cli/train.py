@@ -29,4 +29,4 @@ def run(options: argparse.Namespace) -> int:
 
         run_training(config, watchdog)
 
-    watchdog.run(work)
+    return watchdog.run(work)

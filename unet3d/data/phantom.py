@@ -54,9 +54,9 @@ class _Body:
             (((np.arange(size) + 0.5) / size - 0.5) * extent).astype(np.float32)
             for size, extent in zip(shape, FIELD_OF_VIEW_MM, strict=True)
         ]
-        z, y, x = np.meshgrid(*axes, indexing="ij", sparse=True)
+        z, row, column = np.meshgrid(*axes, indexing="ij", sparse=True)
         roll, phase = rng.normal(0, 0.03), rng.uniform(0, 2 * np.pi, 2)
-        x, y = x + roll * y + rng.normal(0, 3), y - roll * x + rng.normal(0, 3)
+        x, y = column + roll * row + rng.normal(0, 3), row - roll * column + rng.normal(0, 3)
         self.x = (x + 2.5 * np.sin(y / 35 + phase[0])) / rng.uniform(0.9, 1.04)
         self.y = (y + 2.5 * np.sin(x / 45 + phase[1])) / rng.uniform(0.9, 1.04)
         self.z = z + rng.uniform(-8, 8)

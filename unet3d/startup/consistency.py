@@ -14,6 +14,7 @@ import unet3d
 from unet3d.config.load import read_stored
 from unet3d.config.rules import flatten
 from unet3d.config.schema import Config
+from unet3d.doctor import transports
 from unet3d.errors import InputError, bullet_list
 from unet3d.runtime.placement import Placement
 
@@ -46,6 +47,7 @@ def identity(config: Config, device: torch.device) -> dict[str, Any]:
         "unet3d version": f"{unet3d.__version__} (code {_code_digest()})",
         "torch version": torch.__version__,
         "device type": device.type,
+        **{name: os.environ.get(name) for name in transports.VARIABLES},
         **{key: value for key, value in keys.items() if not key.startswith(_PER_MACHINE)},
     }
 

@@ -10,7 +10,6 @@ from unet3d.data.cache import Cache
 from unet3d.data.cohort import Cohort, read_split, restore_cohort
 from unet3d.data.discover import find_cases
 from unet3d.data.split import held_out
-from unet3d.errors import InputError
 from unet3d.runtime.console import progress_bar, say
 from unet3d.runtime.group import Group
 from unet3d.runtime.heartbeat import Heartbeat
@@ -56,7 +55,11 @@ def prepare_cohort(config: Config, run: RunFolder, group: Group, heartbeat: Hear
     cases = [cache.get(case) for case in find_cases(root)]
     require_same("the data", group.gather({each.case.name: each.digest for each in cases}))
     if run.resume_step is not None:
-        return restore_cohort(read_split(run.path / "split.json"), cases)
+        cohort = restore_cohort(read_split(run.path / "split.json"), cases)
+        added = len(cases) - len(cohort.training) - len(cohort.validation)
+        if added and group.placement.is_main:
+            say(f"{added} new cases are left out: a run keeps the data that it began with.")
+        return cohort
     names = held_out([each.case.name for each in cases], data.validation_fraction, config.seed)
     return Cohort(
         [c for c in cases if c.case.name not in names], [c for c in cases if c.case.name in names]

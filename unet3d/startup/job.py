@@ -24,6 +24,7 @@ from unet3d.runtime.watchdog.client import Watchdog
 from unet3d.startup import consistency
 from unet3d.startup.data import prepare_cohort
 from unet3d.startup.folder import RunFolder, open_run_folder
+from unet3d.startup.preflight import check_machine, choose_transport
 from unet3d.training.checkpoint import load_checkpoint
 from unet3d.training.loop import Job, Timetable, train
 from unet3d.training.monitor import Monitor, start_trackers
@@ -52,8 +53,10 @@ def run_training(config: Config, watchdog: Watchdog) -> None:
     cohort = prepare_cohort(config, run, group, heartbeat)
 
     heartbeat.beat("preflight")
+    check_machine(config, run.path, model.num_parameters(), device, group)
     consistency.require_own_cards(group.gather(consistency.card_of(device)))
     precision = choose_precision(config.hardware.precision, group.gather(capability_of(device)))
+    choose_transport(config, model.num_parameters(), device, group, heartbeat)
     accelerator = _start_accelerator(config, group, device)
 
     heartbeat.beat("load")

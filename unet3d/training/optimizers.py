@@ -54,7 +54,8 @@ def make_optimizer(name: str, model: nn.Module, **settings: Any) -> torch.optim.
     trained = {key: each for key, each in model.named_parameters() if each.requires_grad}
     if name == "adamw":
         return torch.optim.AdamW(trained.values(), fused=True, **settings)
-    hidden, rest = [], []
+    hidden: list[nn.Parameter] = []
+    rest: list[nn.Parameter] = []
     for key, parameter in trained.items():
         is_hidden = parameter.ndim > 1 and not any(part in key for part in _NOT_HIDDEN)
         (hidden if is_hidden else rest).append(parameter)

@@ -131,8 +131,15 @@ class Guard:
     def _sighting(self) -> Sighting:
         beat = self._beat
         return Sighting(
-            *(self._rank, socket.gethostname(), self._process.pid),
-            *(beat.step, beat.phase, beat.detail, self._waited, beat.allowed, self._stopped),
+            rank=self._rank,
+            host=socket.gethostname(),
+            pid=self._process.pid,
+            step=beat.step,
+            phase=beat.phase,
+            detail=beat.detail,
+            waited=self._waited,
+            allowed=beat.allowed,
+            stopped=self._stopped,
         )
 
     def _notice(self) -> None:

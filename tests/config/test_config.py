@@ -1,0 +1,114 @@
+import re
+from dataclasses import asdict
+
+import pytest
+
+from tests.support.forked import command
+from unet3d.conditioning import CONDITIONERS
+from unet3d.config.load import CONFIG_DIR, defaults, load_config, read_stored, to_yaml
+from unet3d.config.rules import RULES, flatten
+from unet3d.diffusion.ddpm import SCHEDULES, TARGETS
+from unet3d.diffusion.samplers import SAMPLERS
+from unet3d.errors import InputError
+from unet3d.spaces import SPACES
+
+
+@pytest.mark.parametrize("path", sorted(CONFIG_DIR.glob("*/*.yaml")), ids=lambda path: path.stem)
+def test_every_config_composes(path):
+    config = load_config([f"{path.parent.name}={path.stem}"])
+    assert flatten(asdict(config)).keys() == defaults().keys()
+
+
+def test_the_prostate_experiment_is_the_classic_recipe():
+    config = load_config(["experiment=prostate"])
+    train, diffusion = config.train, config.diffusion
+    assert (train.optimizer, train.lr, train.batch_size) == ("adamw", 1e-4, 1)
+    assert (train.lr_schedule, train.warmup_steps) == ("cosine", 1000)
+    assert (diffusion.timesteps, diffusion.target, diffusion.schedule) == (1000, "noise", "linear")
+    assert config.data.shape == [26, 256, 256]
+
+
+@pytest.mark.parametrize(
+    ("key", "names"),
+    [
+        ("space.name", SPACES),
+        ("condition.name", CONDITIONERS),
+        ("diffusion.target", TARGETS),
+        ("diffusion.schedule", SCHEDULES),
+        ("diffusion.sampler", SAMPLERS),
+    ],
+)
+def test_the_rules_accept_exactly_what_is_implemented(key, names):
+    assert set(RULES[key][1].split(" or ")) == set(names)
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("train.stepz=5", "train.stepz is not a config key. Did you mean train.steps"),
+        ("+batch_size=5", "Did you mean train.batch_size"),
+        ("train.steps=many", "train.steps has a value of the wrong type"),
+        ("train.steps=1.5", "train.steps has a value of the wrong type"),
+        ("train.steps=null", "train.steps has a value of the wrong type"),
+        ("train.steps=0", "train.steps is 0"),
+        ("train.lr=nan", "train.lr is nan"),
+        ("train.lr=${nowhere}", "train.lr"),
+        ("train=5", "train"),
+        ("data.shape=[26,256]", "data.shape is [26, 256]"),
+        ("data.shape=256", "data.shape"),
+        ("data.shape=[a,b,c]", "data.shape"),
+        ("data.shape=[[1],2,3]", "data.shape"),
+        ("data.shape=(26,256,256)", "data.shape"),
+        ("data.shape=26,256,256", "data.shape"),
+        ("data.window=[400,-400]", "data.window"),
+        ("hardware.precision=half", "hardware.precision is 'half'"),
+        ("model.norm_num_groups=5", "model.block_out_channels: 16 is not"),
+        ("data=knee", "There is no config data/knee. Use abdomen, chest"),
+        ("smoke", "is not key=value"),
+        ("format_version=2", "Upgrade unet3d"),
+    ],
+)
+def test_a_mistake_is_refused_by_name(override, words):
+    with pytest.raises(InputError, match=re.escape(words)):
+        load_config([override])
+
+
+@pytest.mark.parametrize("path", ["my scans/Müller (2024) [CT]", "a=b,c", "${HOME}", "007", "it's"])
+def test_a_path_is_taken_as_typed_and_stored_as_typed(path, tmp_path):
+    config = load_config([f"data.root={path}"])
+    (tmp_path / "config.yaml").write_text(to_yaml(config))
+    assert config.data.root == read_stored(tmp_path / "config.yaml")["data.root"] == path
+
+
+def write_config(folder, name, text):
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    (folder / name).write_text(text)
+
+
+def test_a_new_anatomy_is_one_file(tmp_path):
+    folder = tmp_path / "my configs (é)"
+    write_config(folder, "data/knee.yaml", "shape: [64, 96, 96]\n")
+    config = load_config(["data=knee"], folder)
+    assert (config.data.shape, config.data.window) == ([64, 96, 96], [-1000, 1000])
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("train:\n  steps: 5\n", "@package _global_"),
+        ("# @package _global_\ntrain:\n  stepz: 5\n", "train.stepz is not a config key"),
+        ("# @package _global_\ntrain:\n\tsteps: 5\n", "mine.yaml"),
+    ],
+)
+def test_a_mistake_in_a_users_file_is_named(tmp_path, text, words):
+    write_config(tmp_path, "experiment/mine.yaml", text)
+    with pytest.raises(InputError, match=words):
+        load_config(["experiment=mine"], tmp_path)
+
+
+def test_nothing_is_written_for_a_config_that_cannot_run(tmp_path):
+    run = f"run.dir={tmp_path / 'run'}"
+    command("train", run, "train.lr=-1").require(2, "train.lr is -1.0")
+    command("train", run, "experiment=prostate").require(2, "data.root is not set")
+    command("train", run, env={"ACCELERATE_USE_DEEPSPEED": "true"}).require(2, "DEEPSPEED")
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,33 @@
+import os
+
+import pytest
+
+# Bit-exact comparisons need one thread count everywhere, and two test workers share two cores.
+os.environ["OMP_NUM_THREADS"] = "1"
+for name in [name for name in os.environ if name.startswith(("ACCELERATE_", "SLURM_", "NCCL_"))]:
+    del os.environ[name]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def smoke_run(tmp_path_factory, private_cache):
+    """A finished run. Copy it before changing it."""
+    from tests.support.forked import train
+
+    run = tmp_path_factory.mktemp("smoke") / "run"
+    train(run, "train.checkpoint_every=4").require(0)
+    return run
+
+
+@pytest.fixture(scope="session")
+def real_ct():
+    from tests.support.paths import CHECKOUT
+
+    folder = CHECKOUT.parent / "shared" / "ct"
+    if not folder.is_dir():
+        pytest.skip("needs the real CT scans in ../shared/ct")
+    return folder

@@ -1,0 +1,152 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests.support import runs
+from tests.support.forked import train
+from unet3d.errors import InputError
+from unet3d.runtime.devices import choose_precision
+from unet3d.training.ema import update_average
+from unet3d.training.optimizers import orthogonalise
+from unet3d.training.schedule import LearningRate
+
+
+def test_two_ranks_one_batch_and_accumulation_reach_the_same_weights(tmp_path):
+    train(tmp_path / "ranks", ranks=2).require(0)
+    train(tmp_path / "batch", "train.batch_size=2").require(0)
+    train(tmp_path / "accumulated", "train.accumulation=2").require(0)
+    train(tmp_path / "half").require(0)
+
+    def distance(name):
+        first, second = (runs.tensors(tmp_path / each, "model") for each in ("batch", name))
+        return max(np.abs(first[key] - second[key]).max() for key in first)
+
+    assert distance("ranks") < 1e-5
+    assert distance("accumulated") < 1e-5
+    assert distance("half") > 1e-3
+    last = [runs.metrics(tmp_path / name)[-1] for name in ("ranks", "batch")]
+    for key in ("loss", "val_loss", "grad_norm", "lr"):
+        assert last[0][key] == pytest.approx(last[1][key], rel=1e-4)
+
+
+def with_cores_to_spare():
+    import unet3d.data.loader
+
+    unet3d.data.loader.available_cores = lambda: 16
+
+
+@pytest.mark.parametrize("override", ["hardware.workers=2", "hardware.gradient_checkpointing=true"])
+def test_hardware_settings_change_no_bit(smoke_run, tmp_path, override):
+    result = train(tmp_path, override, setup=with_cores_to_spare).require(0)
+    assert ("2 data workers" in result.output) == ("workers" in override)
+    assert runs.differences(tmp_path, smoke_run) == []
+
+
+def test_the_run_folder_has_its_documented_parts(smoke_run):
+    assert yaml.safe_load((smoke_run / "config.yaml").read_text())["data"]["shape"] == [6, 12, 16]
+    lines = runs.metrics(smoke_run)
+    assert [line["step"] for line in lines] == list(range(1, 11))
+    logged = {"loss", "lr", "grad_norm", "volumes_per_second", "peak_memory_gib", "val_loss"}
+    assert all(lines[-1][key] > 0 for key in logged)
+    events = EventAccumulator(str(smoke_run / "tensorboard")).Reload()
+    assert set(events.Tags()["scalars"]) == logged
+    assert events.Images("preview")[0].width > 400
+    assert (smoke_run / "samples" / "step-00000010.png").exists()
+    split = json.loads((smoke_run / "split.json").read_text())
+    assert len({*split["training"], *split["validation"]}) == 12
+    assert runs.status(smoke_run)["exit_status"] == 0
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_training_lowers_the_validation_loss(tmp_path, optimizer):
+    overrides = ("train.steps=60", "train.validate_every=5", "train.lr=5e-3", "diffusion=clean")
+    train(tmp_path, *overrides, f"train.optimizer={optimizer}").require(0, "PHANTOMS")
+    losses = [line["val_loss"] for line in runs.metrics(tmp_path) if "val_loss" in line]
+    assert losses[-1] < losses[0] / 3
+
+
+def validation_is_best_at_step_4():
+    from unet3d.training.validation import Validator
+
+    Validator.loss = lambda validator: abs(validator.heartbeat.step - 4) + 1.0
+
+
+def test_the_latest_checkpoints_and_the_best_are_kept(tmp_path):
+    overrides = ("train.checkpoint_every=3", "train.validate_every=2", "train.keep_checkpoints=2")
+    train(tmp_path, *overrides, setup=validation_is_best_at_step_4).require(0)
+    assert [int(path.name[5:]) for path in runs.checkpoints(tmp_path)] == [4, 9, 10]
+
+
+def test_epochs_and_rate_scaling_follow_the_global_batch(tmp_path):
+    data = ("data.phantoms=10", "data.validation_fraction=0", "train.epochs=2")
+    rate = ("train.lr_scaling=sqrt", "train.lr_schedule=constant", "train.batch_size=2")
+    train(tmp_path, *data, *rate, ranks=2).require(0)
+    assert [line["lr"] for line in runs.metrics(tmp_path)] == [1e-3, 2e-3, 2e-3, 2e-3, 2e-3]
+
+
+def huge_loss_scale():
+    import functools
+
+    torch.amp.GradScaler = functools.partial(torch.amp.GradScaler, init_scale=2.0**24)
+
+
+def test_fp16_backs_off_from_an_overflow_on_all_ranks(tmp_path):
+    overrides = ("hardware.precision=fp16", "train.steps=16")
+    train(tmp_path, *overrides, ranks=2, setup=huge_loss_scale).require(
+        0, "loss scale is now lower"
+    )
+    skipped = sum("skipped" in line for line in runs.metrics(tmp_path))
+    record = json.loads((runs.checkpoints(tmp_path)[-1] / "state.json").read_text())
+    assert 0 < skipped < 14
+    assert record["scaler"]["scale"] == 2.0 ** (24 - skipped)
+    assert all(np.isfinite(value).all() for value in runs.tensors(tmp_path).values())
+
+
+def test_wandb_gets_the_metrics(tmp_path):
+    pytest.importorskip("wandb", reason="needs the wandb extra")
+    env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    train(tmp_path, "run.wandb_project=trial", env=env).require(0)
+    (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert b"grad_norm" in log.read_bytes()
+
+
+def test_the_rate_warms_up_then_follows_a_cosine():
+    rate = LearningRate(1e-4, warmup_steps=1000, total_steps=11_000, decay="cosine")
+    assert [rate.at(step) for step in (1, 500, 1000, 1001, 6001)] == pytest.approx(
+        [1e-7, 5e-5, 1e-4, 1e-4, 5e-5]
+    )
+    assert 0 < rate.at(11_000) < 1e-11
+
+
+@pytest.mark.parametrize(("step", "moved"), [(1, 0.9), (91, 0.09), (10**6, 0.01)])
+def test_the_average_warms_up_to_its_decay(step, moved):
+    average, model = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
+    average.weight.data.zero_()
+    model.weight.data.fill_(1)
+    update_average(average, model, step, decay=0.99)
+    assert average.weight.item() == pytest.approx(moved)
+
+
+@pytest.mark.parametrize("shape", [(8, 72), (48, 16)])
+def test_orthogonalising_evens_out_the_singular_values(shape):
+    matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    matrix[0] *= 20
+    values = torch.linalg.svdvals(orthogonalise(matrix))
+    assert 0.6 < values.min() <= values.max() < 1.25
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "expected"),
+    [([None], "fp32"), ([6], "fp32"), ([7, 7], "fp16"), ([8, 7], "fp16"), ([8, 9], "bf16")],
+)
+def test_precision_follows_the_oldest_card(capabilities, expected):
+    assert choose_precision("auto", capabilities) == expected
+
+
+def test_bf16_on_turing_is_refused():
+    with pytest.raises(InputError, match=r"compute capability 7\.x"):
+        choose_precision("bf16", [7])
