@@ -20,7 +20,7 @@ RUN pip install --constraint constraints.txt .
 
 RUN useradd --create-home --no-log-init --uid "${UID}" trainer \
     && install -d -o trainer /data /app/runs
-USER trainer
-ENV XDG_CACHE_HOME=/app/runs/.cache NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER ${UID}
+ENV HOME=/home/trainer XDG_CACHE_HOME=/app/runs/.cache NVIDIA_DRIVER_CAPABILITIES=compute,utility
 VOLUME ["/data", "/app/runs"]
 CMD ["unet3d", "doctor"]

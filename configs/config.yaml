@@ -17,11 +17,18 @@ run:
   wandb_project: null # also log to this Weights & Biases project
 
 data:
-  root: null # your scans
+  root: null # a folder of scans, or a CSV manifest. See docs/data.md.
   phantoms: 0 # without a root, train on this many procedural phantoms
   shape: [32, 64, 64] # depth, height, width
   spacing: null # mm, same order: crop and pad to the shape. null: resize each scan to it.
   window: [-1000, 1000] # HU
+  crop: null # body, mask, or a mask label's name or number
+  crop_margin: 10.0 # mm around the crop, when resizing
+  hu_slope: 1.0 # HU = value * hu_slope + hu_intercept, for files that are not in HU
+  hu_intercept: 0.0
+  check_hu: true # refuse scans whose values do not look like HU
+  trust: auto # when a file's qform and sform disagree: auto (refuse), qform, sform
+  on_error: stop # stop, skip
   validation_fraction: 0.1
   cache_dir: null # null: $XDG_CACHE_HOME/unet3d, or ~/.cache/unet3d
   augment:

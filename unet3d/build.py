@@ -7,9 +7,9 @@ from dataclasses import asdict
 import torch
 
 from unet3d.conditioning import CONDITIONERS
+from unet3d.config.data import preprocessing
 from unet3d.config.schema import Config, DataConfig, TrainConfig
 from unet3d.data.augment import Augmentation
-from unet3d.data.preprocess import Preprocessing
 from unet3d.diffusion.ddpm import make_scheduler
 from unet3d.models.unet import UNet3DModel
 from unet3d.pipeline import VolumePipeline
@@ -19,12 +19,6 @@ from unet3d.structs import Geometry
 from unet3d.training.optimizers import make_optimizer
 from unet3d.training.schedule import LearningRate, scaled_rate
 from unet3d.training.state import Progress, TrainState
-
-
-def preprocessing(data: DataConfig) -> Preprocessing:
-    (depth, height, width), (low, high) = data.shape, data.window
-    spacing = (data.spacing[0], data.spacing[1], data.spacing[2]) if data.spacing else None
-    return Preprocessing((depth, height, width), (low, high), spacing)
 
 
 def augmentation(data: DataConfig) -> Augmentation:

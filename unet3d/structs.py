@@ -21,7 +21,12 @@ class Case:
     """One scan of a cohort. `name` is unique in it and survives a move of the folder."""
 
     name: str
-    image: Path
+    image: Path  # For a DICOM series, the folder that holds `slices`.
+    slices: tuple[Path, ...] = ()
+    mask: Path | None = None  # A label map, or a folder with one binary mask a structure.
+    category: str | None = None
+    patient: str | None = None
+    split: str | None = None  # training, validation or test
 
 
 @dataclass(frozen=True)

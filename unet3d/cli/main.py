@@ -7,12 +7,12 @@ import sys
 from collections.abc import Sequence
 
 import unet3d
-from unet3d.cli import doctor, phantom, sample, train
+from unet3d.cli import audit, doctor, phantom, sample, train
 from unet3d.errors import ExitStatus, JobError
 from unet3d.runtime.console import say
 from unet3d.runtime.watchdog.outcome import tell_launcher
 
-_VERBS = {"train": train, "sample": sample, "phantom": phantom, "doctor": doctor}
+_VERBS = {"train": train, "sample": sample, "phantom": phantom, "audit": audit, "doctor": doctor}
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:

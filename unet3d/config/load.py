@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import tempfile
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -67,16 +68,41 @@ def _split_overrides(overrides: Sequence[str]) -> tuple[list[str], dict[str, str
     return for_hydra, paths
 
 
+def _experiment_file(name: str, config_dir: Path | None) -> Path | None:
+    """An experiment given by its path, or one that lies directly in --config-dir."""
+    if name.endswith((".yaml", ".yml")) and Path(name).expanduser().is_file():
+        return Path(name).expanduser()
+    if config_dir and not (config_dir / "experiment" / f"{name}.yaml").exists():
+        return next(filter(Path.is_file, [config_dir / f"{name}.yaml"]), None)
+    return None
+
+
+def _with_search_path(overrides: list[str], config_dir: Path | None, scratch: Path) -> list[str]:
+    """Hydra finds an experiment only in a folder of that name, so link a file from there."""
+    if config_dir is not None and not config_dir.is_dir():
+        raise InputError(f"--config-dir: {config_dir} is not a folder.")
+    chosen = [each for each in overrides if each.startswith("experiment=")]
+    if chosen and (file := _experiment_file(chosen[-1].partition("=")[2], config_dir)):
+        name = re.sub(r"\W", "_", file.stem, flags=re.ASCII) + "_file"
+        (scratch / "experiment").mkdir()
+        (scratch / "experiment" / f"{name}.yaml").symlink_to(file.resolve())
+        overrides = [*(each for each in overrides if each not in chosen), f"experiment={name}"]
+    folders = (str(each.resolve()).replace("'", r"\'") for each in (scratch, config_dir) if each)
+    locations = ",".join(f"'file://{folder}'" for folder in folders)
+    return [*overrides, f"hydra.searchpath=[{locations}]"]
+
+
 def _compose(overrides: list[str], config_dir: Path | None) -> DictConfig:
-    if config_dir is not None:
-        if not config_dir.is_dir():
-            raise InputError(f"--config-dir: {config_dir} is not a folder.")
-        location = str(config_dir.resolve()).replace("'", r"\'")
-        overrides = [*overrides, f"hydra.searchpath=['file://{location}']"]
     try:
-        with initialize_config_dir(str(CONFIG_DIR), version_base="1.3"), warnings.catch_warnings():
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            initialize_config_dir(str(CONFIG_DIR), version_base="1.3"),
+            warnings.catch_warnings(),
+        ):
             warnings.filterwarnings("ignore", ".*Defaults list is missing")
-            return compose("config", overrides)
+            return compose("config", _with_search_path(overrides, config_dir, Path(scratch)))
+    except InputError:
+        raise
     except MissingConfigException as error:
         options = f" Use {', '.join(error.options)}, or add" if error.options else " Add"
         raise InputError(

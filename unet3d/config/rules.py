@@ -48,6 +48,11 @@ RULES: dict[str, Rule] = {
     "data.window": list_of(
         2, lambda pair: -32768 <= pair[0] < pair[1] <= 32767, "[low,high] in HU, low below high"
     ),
+    "data.crop_margin": NOT_NEGATIVE,
+    "data.hu_slope": POSITIVE,
+    "data.hu_intercept": (math.isfinite, "a number"),
+    "data.trust": one_of("auto", "qform", "sform"),
+    "data.on_error": one_of("stop", "skip"),
     "data.validation_fraction": FRACTION,
     "data.augment.flip_probability": PROBABILITY,
     "data.augment.zoom_probability": PROBABILITY,

@@ -25,6 +25,13 @@ class DataConfig:
     shape: list[int]
     spacing: list[float] | None
     window: list[float]
+    crop: str | None
+    crop_margin: float
+    hu_slope: float
+    hu_intercept: float
+    check_hu: bool
+    trust: str
+    on_error: str
     validation_fraction: float
     cache_dir: str | None
     augment: AugmentConfig

@@ -2,57 +2,116 @@
 
 import hashlib
 import json
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from unet3d.data.formats import files_of, reading
 from unet3d.data.grid import spacing_of
+from unet3d.data.masks import mask_file
 from unet3d.data.preprocess import Preprocessing, preprocess
+from unet3d.data.profile import Profile
+from unet3d.errors import InputError
 from unet3d.runtime.atomic import atomic_file
 from unet3d.runtime.formats import read_record, write_record
-from unet3d.structs import Case, Spacing
+from unet3d.structs import Case
 
+# Part of every key. Raise it when preprocessing or its checks change.
 FORMAT_VERSION = 1
 _FULL_SCALE = 32767
 
 
 @dataclass(frozen=True)
 class CachedCase:
-    case: Case
-    path: Path
-    spacing: Spacing
+    """Plain values, so that one rank can hand it to the others."""
+
+    name: str
+    source: str
+    path: str
+    mask_path: str | None
+    spacing: list[float]
     digest: str
 
     def describe(self) -> str:
-        return f"{self.case.image}, cached as {self.path}"
+        return f"{self.source}, cached as {self.path}"
 
     def load(self) -> np.ndarray:
         """Return float32 (channel, depth, height, width) in [-1, 1]."""
-        return np.divide(np.load(self.path, mmap_mode="r"), _FULL_SCALE, dtype=np.float32)
+        stored = np.asarray(np.load(self.path, mmap_mode="r"))
+        return np.multiply(stored, np.float32(1 / _FULL_SCALE), dtype=np.float32)
+
+    def load_mask(self) -> np.ndarray | None:
+        return np.load(self.mask_path) if self.mask_path else None
 
 
+@dataclass(frozen=True)
 class Cache:
-    def __init__(self, folder: Path, settings: Preprocessing) -> None:
-        self.folder = folder
-        self.settings = settings
+    folder: Path
 
-    def _path(self, case: Case) -> Path:
-        status = case.image.stat()
-        key = [FORMAT_VERSION, str(case.image.resolve()), status.st_size, status.st_mtime_ns]
-        key.append(asdict(self.settings))
-        return self.folder / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}.npy"
+    def _record_path(self, files: Iterable[Path], settings: object) -> Path:
+        stamps = [(os.path.realpath(file), file.stat()) for file in files]
+        described = [(path, status.st_size, status.st_mtime_ns) for path, status in stamps]
+        key = json.dumps([FORMAT_VERSION, described, settings]).encode()
+        return self.folder / f"{hashlib.sha256(key).hexdigest()[:32]}.json"
 
-    def get(self, case: Case) -> CachedCase:
-        path = self._path(case)
-        if not path.with_suffix(".json").exists():
-            volume = preprocess(case, self.settings)
-            stored = np.rint(volume.voxels * _FULL_SCALE).astype(np.int16)
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with atomic_file(path) as partial:
-                np.save(partial, stored)
-            digest = hashlib.sha256(stored.tobytes()).hexdigest()[:32]
-            record = {"spacing": spacing_of(volume.affine), "digest": digest}
-            write_record(path.with_suffix(".json"), FORMAT_VERSION, record)
-        record = read_record(path.with_suffix(".json"), FORMAT_VERSION)
-        return CachedCase(case, path, tuple(record["spacing"]), record["digest"])
+    def _store(
+        self, path: Path, record: dict[str, Any], arrays: dict[str, np.ndarray]
+    ) -> dict[str, Any]:
+        """The record goes last, so an entry that has one is whole."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        sizes = {}
+        for suffix, array in arrays.items():
+            with atomic_file(path.with_suffix(suffix)) as partial:
+                np.save(partial, array)
+                sizes[suffix] = partial.stat().st_size
+        write_record(path, FORMAT_VERSION, record := {**record, "sizes": sizes}, durable=False)
+        return record
+
+    def _load(self, path: Path) -> dict[str, Any] | None:
+        """A damaged or half-deleted entry counts as absent."""
+        with suppress(InputError, OSError, KeyError):
+            record = read_record(path, FORMAT_VERSION)
+            if all(path.with_suffix(s).stat().st_size == n for s, n in record["sizes"].items()):
+                return record
+        return None
+
+    def remember(self, files: Iterable[Path], compute: Callable[[], Any]) -> Any:
+        """Compute a JSON value again only when one of the files has changed."""
+        path = self._record_path(files, "value")
+        return (self._load(path) or self._store(path, {"value": compute()}, {}))["value"]
+
+    def path_for(self, case: Case, settings: Preprocessing) -> Path:
+        with reading(case.image):
+            mask = mask_file(case, settings.crop)
+            files = [*(case.slices or files_of(case.image)), *(files_of(mask) if mask else ())]
+            return self._record_path(files, vars(settings))
+
+    def find(self, case: Case, path: Path) -> tuple[CachedCase, Profile] | None:
+        record = self._load(path)
+        return _entry(case, path, record) if record else None
+
+    def fill(self, case: Case, path: Path, settings: Preprocessing) -> tuple[CachedCase, Profile]:
+        result = preprocess(case, settings)
+        arrays = {".npy": np.rint(result.image.voxels * _FULL_SCALE).astype(np.int16)}
+        if result.mask is not None:
+            arrays[".mask.npy"] = result.mask.voxels
+        record = {
+            "spacing": list(spacing_of(result.image.affine)),
+            "digest": result.digest,
+            "profile": asdict(result.profile),
+        }
+        return _entry(case, path, self._store(path, record, arrays))
+
+
+def _entry(case: Case, path: Path, record: dict[str, Any]) -> tuple[CachedCase, Profile]:
+    stem = str(path.absolute()).removesuffix(".json")
+    mask = f"{stem}.mask.npy" if ".mask.npy" in record["sizes"] else None
+    cached = CachedCase(
+        case.name, str(case.image), f"{stem}.npy", mask, record["spacing"], record["digest"]
+    )
+    return cached, Profile(**record["profile"])

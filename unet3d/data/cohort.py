@@ -19,6 +19,7 @@ FORMAT_VERSION = 1
 class Cohort:
     training: Sequence[CachedCase]
     validation: Sequence[CachedCase]
+    skipped: Sequence[str] = ()  # The findings of the cases that were left out.
 
     def geometry(self, settings: Preprocessing) -> Geometry:
         """Resized scans differ in spacing; samples get the training cases' median."""
@@ -27,11 +28,11 @@ class Cohort:
 
     def digests(self) -> dict[str, dict[str, str]]:
         sides = {"training": self.training, "validation": self.validation}
-        return {side: {c.case.name: c.digest for c in cases} for side, cases in sides.items()}
+        return {side: {c.name: c.digest for c in cases} for side, cases in sides.items()}
 
 
-def write_split(path: Path, cohort: Cohort, skipped: dict[str, str]) -> None:
-    write_record(path, FORMAT_VERSION, {**cohort.digests(), "skipped": skipped})
+def write_split(path: Path, cohort: Cohort) -> None:
+    write_record(path, FORMAT_VERSION, {**cohort.digests(), "skipped": list(cohort.skipped)})
 
 
 def read_split(path: Path) -> dict[str, dict[str, str]]:
@@ -42,7 +43,7 @@ def read_split(path: Path) -> dict[str, dict[str, str]]:
 
 def restore_cohort(split: dict[str, dict[str, str]], cases: Sequence[CachedCase]) -> Cohort:
     """The cohort that a run began with, in its order. It must still be there, unchanged."""
-    by_name = {cached.case.name: cached for cached in cases}
+    by_name = {cached.name: cached for cached in cases}
     differences = [
         f"{name} has changed" if name in by_name else f"{name} is missing"
         for side in split.values()

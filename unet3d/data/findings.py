@@ -7,6 +7,8 @@ from unet3d.errors import InputError
 from unet3d.structs import Finding
 
 MAX_VOXELS = 1024 * 1024 * 3000
+DEFLATE_MAX_RATIO = 1032
+EXPORT_AGAIN = "Copy or export the file again"
 
 
 class UnusableError(InputError):
@@ -23,7 +25,7 @@ def check_dimensions(path: object, shape: Sequence[int]) -> None:
     """Refuse, from the header alone, whatever is not one volume of a sane size."""
     if any(size < 1 for size in shape):
         raise UnusableError(
-            "unreadable", path, f"the header gives the size {show_shape(shape)}", "Export it again"
+            "unreadable", path, f"the header gives the size {show_shape(shape)}", EXPORT_AGAIN
         )
     if math.prod(shape) > MAX_VOXELS:
         raise UnusableError(
@@ -39,3 +41,19 @@ def check_dimensions(path: object, shape: Sequence[int]) -> None:
             f"has the size {show_shape(shape)}, a series of volumes",
             "Save each volume as its own file",
         )
+
+
+def check_holds(path: object, claimed_bytes: int, held_bytes: int) -> None:
+    if held_bytes < claimed_bytes:
+        found = f"holds fewer than the {claimed_bytes:,} bytes that its header claims"
+        raise UnusableError("truncated", path, found, EXPORT_AGAIN)
+
+
+def no_orientation(path: object, reason: str) -> UnusableError:
+    found = f"{reason}, so left and right are unknown"
+    return UnusableError("no-orientation", path, found, "Convert it again from the original DICOM")
+
+
+def not_scalar(path: object, kind: str) -> UnusableError:
+    fix = "Export the CT values themselves, one number a voxel"
+    return UnusableError("not-scalar", path, f"holds {kind} voxels", fix)

@@ -8,6 +8,8 @@ import numpy as np
 from unet3d.structs import Geometry, Shape, Spacing, Volume, Window
 
 AIR_HU = -1000
+# Scanners mark voxels outside the scan circle with -2000 or less.
+PADDING_BELOW_HU = -1500
 
 
 def spacing_of(affine: np.ndarray) -> Spacing:

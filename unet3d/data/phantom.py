@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage
 
+from unet3d.data.formats.nifti import write_nifti
 from unet3d.data.grid import AIR_HU, centred_affine
-from unet3d.data.nifti import write_nifti
 from unet3d.runtime.seeding import numpy_generator
 from unet3d.structs import Shape, Volume
 

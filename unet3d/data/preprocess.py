@@ -1,13 +1,17 @@
-"""One file to the volume that the model sees."""
+"""One case to the volume that the model sees, with every check on the way."""
 
+import zlib
 from dataclasses import dataclass
 
 import numpy as np
 
+from unet3d.data import checks, masks
 from unet3d.data.findings import UnusableError
+from unet3d.data.formats import read_volume
+from unet3d.data.framing import Box, body_box, box_around, target_affine
 from unet3d.data.grid import to_ras
-from unet3d.data.nifti import read_nifti
-from unet3d.data.resample import resample, target_affine
+from unet3d.data.profile import Profile, profile_of
+from unet3d.data.resample import resample, resample_labels
 from unet3d.structs import Case, Shape, Spacing, Volume, Window
 
 
@@ -18,11 +22,71 @@ class Preprocessing:
     shape: Shape
     window: Window
     spacing: Spacing | None = None
+    crop: str | None = None
+    crop_label: int | None = None  # What `crop` stands for in this cohort's label maps.
+    crop_margin: float = 0.0
+    hu_slope: float = 1.0
+    hu_intercept: float = 0.0
+    check_hu: bool = True
+    trust: str = "auto"
 
 
-def preprocess(case: Case, settings: Preprocessing) -> Volume:
-    scan = to_ras(read_nifti(case.image))
-    if not np.isfinite(scan.voxels).all():
-        raise UnusableError("not-finite", case.image, "holds NaN voxels", "Set them to -1000")
-    affine = target_affine(scan, settings.shape, settings.spacing)
-    return resample(scan, affine, settings.shape, settings.window)
+@dataclass(frozen=True)
+class Preprocessed:
+    image: Volume
+    mask: Volume | None
+    profile: Profile
+    digest: str  # Of the source, so that it is the same on every machine.
+
+
+def _digest(stored: Volume) -> str:
+    checksum = zlib.crc32(np.ascontiguousarray(stored.voxels).view(np.uint8).data)
+    grid = zlib.crc32(stored.affine.round(3).tobytes() + repr(stored.voxels.shape).encode())
+    return f"{checksum:08x}{grid:08x}"
+
+
+def _check_overlap(subject: object, mask: Volume, scan: Volume) -> None:
+    labelled = mask.voxels[0] > 0
+    if box_around(labelled if labelled.any() else ~labelled, mask.affine, scan) is None:
+        fix = "Check that it is this scan's mask, and that it was saved with the scan's affine"
+        raise UnusableError("bad-mask", subject, "lies outside its scan", fix)
+
+
+def _region(case: Case, scan: Volume, mask: Volume | None, settings: Preprocessing) -> Box:
+    if settings.crop is None:
+        return Box.whole(scan)
+    box = None
+    if settings.crop == masks.BODY:
+        box = body_box(scan)
+    elif mask is not None:
+        labels, wanted = mask.voxels[0], settings.crop_label
+        box = box_around(labels > 0 if wanted is None else labels == wanted, mask.affine, scan)
+    if box is None:
+        lacks = "no mask" if mask is None and settings.crop != masks.BODY else "no such voxels"
+        found = f"cannot be cropped to {settings.crop!r}: it has {lacks}"
+        raise UnusableError("no-crop", case.image, found, "Change data.crop, or leave it out")
+    return box if settings.spacing else box.grown(scan, settings.crop_margin)
+
+
+def preprocess(case: Case, settings: Preprocessing) -> Preprocessed:
+    subject = case.slices[0] if case.slices else case.image
+    stored = read_volume(case.image, case.slices, settings.trust)
+    checks.check_thickness(subject, stored)
+    checks.check_grid(subject, stored)
+    scan, slope, intercept = to_ras(stored), settings.hu_slope, settings.hu_intercept
+    sample = checks.check_values(subject, scan.voxels[0], slope, intercept, settings.check_hu)
+    if (slope, intercept) != (1, 0):
+        scan = Volume(scan.voxels.astype(np.float32) * slope + intercept, scan.affine)
+
+    mask = None
+    if path := masks.mask_file(case, settings.crop):
+        mask = masks.read_mask(path, settings.trust)
+        _check_overlap(path, mask, scan)
+    region = _region(case, scan, mask, settings)
+    affine = target_affine(scan, region, settings.shape, settings.spacing)
+    return Preprocessed(
+        image=resample(scan, affine, settings.shape, settings.window),
+        mask=mask and resample_labels(mask, affine, settings.shape),
+        profile=profile_of(scan, sample, region.extent(scan)),
+        digest=_digest(stored) + (_digest(mask) if mask else ""),
+    )

@@ -4,27 +4,10 @@ import numpy as np
 import torch
 from scipy import ndimage
 
-from unet3d.data.grid import AIR_HU, centred_affine, normalise, spacing_of
-from unet3d.structs import Shape, Spacing, Volume, Window
+from unet3d.data.grid import AIR_HU, PADDING_BELOW_HU, normalise
+from unet3d.structs import Shape, Volume, Window
 
-# Scanners mark voxels outside the scan circle with -2000 or less.
-PADDING_BELOW_HU = -1500
 _SLAB_VOXELS = 1 << 20
-
-
-def target_affine(volume: Volume, shape: Shape, spacing: Spacing | None) -> np.ndarray:
-    """The grid that covers a RAS scan (resize), or its middle at `spacing` (crop and pad)."""
-    sizes = np.array(volume.voxels.shape[1:])
-    own_spacing = np.array(spacing_of(volume.affine))
-    middle = (sizes - 1) / 2
-    if spacing is None:
-        depth, height, width = own_spacing * sizes / shape
-        spacing = (depth, height, width)
-    else:
-        # Where the spacing already fits, land on voxel centres: a half-voxel shift would blur.
-        fits = np.isclose(own_spacing, spacing, rtol=1e-4)
-        middle -= np.where(fits, (sizes - shape) % 2 / 2, 0)
-    return centred_affine(shape, spacing, (volume.affine @ [*middle[::-1], 1])[:3])
 
 
 def _axis_weights(size: int, start: float, step: float, count: int) -> torch.Tensor:
@@ -70,11 +53,26 @@ def _resample_axes(
     return (depth @ planes.flatten(1)).reshape(shape).numpy()
 
 
+def _index_map(volume: Volume, affine: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The matrix and offset that take the grid's (depth, height, width) to the volume's."""
+    to_source = np.linalg.inv(volume.affine) @ affine
+    return to_source[:3, :3][::-1, ::-1], to_source[:3, 3][::-1]
+
+
+def resample_labels(labels: Volume, affine: np.ndarray, shape: Shape) -> Volume:
+    """Take the nearest label by world position, so that no label is invented."""
+    matrix, offset = _index_map(labels, affine)
+    # The nudge settles exact ties the same way whatever the rounding in the file's header.
+    voxels = ndimage.affine_transform(
+        labels.voxels[0], matrix, offset + 1e-3, shape, order=0, mode="grid-constant"
+    )
+    return Volume(voxels[None], affine)
+
+
 def resample(volume: Volume, affine: np.ndarray, shape: Shape, window: Window) -> Volume:
     """Bring a RAS scan in HU onto the grid, in [-1, 1]. What it does not cover is air."""
     voxels = volume.voxels[0]
-    to_source = np.linalg.inv(volume.affine) @ affine
-    matrix, offset = to_source[:3, :3][::-1, ::-1], to_source[:3, 3][::-1]
+    matrix, offset = _index_map(volume, affine)
     drift = np.abs(matrix - np.diag(matrix.diagonal())) @ shape
     if drift.max() < 0.05:
         above_air = _resample_axes(voxels, offset, matrix.diagonal(), shape, window)

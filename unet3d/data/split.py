@@ -1,16 +1,54 @@
-"""The train/validation split."""
+"""The train/validation split. Scans of one patient, and duplicates, stay on one side."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 from unet3d.runtime.seeding import derive_seed
+from unet3d.structs import Case, Finding
 
 
-def held_out(names: Sequence[str], fraction: float, seed: int) -> set[str]:
-    """Each name decides its own side by its hash, so added files move no other case.
+def _identity(case: Case) -> str:
+    return f"patient {case.patient}" if case.patient else f"scan {case.name}"
 
-    The exception is a cohort so small that a side would be empty: one case then changes over.
+
+def group_cases(cases: Sequence[Case], copies: Iterable[tuple[str, str]]) -> dict[str, list[Case]]:
+    """The cases that belong together, each group under the first of its identities."""
+    identities = {case.name: _identity(case) for case in cases}
+    leaders = {identity: identity for identity in identities.values()}
+
+    def leader(identity: str) -> str:
+        while leaders[identity] != identity:
+            identity = leaders[identity]
+        return identity
+
+    for pair in copies:
+        first, second = sorted(leader(identities[name]) for name in pair)
+        leaders[second] = first
+    groups = defaultdict(list)
+    for case in cases:
+        groups[leader(identities[case.name])].append(case)
+    return groups
+
+
+def split_conflict(group: Sequence[Case]) -> Finding | None:
+    if len({case.split for case in group} - {None}) < 2:
+        return None
+    found = "are one patient or one scan, on different sides of the split"
+    subject = ", ".join(f"{case.name} ({case.split})" for case in group if case.split)
+    return Finding("split-conflict", subject, found, "Give them one split in the manifest")
+
+
+def assign_sides(groups: dict[str, list[Case]], fraction: float, seed: int) -> dict[str, str]:
+    """Give each case a side. A group's own hash decides, so added files move no other case.
+
+    The exception is a cohort so small that a side would be empty: one group then changes over.
     """
-    draws = {name: derive_seed(seed, "split", name) / 2**63 for name in names}
+    sides = {key: next((c.split for c in group if c.split), "") for key, group in groups.items()}
+    draws = {key: derive_seed(seed, "split", key) / 2**63 for key in groups if not sides[key]}
     order = sorted(draws, key=draws.__getitem__)
-    count = sum(draw < fraction for draw in draws.values())
-    return set(order[: min(max(count, fraction > 0), len(order) - 1)])
+    fewest = fraction > 0 and "validation" not in sides.values()
+    most = len(order) - ("training" not in sides.values())
+    count = min(max(sum(draw < fraction for draw in draws.values()), fewest), most)
+    for index, key in enumerate(order):
+        sides[key] = "validation" if index < count else "training"
+    return {case.name: sides[key] for key, group in groups.items() for case in group}

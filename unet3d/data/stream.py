@@ -44,7 +44,7 @@ class SampleStream(Dataset[Batch]):
             )
             for case, position in zip(cases, positions, strict=True)
         ]
-        names = tuple(cached.case.name for cached in cases)
+        names = tuple(cached.name for cached in cases)
         return Batch(torch.stack(volumes), names, tuple(positions))
 
 

@@ -22,8 +22,8 @@ def check_version(source: object, found: object, supported: int) -> None:
         )
 
 
-def write_record(path: Path, version: int, record: dict[str, Any]) -> None:
-    write_text(path, json.dumps({"format_version": version, **record}, indent=1) + "\n")
+def write_record(path: Path, version: int, record: dict[str, Any], durable: bool = True) -> None:
+    write_text(path, json.dumps({"format_version": version, **record}, indent=1) + "\n", durable)
 
 
 def read_record(path: Path, version: int) -> dict[str, Any]:

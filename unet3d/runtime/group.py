@@ -8,6 +8,7 @@ import json
 import os
 import time
 import uuid
+import zlib
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -89,15 +90,16 @@ class Group:
 
     def gather(self, value: Any) -> list[Any]:
         """Return every rank's JSON value. The watchdog bounds the wait."""
-        encoded = json.dumps(value)
+        encoded = json.dumps(value).encode()
         if self._store is None:
             return [json.loads(encoded)]
         self._exchanges += 1
         keys = [f"{self._exchanges}/{rank}" for rank in range(self.placement.world_size)]
-        self._store.set(keys[self.placement.rank], encoded)
+        # Compressed, because the store limits a value's size and a cohort's listing is large.
+        self._store.set(keys[self.placement.rank], zlib.compress(encoded))  # type: ignore[arg-type]
         while not self._store.check(keys):  # Polling leaves Python free to handle signals.
             time.sleep(_POLL_SECONDS)
-        return [json.loads(self._store.get(key)) for key in keys]
+        return [json.loads(zlib.decompress(self._store.get(key))) for key in keys]
 
     def together(self, work: Callable[[], Any], here: bool = True) -> list[Any]:
         """Run `work` where `here` is true and gather the results. An error stops every rank."""

@@ -7,7 +7,7 @@ import diffusers.utils.logging
 import torch
 from safetensors import SafetensorError
 
-from unet3d.data.nifti import read_nifti, write_nifti
+from unet3d.data.formats.nifti import read_nifti, write_nifti
 from unet3d.diffusion.samplers import make_sampler
 from unet3d.errors import InputError, JobError
 from unet3d.pipeline import VolumePipeline

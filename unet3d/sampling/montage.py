@@ -21,7 +21,7 @@ def display_window(window: Window) -> Window:
     return (low, high) if high - low >= 200 else window
 
 
-def _planes(volume: Volume, window: Window, size: int) -> list[Image.Image]:
+def planes(volume: Volume, window: Window, size: int) -> list[Image.Image]:
     """The middle axial, coronal and sagittal slices. The patient's right is on the left."""
     voxels = volume.voxels[0]
     extents = np.multiply(voxels.shape, spacing_of(volume.affine))
@@ -37,7 +37,7 @@ def _planes(volume: Volume, window: Window, size: int) -> list[Image.Image]:
 
 def montage(volumes: Sequence[Volume], window: Window, size: int = 224) -> Image.Image:
     """One column a volume (RAS, in HU), one row a plane. `size` is the longest side in pixels."""
-    columns = [_planes(volume, display_window(window), size) for volume in volumes]
+    columns = [planes(volume, display_window(window), size) for volume in volumes]
     heights = [max(plane.height for plane in row) + _GAP for row in zip(*columns, strict=True)]
     sheet = Image.new("L", (len(columns) * (size + _GAP) + _GAP, sum(heights) + _GAP), _BACKGROUND)
     for index, column in enumerate(columns):

@@ -1,15 +1,17 @@
-"""Find, check, cache and split the cohort."""
+"""Check, cache and split the cohort: one rank on each node does it and tells the others."""
 
-import os
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
-from unet3d import build
+from unet3d.config.data import cache_folder, preprocessing
 from unet3d.config.schema import Config, DataConfig
 from unet3d.data import phantom
-from unet3d.data.cache import Cache
+from unet3d.data.cache import Cache, CachedCase
 from unet3d.data.cohort import Cohort, read_split, restore_cohort
-from unet3d.data.discover import find_cases
-from unet3d.data.split import held_out
+from unet3d.data.split import assign_sides
+from unet3d.data.survey import Survey, survey
+from unet3d.errors import InputError, bullet_list
 from unet3d.runtime.console import progress_bar, say
 from unet3d.runtime.group import Group
 from unet3d.runtime.heartbeat import Heartbeat
@@ -17,50 +19,73 @@ from unet3d.startup.consistency import require_same
 from unet3d.startup.folder import RunFolder
 
 
-def cache_folder(data: DataConfig) -> Path:
-    if data.cache_dir:
-        return Path(data.cache_dir).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "unet3d"
+def _draw_phantoms(data: DataConfig, heartbeat: Heartbeat) -> Path:
+    depth, height, width = map(max, data.shape, phantom.DEFAULT_SHAPE)
+    name = f"phantoms-v{phantom.VERSION}-{data.phantoms}-{depth}x{height}x{width}"
+    folder = cache_folder(data) / name
+    missing = [i for i in range(data.phantoms) if not phantom.phantom_paths(folder, i)[0].exists()]
+    with progress_bar("Drawing phantoms", len(missing), "case") as bar:
+        for path in phantom.write_phantoms(folder, missing, 0, (depth, height, width)):
+            heartbeat.beat("data", str(path))
+            bar.update()
+    return folder
 
 
-def _phantom_root(config: Config, draws: bool, heartbeat: Heartbeat) -> Path:
-    count = config.data.phantoms
-    depth, height, width = map(max, config.data.shape, phantom.DEFAULT_SHAPE)
-    name = f"phantoms-v{phantom.VERSION}-{count}-{depth}x{height}x{width}"
-    folder = cache_folder(config.data) / name
-    missing = [i for i in range(count) if not phantom.phantom_paths(folder, i)[0].exists()]
-    if draws:
-        with progress_bar("Drawing phantoms", len(missing), "case") as bar:
-            for path in phantom.write_phantoms(folder, missing, 0, (depth, height, width)):
-                heartbeat.beat("data", str(path))
-                bar.update()
-    return folder / "imagesTr"
+def _survey(data: DataConfig, heartbeat: Heartbeat) -> Survey:
+    try:
+        root = Path(data.root).expanduser() if data.root else _draw_phantoms(data, heartbeat)
+        cache = Cache(cache_folder(data) / "volumes")
+        return survey(root, preprocessing(data), cache, lambda file: heartbeat.beat("data", file))
+    except (PermissionError, NotADirectoryError, FileExistsError) as error:
+        raise InputError(f"{error}. Check data.root and data.cache_dir.") from None
+
+
+def _new_cohort(config: Config, found: Survey) -> Cohort:
+    errors = [str(finding) for finding in found.errors]
+    if errors and config.data.on_error == "stop":
+        raise InputError(
+            f"{config.data.root} has {len(errors)} problems:\n{bullet_list(errors, len(errors))}\n"
+            "Mend them, or leave these cases out with data.on_error=skip."
+        )
+    for finding in found.findings:
+        say(f"{'Skipped' if finding.fatal else 'Warning'}: {finding}")
+    sides = assign_sides(found.groups, config.data.validation_fraction, config.seed)
+    training, validation = (
+        [cached for name, cached in found.cached.items() if sides[name] == side]
+        for side in ("training", "validation")
+    )
+    if not training:
+        raise InputError(f"{config.data.root} leaves no usable case to train on.")
+    return Cohort(training, validation, errors)
+
+
+def _resumed_cohort(run: RunFolder, found: Survey) -> Cohort:
+    cohort = restore_cohort(read_split(run.path / "split.json"), list(found.cached.values()))
+    tested = sum(case.split == "test" for group in found.groups.values() for case in group)
+    if (added := len(found.cached) - len(cohort.training) - len(cohort.validation) - tested) > 0:
+        say(f"{added} new cases are left out: a run keeps the data that it began with.")
+    return cohort
 
 
 def prepare_cohort(config: Config, run: RunFolder, group: Group, heartbeat: Heartbeat) -> Cohort:
-    data, leads = config.data, group.placement.local_rank == 0
+    def prepare() -> dict[str, Any]:
+        found = _survey(config.data, heartbeat)
+        resumes = run.resume_step is not None
+        return asdict(_resumed_cohort(run, found) if resumes else _new_cohort(config, found))
+
     heartbeat.beat("data")
-    root = Path(data.root).expanduser() if data.root else _phantom_root(config, leads, heartbeat)
-    cache = Cache(cache_folder(data) / "volumes", build.preprocessing(data))
-
-    def fill() -> None:
-        cases = find_cases(root)
-        with progress_bar("Caching", len(cases), "case") as bar:
-            for case in cases:
-                heartbeat.beat("data", str(case.image))
-                cache.get(case)
-                bar.update()
-
-    group.together(fill, here=leads)
-    cases = [cache.get(case) for case in find_cases(root)]
-    require_same("the data", group.gather({each.case.name: each.digest for each in cases}))
-    if run.resume_step is not None:
-        cohort = restore_cohort(read_split(run.path / "split.json"), cases)
-        added = len(cases) - len(cohort.training) - len(cohort.validation)
-        if added and group.placement.is_main:
-            say(f"{added} new cases are left out: a run keeps the data that it began with.")
-        return cohort
-    names = held_out([each.case.name for each in cases], data.validation_fraction, config.seed)
-    return Cohort(
-        [c for c in cases if c.case.name not in names], [c for c in cases if c.case.name in names]
+    placement = group.placement
+    own = group.together(prepare, here=placement.local_rank == 0)[
+        placement.rank - placement.local_rank
+    ]
+    training, validation = (
+        [CachedCase(**each) for each in own[side]] for side in ("training", "validation")
     )
+    cohort = Cohort(training, validation, own["skipped"])
+    by_name = {
+        name: f"{side} {digest}"
+        for side, cases in cohort.digests().items()
+        for name, digest in cases.items()
+    }
+    require_same("the data", group.gather(by_name))
+    return cohort

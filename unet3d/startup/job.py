@@ -9,6 +9,7 @@ import torch.distributed as dist
 from accelerate import Accelerator, DistributedDataParallelKwargs
 
 from unet3d import build
+from unet3d.config.data import preprocessing
 from unet3d.config.load import to_yaml
 from unet3d.config.schema import Config
 from unet3d.data import loader
@@ -60,7 +61,7 @@ def run_training(config: Config, watchdog: Watchdog) -> None:
     accelerator = _start_accelerator(config, group, device)
 
     heartbeat.beat("load")
-    geometry = cohort.geometry(build.preprocessing(config.data))
+    geometry = cohort.geometry(preprocessing(config.data))
     state = build.train_state(config, model.to(accelerator.device), geometry, precision)
     if run.resume_step is not None:
         load_checkpoint(run.archive.path(run.resume_step), state)
@@ -99,7 +100,7 @@ def _start_accelerator(config: Config, group: Group, device: torch.device) -> Ac
 def _record_start(config: Config, cohort: Cohort, run: RunFolder, state: TrainState) -> None:
     write_text(run.path / "config.yaml", to_yaml(config))
     if run.resume_step is None:
-        write_split(run.path / "split.json", cohort, {})
+        write_split(run.path / "split.json", cohort)
     else:
         say(f"Resuming from step {run.resume_step}.")
         run.archive.export(state)  # A kill may have fallen between checkpoint and export.

@@ -21,7 +21,7 @@ def suspects(agreed: Agreement, stream: SampleStream, progress: Progress) -> lis
     first = progress.position - len(agreed.losses)
     bad = [offset for offset, loss in enumerate(agreed.losses) if not math.isfinite(loss)]
     offsets = bad or range(len(agreed.losses))
-    return list(dict.fromkeys(stream.case_at(first + offset).case.name for offset in offsets))
+    return list(dict.fromkeys(stream.case_at(first + offset).name for offset in offsets))
 
 
 @dataclass(frozen=True)

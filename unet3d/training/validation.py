@@ -43,9 +43,9 @@ class Validator:
         losses = torch.zeros(len(items), device=device)
         for index in self.placement.share(len(items)):
             cached, level = items[index]
-            self.heartbeat.beat("validate", str(cached.case.image))
-            batch = Batch(torch.from_numpy(cached.load())[None], (cached.case.name,), (index,))
-            generator = torch_generator(self.seed, "validation", cached.case.name, str(level))
+            self.heartbeat.beat("validate", cached.describe())
+            batch = Batch(torch.from_numpy(cached.load())[None], (cached.name,), (index,))
+            generator = torch_generator(self.seed, "validation", cached.name, str(level))
             with autocast(device, self.precision):
                 loss = self.pipeline.loss(batch.to(device), [generator], torch.tensor([level]))
             losses[index] = loss.item()

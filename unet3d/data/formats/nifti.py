@@ -10,15 +10,21 @@ import nibabel as nib
 import numpy as np
 from nibabel.spatialimages import HeaderDataError
 
-from unet3d.data.findings import UnusableError, check_dimensions
+from unet3d.data.findings import (
+    DEFLATE_MAX_RATIO,
+    EXPORT_AGAIN,
+    UnusableError,
+    check_dimensions,
+    check_holds,
+    no_orientation,
+    not_scalar,
+)
 from unet3d.runtime.atomic import atomic_file
 from unet3d.structs import Volume
 
 _HEADERS = {348: nib.Nifti1Header, 540: nib.Nifti2Header}
 _MILLIMETRES_PER_UNIT = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and microns
-_DEFLATE_MAX_RATIO = 1032
 _CHUNK = 1 << 24
-_EXPORT_AGAIN = "Copy or export the file again"
 
 
 def _open(path: Path) -> IO[bytes]:
@@ -35,16 +41,17 @@ def _read_header(path: Path) -> Any:
             if start[:4] == size.to_bytes(4, order) and len(start) >= size:  # type: ignore[arg-type]
                 # Unchecked, because nibabel's repairs would turn a zero spacing into 1 mm.
                 return kind(start[:size], endianness=code, check=False)
-    raise UnusableError("unreadable", path, "has no NIfTI header", _EXPORT_AGAIN)
+    raise UnusableError("unreadable", path, "has no NIfTI header", EXPORT_AGAIN)
 
 
 def voxel_file(path: Path) -> Path:
     """The `.img` beside a `.hdr`; any other file holds its own voxels."""
-    stem, dot, _ = path.name.lower().removesuffix(".gz").rpartition(".hdr")
-    if not dot or not path.name.lower().endswith((".hdr", ".hdr.gz")):
+    name = path.name.lower().removesuffix(".gz")
+    if not name.endswith(".hdr"):
         return path
+    stem = name.removesuffix(".hdr")
     for sibling in sorted(path.parent.iterdir()):
-        if sibling.name.lower() in (f"{stem}.img", f"{stem}.img.gz"):
+        if sibling.name.lower() in (f"{stem}.img", f"{stem}.img.gz") and sibling.is_file():
             return sibling
     raise UnusableError("truncated", path, "has no .img file beside it", "Copy the .img file too")
 
@@ -60,12 +67,7 @@ def _affine(path: Path, header: Any, trust: str) -> np.ndarray:
         header["pixdim"] = [-1 if pixdim[0] < 0 else 1, *np.abs(pixdim[1:])]
         forms["qform"] = header.get_qform()
     if not forms:
-        raise UnusableError(
-            "no-orientation",
-            path,
-            "has neither a qform nor an sform, so left and right are unknown",
-            "Convert it again from DICOM, for example with dcm2niix",
-        )
+        raise no_orientation(path, "has neither a qform nor an sform")
     sound = [form for form in forms.values() if np.isfinite(form).all() and np.linalg.det(form)]
     if len(sound) == 2 and trust not in forms:
         sform, qform = (form[:3, :3] / np.linalg.norm(form[:3, :3], axis=0) for form in sound)
@@ -87,26 +89,20 @@ def _read_bytes(path: Path, offset: int, count: int) -> bytearray:
     """Grow with what the file really holds, so that a lying header allocates nothing."""
     content = bytearray()
     with _open(path) as file:
-        ratio = _DEFLATE_MAX_RATIO if isinstance(file, gzip.GzipFile) else 1
-        if offset + count <= path.stat().st_size * ratio:
-            file.seek(offset)
-            while chunk := file.read(min(_CHUNK, count - len(content))):
-                content += chunk
-            file.read(1)  # Reaching the end makes gzip verify its checksum.
-    if len(content) < count:
-        raise UnusableError(
-            "truncated",
-            path,
-            f"holds fewer than the {count:,} bytes of voxels that its header claims",
-            _EXPORT_AGAIN,
-        )
+        ratio = DEFLATE_MAX_RATIO if isinstance(file, gzip.GzipFile) else 1
+        check_holds(path, offset + count, path.stat().st_size * ratio)
+        file.seek(offset)
+        while chunk := file.read(min(_CHUNK, count - len(content))):
+            content += chunk
+        file.read(1)  # Reaching the end makes gzip verify its checksum.
+    check_holds(path, offset + count, offset + len(content))
     return content
 
 
 def _shape(path: Path, header: Any) -> list[int]:
     dimensions = [int(size) for size in header["dim"]]
     if not 1 <= dimensions[0] <= 7:
-        raise UnusableError("unreadable", path, f"claims {dimensions[0]} axes", _EXPORT_AGAIN)
+        raise UnusableError("unreadable", path, f"claims {dimensions[0]} axes", EXPORT_AGAIN)
     shape = [*dimensions[1 : dimensions[0] + 1], 1, 1][: max(dimensions[0], 3)]
     check_dimensions(path, shape)
     return shape[:3]
@@ -116,12 +112,7 @@ def _read(path: Path, trust: str) -> Volume:
     header = _read_header(path)
     shape, dtype = _shape(path, header), header.get_data_dtype()
     if dtype.kind not in "iuf":
-        raise UnusableError(
-            "not-scalar",
-            path,
-            f"holds {header.get_value_label('datatype')} voxels",
-            "Export the CT values themselves, one number a voxel",
-        )
+        raise not_scalar(path, header.get_value_label("datatype"))
     affine = _affine(path, header, trust)
     source = voxel_file(path)
     # Some writers leave the offset at 0 in a single file; the voxels still follow the header.
@@ -147,10 +138,10 @@ def read_nifti(path: Path, trust: str = "auto") -> Volume:
         raise
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         found = f"its compressed data is cut short or damaged ({error})"
-        raise UnusableError("truncated", path, found, _EXPORT_AGAIN) from None
+        raise UnusableError("truncated", path, found, EXPORT_AGAIN) from None
     except (HeaderDataError, KeyError, ValueError, OverflowError) as error:
         found = f"its header is damaged ({error!r})"
-        raise UnusableError("unreadable", path, found, _EXPORT_AGAIN) from None
+        raise UnusableError("unreadable", path, found, EXPORT_AGAIN) from None
 
 
 def write_nifti(path: Path, volume: Volume, description: str) -> None:

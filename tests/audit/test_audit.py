@@ -1,0 +1,85 @@
+import json
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support import scans
+from tests.support.forked import command
+from unet3d import build
+from unet3d.audit.proposal import block_axes, experiment_yaml, propose_data, voxel_budget
+from unet3d.config.load import load_config
+from unet3d.data.profile import Profile
+
+NO_CARD = {"PATH": ""}
+
+
+def audit(root, *options):
+    return command("audit", root, "--html", root.parent / "audit.html", *options, env=NO_CARD)
+
+
+def test_a_written_config_trains_as_it_is(tmp_path):
+    root, config = tmp_path / "my ${data} é", tmp_path / "my config.yaml"
+    command("phantom", "--count=4", "--out", root).require(0)
+    audit(root, "data.crop=body", "--write-config", config).require(
+        0, "Usable cases: 4, 4 with a mask"
+    )
+    assert load_config([f"experiment={config}"]).data.crop == "body"
+    short = ("train.steps=1", "train.preview_every=0", f"run.dir={tmp_path / 'run'}")
+    result = command("train", f"experiment={config}", *short).require(0, "Done at step 1")
+    assert "caching" not in result.output
+    audit(root, "--write-config", config).require(2, "--overwrite")
+
+
+def test_problems_exit_2_and_names_stay_text(tmp_path):
+    values, labels, affine = scans.scan()
+    for index in range(6):
+        scans.save_scan(tmp_path / "scans" / f"<script>{index}.nii", index + 1)
+    scans.save(tmp_path / "scans" / "thick.nii", values, affine * [1, 1, 3, 1])
+    scans.save(tmp_path / "scans" / "<img src=x>\x1b[2J.nii", labels, affine)
+    assert "\x1b" not in audit(tmp_path / "scans").require(2, "[label-mask]").output
+    page = (tmp_path / "audit.html").read_text()
+    assert "<script" not in page
+    assert "&lt;script&gt;0.nii" in page
+    assert re.findall(r'<img [^>]*src="?(\w+)', page) == ["data"] * 3 * 7
+
+    output = audit(tmp_path / "scans", "--json").require(2).output
+    report = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
+    assert [each["code"] for each in report["findings"]] == ["label-mask", "outlier"]
+    assert report["findings"][1]["subject"] == "thick.nii"
+    assert report["fingerprint"]["field_of_view"]["median"] == pytest.approx([96, 256, 384])
+
+
+def test_another_page_is_not_overwritten(tmp_path):
+    scans.save_scan(tmp_path / "scans" / "a.nii")
+    (tmp_path / "audit.html").write_text("mine")
+    audit(tmp_path / "scans").require(2, "is not an audit page")
+    assert (tmp_path / "audit.html").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("spacing", "expected"),
+    [([1, 1, 1], "3D 3D 3D 3D"), ([3, 1, 1], "2D 3D 3D 3D"), ([5, 0.7, 0.7], "2D 2D 3D 3D")],
+)
+def test_levels_are_planar_while_slices_are_thick(spacing, expected):
+    assert block_axes([32, 256, 256], spacing, most_levels=4) == expected.split()
+
+
+@pytest.mark.parametrize("gpu_gib", [None, 11, 24])
+@pytest.mark.parametrize(
+    ("shape", "spacing"),
+    [([26, 512, 512], [3, 0.9, 0.9]), ([900, 512, 512], [0.6, 0.7, 0.7]), ([4, 4, 4], [1, 1, 1])],
+)
+def test_a_proposal_fits_its_budget_and_builds(tmp_path, shape, spacing, gpu_gib):
+    view = [size * step for size, step in zip(shape, spacing, strict=True)]
+    profiles = {"a": Profile(shape, spacing, view, [-1000, -900, 0, 40, 1234], "")}
+    data = propose_data(replace(load_config().data, root="x"), profiles, voxel_budget(gpu_gib))
+    (tmp_path / "mine.yaml").write_text(experiment_yaml(data, data.spacing, gpu_gib))
+    config = load_config(["experiment=mine"], tmp_path)
+    assert config.data.window == [-1000, 1300]
+    assert all(new >= old for new, old in zip(config.data.spacing, spacing, strict=True))
+    with torch.device("meta"):
+        volume = torch.empty(1, 1, *config.data.shape)
+        assert build.unet(config)(volume, 1).sample.shape == volume.shape
+    assert min(voxel_budget(gpu_gib) * 0.8, 64) <= volume.numel() <= voxel_budget(gpu_gib)

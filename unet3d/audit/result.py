@@ -1,0 +1,99 @@
+"""Run an audit, and put its result in words and in JSON."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from unet3d.audit.fingerprint import Fingerprint, fingerprint_of, outliers
+from unet3d.audit.proposal import propose_data
+from unet3d.config.data import cache_folder, preprocessing
+from unet3d.config.schema import DataConfig
+from unet3d.data.cache import Cache
+from unet3d.data.findings import show_shape
+from unet3d.data.preprocess import Preprocessing
+from unet3d.data.split import assign_sides
+from unet3d.data.survey import Survey, survey
+from unet3d.structs import Finding
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Audit:
+    data: DataConfig
+    survey: Survey
+    findings: list[Finding]
+    fingerprint: Fingerprint | None
+    sides: dict[str, str]
+
+    @property
+    def settings(self) -> Preprocessing:
+        return preprocessing(self.data)
+
+    def summary(self) -> str:
+        found = self.survey
+        masks = sum(case.mask is not None for group in found.groups.values() for case in group)
+        return (
+            f"Layout: {found.listing.layout}. Usable cases: {len(found.cached)}, {masks} with a "
+            f"mask. Patients: {len(found.groups)}. Errors: {len(found.errors)}. "
+            f"Notes: {len(self.findings) - len(found.errors)}."
+        )
+
+    def grid(self) -> str:
+        data = self.data
+        spacing = " x ".join(f"{each:.3g}" for each in data.spacing or ())
+        return (
+            f"{show_shape(data.shape)} voxels, {f'at {spacing} mm' if spacing else 'resized'}, "
+            f"window {data.window[0]:g} to {data.window[1]:g} HU."
+        )
+
+    def __str__(self) -> str:
+        lines = [f"{'Error' if each.fatal else 'Note'}: {each}" for each in self.findings]
+        if self.fingerprint is not None:
+            rows = self.fingerprint.rows()
+            widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
+            lines += ["", *("".join(map(str.ljust, row, widths)).rstrip() for row in rows), ""]
+            lines.append(f"Model's view: {self.grid()}")
+        return "\n".join([*lines, self.summary()]).strip("\n")
+
+    def as_json(self) -> dict[str, Any]:
+        cases = [
+            {
+                "name": case.name,
+                "image": str(case.image),
+                "mask": case.mask and str(case.mask),
+                "class": case.category,
+                "patient": case.patient,
+                "split": self.sides[case.name],
+                **{
+                    k: v
+                    for k, v in asdict(self.survey.profiles[case.name]).items()
+                    if k != "signature"
+                },
+            }
+            for case in self.survey.listing.cases
+            if case.name in self.sides
+        ]
+        return {
+            "format_version": FORMAT_VERSION,
+            "ok": not self.survey.errors,
+            "layout": self.survey.listing.layout,
+            "findings": [asdict(finding) for finding in self.findings],
+            "fingerprint": self.fingerprint and asdict(self.fingerprint),
+            "data": asdict(self.data),
+            "cases": cases,
+        }
+
+
+def run_audit(data: DataConfig, seed: int, budget: int | None, keep_window: bool) -> Audit:
+    """With a `budget` of voxels, the grid and window come from the scans instead of `data`."""
+    root, cache = Path(data.root or ""), Cache(cache_folder(data) / "volumes")
+    found = survey(root, preprocessing(data), cache)
+    if budget is not None and found.profiles:
+        proposed = propose_data(data, found.profiles, budget)
+        data = replace(proposed, window=data.window) if keep_window else proposed
+        found = survey(root, preprocessing(data), cache)  # Training will find these cached.
+    findings = sorted([*found.findings, *outliers(found.profiles)], key=lambda each: not each.fatal)
+    fingerprint = fingerprint_of(found.profiles) if found.profiles else None
+    sides = assign_sides(found.groups, data.validation_fraction, seed)
+    return Audit(data, found, findings, fingerprint, sides)

@@ -1,0 +1,76 @@
+"""Check a folder of scans, show them as the model will see them, and propose a config."""
+
+import argparse
+import json
+import shlex
+import statistics
+from dataclasses import replace
+from pathlib import Path
+
+from unet3d.cli.arguments import add_config_arguments, gibibytes, user_path
+from unet3d.errors import ExitStatus, InputError
+from unet3d.runtime.atomic import write_text
+from unet3d.runtime.console import printable, say
+from unet3d.runtime.nvidia import smallest_card_gib
+
+_GRID_KEYS = ("experiment", "data", "data.shape", "data.spacing")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("root", type=user_path, metavar="DIR", help="a folder of scans, or a CSV manifest")
+    add_config_arguments(parser)
+    add(
+        "--html",
+        type=user_path,
+        default=Path("audit.html"),
+        metavar="FILE",
+        help="default: audit.html",
+    )
+    add(
+        "--write-config", type=user_path, metavar="FILE", help="write an experiment for these scans"
+    )
+    add("--memory", type=gibibytes, help="size it for a card, as in 24GB (default: this machine)")
+    add("--overwrite", action="store_true", help="replace the config file if it exists")
+    add("--json", action="store_true", help="print one JSON object")
+
+
+def _check_outputs(options: argparse.Namespace, page_mark: str) -> None:
+    config, page = options.write_config, options.html
+    if config and config.suffix not in (".yaml", ".yml"):
+        raise InputError(f"--write-config: {config} does not end in .yaml. Rename it.")
+    if config and config.exists() and not options.overwrite:
+        raise InputError(f"--write-config: {config} exists. Choose another, or pass --overwrite.")
+    if page.exists() and not (page.is_file() and page.read_bytes().startswith(page_mark.encode())):
+        raise InputError(f"--html: {page} exists and is not an audit page. Choose another file.")
+    for path in filter(None, (config, page)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def run(options: argparse.Namespace) -> int:
+    from unet3d.audit import page, proposal
+    from unet3d.audit.result import run_audit
+    from unet3d.config.load import load_config
+
+    _check_outputs(options, page.MARK)
+    keys = [override.lstrip("+").partition("=")[0] for override in options.overrides]
+    config = load_config(options.overrides, options.config_dir)
+    data = replace(config.data, root=str(options.root.absolute()))
+    gpu_gib = options.memory or smallest_card_gib()
+    budget = None if set(keys) & set(_GRID_KEYS) else proposal.voxel_budget(gpu_gib)
+    audit = run_audit(data, config.seed, budget, keep_window="data.window" in keys)
+
+    print(json.dumps(audit.as_json()) if options.json else printable(str(audit)), flush=True)
+    write_text(options.html, page.render(audit))
+    say(f"Page: {options.html}")
+    if options.write_config and audit.survey.cached:
+        spacings = zip(*(each.spacing for each in audit.survey.cached.values()), strict=True)
+        data = replace(audit.data, on_error="skip") if audit.survey.errors else audit.data
+        text = proposal.experiment_yaml(data, list(map(statistics.median, spacings)), gpu_gib)
+        write_text(options.write_config, text)
+        experiment = shlex.quote(f"experiment={options.write_config}")
+        skips = " It leaves out the cases with errors." if audit.survey.errors else ""
+        say(
+            f"Config: {options.write_config}.{skips}\nNext: accelerate launch train.py {experiment}"
+        )
+    return ExitStatus.BAD_INPUT if audit.survey.errors else ExitStatus.DONE

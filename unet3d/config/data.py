@@ -1,0 +1,28 @@
+"""The data config as the data layer's own settings."""
+
+import os
+from pathlib import Path
+
+from unet3d.config.schema import DataConfig
+from unet3d.data.preprocess import Preprocessing
+
+
+def preprocessing(data: DataConfig) -> Preprocessing:
+    (depth, height, width), (low, high) = data.shape, data.window
+    return Preprocessing(
+        shape=(depth, height, width),
+        window=(low, high),
+        spacing=(data.spacing[0], data.spacing[1], data.spacing[2]) if data.spacing else None,
+        crop=data.crop,
+        crop_margin=data.crop_margin,
+        hu_slope=data.hu_slope,
+        hu_intercept=data.hu_intercept,
+        check_hu=data.check_hu,
+        trust=data.trust,
+    )
+
+
+def cache_folder(data: DataConfig) -> Path:
+    if data.cache_dir:
+        return Path(data.cache_dir).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "unet3d"

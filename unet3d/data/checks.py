@@ -1,0 +1,115 @@
+"""Is this volume a CT scan in HU, on a grid that makes sense?"""
+
+import math
+
+import numpy as np
+
+from unet3d.data.findings import UnusableError, show_shape
+from unet3d.data.grid import spacing_of
+from unet3d.structs import Volume
+
+_FEWEST_SLICES = 4
+_SPACING_MM = (0.01, 50.0)
+_LONGEST_MM = 3000
+_SAMPLE_VOXELS = 200_000
+_DECLARE = "declare it with data.hu_slope and data.hu_intercept (HU = value * slope + intercept)"
+_OVERRIDE = "data.check_hu=false takes the values as they are"
+
+
+def check_grid(subject: object, volume: Volume) -> None:
+    with np.errstate(all="ignore"):
+        spacing = np.array(spacing_of(volume.affine))
+        # 1 for axes at right angles, and still 0.87 at a gantry tilt of 30 degrees.
+        squareness = abs(np.linalg.det(volume.affine[:3, :3] / spacing[::-1]))
+    if (
+        not (np.abs(volume.affine) < 1e7).all()
+        or not ((spacing >= _SPACING_MM[0]) & (spacing <= _SPACING_MM[1])).all()
+        or (spacing * volume.voxels.shape[1:]).max() > _LONGEST_MM
+    ):
+        shown = " x ".join(f"{each:.4g}" for each in spacing[::-1])
+        found = f"has voxels of {shown} mm at {volume.affine[:3, 3].tolist()}"
+        raise UnusableError("bad-spacing", subject, found, "Mend the header's spacing and units")
+    if not squareness > 0.5:
+        found = "has axes that are far from right angles"
+        raise UnusableError("bad-spacing", subject, found, "Convert it again from DICOM")
+
+
+def check_thickness(subject: object, volume: Volume) -> None:
+    if min(volume.voxels.shape[1:]) < _FEWEST_SLICES:
+        found = f"has the size {show_shape(volume.voxels.shape[:0:-1])}: a scout or a single slice"
+        raise UnusableError("too-thin", subject, found, "Leave it out")
+
+
+def value_range(subject: object, voxels: np.ndarray) -> tuple[float, float]:
+    low, high = float(voxels.min()), float(voxels.max())
+    if not (math.isfinite(low) and math.isfinite(high)):
+        count = voxels.size - np.count_nonzero(np.isfinite(voxels))
+        found = f"has {count:,} voxels that are NaN or infinite"
+        raise UnusableError(
+            "not-finite", subject, found, "Replace them, with -1000 if they are air"
+        )
+    return low, high
+
+
+def thin_out(voxels: np.ndarray) -> np.ndarray:
+    """An even sample of a (depth, height, width) array, enough for its statistics."""
+    stride = math.ceil((voxels.size / _SAMPLE_VOXELS) ** (1 / 3))
+    sample = voxels[::stride, ::stride, ::stride].astype(np.float64)
+    return np.clip(sample, -1e9, 1e9).astype(np.float32)
+
+
+def _share(values: np.ndarray, low: float, high: float) -> float:
+    return int(np.count_nonzero((values >= low) & (values <= high))) / max(values.size, 1)
+
+
+def _has_tissue_near_1024(values: np.ndarray) -> bool:
+    """Bone is spread over all higher values. A peak there is soft tissue, shifted."""
+    peak = _share(values, 850, 1150)
+    return peak > 0.08 and peak > 3 * _share(values, 400, 700) + 3 * _share(values, 1400, 1700)
+
+
+def looks_like_hu(values: np.ndarray) -> bool:
+    """CT has air or fat, which are negative, and a body that is mostly soft tissue."""
+    has_negatives = _share(values, -np.inf, -500) > 0.005 or _share(values, -200, -30) > 0.01
+    soft_share = _share(values[values > -500], -200, 300)
+    return has_negatives and soft_share > 0.35 and not _has_tissue_near_1024(values)
+
+
+def _looks_like_labels(voxels: np.ndarray) -> bool:
+    """Labels are whole numbers in flat patches; a scan has noise."""
+    fullest = voxels[np.count_nonzero(voxels, axis=(1, 2)).argmax()]
+    labelled = fullest[:, 1:] != 0
+    flat = np.count_nonzero(labelled & (fullest[:, 1:] == fullest[:, :-1]))
+    few = len(np.unique(fullest)) <= 3
+    return bool((fullest % 1 == 0).all()) and (few or bool(flat > 0.6 * np.count_nonzero(labelled)))
+
+
+def _not_hu(subject: object, values: np.ndarray, low: float, high: float) -> UnusableError:
+    if _has_tissue_near_1024(values):
+        kind, fix = "CT with an offset of 1024, or MRI", "If it is CT, set data.hu_intercept=-1024"
+    elif (low >= -1 and high <= 1) or (low >= 0 and high <= 255):
+        kind, fix = "a scan that was already scaled, or PET", f"If it is CT, {_DECLARE}"
+    else:
+        kind, fix = "MRI, PET or rescaled CT", f"If it is CT, {_DECLARE}"
+    found = f"its values, {low:.5g} to {high:.5g}, are not HU: it looks like {kind}"
+    return UnusableError("not-hu", subject, found, f"{fix}; otherwise leave it out. {_OVERRIDE}")
+
+
+def check_values(
+    subject: object, voxels: np.ndarray, slope: float, intercept: float, check_hu: bool
+) -> np.ndarray:
+    """Check stored (depth, height, width) values. Return a sample of them, in HU."""
+    low, high = value_range(subject, voxels)
+    if low == high:
+        raise UnusableError("constant", subject, f"every voxel is {low:g}", "Export it again")
+    if low >= 0 and _looks_like_labels(voxels):
+        fix = "Move it out of the images: into labelsTr, or a manifest's mask column"
+        raise UnusableError("label-mask", subject, "is a label mask, not a scan", fix)
+    stored = thin_out(voxels)
+    values = stored * slope + intercept
+    if check_hu and (slope, intercept) != (1, 0) and looks_like_hu(stored):
+        found = "is already in HU, but data.hu_slope and data.hu_intercept apply to every scan"
+        raise UnusableError("not-hu", subject, found, "Convert the other scans to HU instead")
+    if check_hu and not looks_like_hu(values):
+        raise _not_hu(subject, values, low * slope + intercept, high * slope + intercept)
+    return values

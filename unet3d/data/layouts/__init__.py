@@ -1,0 +1,32 @@
+"""Find the cases of a cohort, however it is laid out."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from unet3d.data.cache import Cache
+from unet3d.data.formats import stem_of
+from unet3d.data.layouts.decathlon import list_decathlon
+from unet3d.data.layouts.folders import list_folders
+from unet3d.data.layouts.listing import Listing
+from unet3d.data.layouts.manifest import list_manifest
+from unet3d.errors import InputError
+from unet3d.structs import Case
+
+
+def list_cohort(root: Path, cache: Cache, on_folder: Callable[[str], object] = str) -> Listing:
+    if (root / "imagesTr").is_dir():
+        listing = list_decathlon(root)
+    elif root.is_dir():
+        listing = list_folders(root, cache, on_folder)
+    elif not root.is_file():
+        raise InputError(f"{root} is neither a folder nor a file. Point at your scans.")
+    elif stem_of(root) is not None:
+        listing = Listing("one scan", [Case(root.name, root)])
+    else:
+        listing = list_manifest(root, cache)
+    if not listing.cases and not listing.findings:
+        raise InputError(
+            f"{root} holds no scans. unet3d reads .nii, .nii.gz, .hdr/.img, .nrrd, .mha, .mhd and "
+            "DICOM; unpack any archives first."
+        )
+    return listing

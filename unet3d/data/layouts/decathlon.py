@@ -1,0 +1,90 @@
+"""Medical Segmentation Decathlon and nnU-Net: `imagesTr`, `labelsTr` and `dataset.json`."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from unet3d.data.formats import stem_of
+from unet3d.data.layouts.listing import Listing, walk
+from unet3d.errors import InputError
+from unet3d.structs import Case, Finding
+
+_CHANNEL = re.compile(r"(.+)_(\d{4})")
+
+
+def _read_description(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        return {}
+    try:
+        description = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Mend it or remove it.") from None
+    if not isinstance(description, dict):
+        raise InputError(f"{path} is not a JSON object. Mend it or remove it.")
+    return description
+
+
+def _section(description: dict[str, Any], key: str, kind: type) -> Any:
+    return description[key] if isinstance(description.get(key), kind) else kind()
+
+
+def _labels(description: dict[str, Any]) -> dict[str, int]:
+    """The Decathlon maps numbers to names, and nnU-Net names to numbers."""
+    pairs = [(str(key), str(value)) for key, value in _section(description, "labels", dict).items()]
+    pairs = [(value, key) if key.isdecimal() else (key, value) for key, value in pairs]
+    return {name: int(number) for name, number in pairs if number.isdecimal() and len(number) < 6}
+
+
+def _volumes(folder: Path, findings: list[Finding]) -> dict[Path, str]:
+    """Each volume, with its path in the folder less the extension."""
+    return {
+        file: (file.parent.relative_to(folder) / f"{stem}_").as_posix()[:-1]
+        for _, _, files in (walk(folder, findings) if folder.is_dir() else ())
+        for file in files
+        if (stem := stem_of(file)) is not None
+    }
+
+
+def _without_channels(
+    images: dict[Path, str], masks: dict[str, Path], description: dict[str, Any]
+) -> dict[Path, str]:
+    """nnU-Net ends each image's name with a channel number. Keep the CT channel."""
+    channels = _section(description, "channel_names", dict) or _section(
+        description, "modality", dict
+    )
+    numbered = {file: match for file, stem in images.items() if (match := _CHANNEL.fullmatch(stem))}
+    if len(numbered) < len(images) or masks.keys() & images.values():
+        return images
+    if any(int(match[2]) >= max(len(channels), 1) for match in numbered.values()):
+        return images  # These numbers count cases, not channels.
+    is_ct = [key for key, name in channels.items() if str(name).upper() == "CT" and key.isdecimal()]
+    wanted = is_ct[0].zfill(4) if is_ct else "0000"
+    return {file: match[1] for file, match in numbered.items() if match[2] == wanted}
+
+
+def list_decathlon(root: Path) -> Listing:
+    description = _read_description(root / "dataset.json")
+    listing = Listing("Decathlon or nnU-Net", labels=_labels(description))
+    masks = {stem: file for file, stem in _volumes(root / "labelsTr", listing.findings).items()}
+    images = _without_channels(_volumes(root / "imagesTr", listing.findings), masks, description)
+
+    present = {stem.rpartition("/")[2] for stem in images.values()}
+    for entry in _section(description, "training", list):
+        image, label = (
+            entry.get(key) if isinstance(entry, dict) else None for key in ("image", "label")
+        )
+        stem = stem_of(Path(image)) if isinstance(image, str) else None
+        if stem is not None and stem not in present:
+            found, fix = "is listed in dataset.json but absent", "Restore it, or remove its entry"
+            listing.findings.append(Finding("missing", f"{root / str(image)}", found, fix))
+        elif stem is not None and isinstance(label, str) and stem_of(Path(label)) in masks:
+            masks.setdefault(stem, masks[str(stem_of(Path(label)))])
+
+    for file, stem in images.items():
+        name = file.relative_to(root / "imagesTr").as_posix()
+        listing.cases.append(Case(name, file, mask=masks.get(stem)))
+        if masks and stem not in masks:
+            found, fix = "has no mask in labelsTr", "It trains without one"
+            listing.findings.append(Finding("no-mask", str(file), found, fix, fatal=False))
+    return listing

@@ -1,0 +1,118 @@
+"""A CSV manifest with the columns image, mask, class, patient and split."""
+
+import os
+import re
+import unicodedata
+from dataclasses import replace
+from pathlib import Path
+
+from unet3d.data.cache import Cache
+from unet3d.data.findings import UnusableError
+from unet3d.data.formats import reading, stem_of
+from unet3d.data.layouts.folders import series_cases
+from unet3d.data.layouts.listing import Listing, walk
+from unet3d.data.layouts.table import read_table
+from unet3d.errors import InputError
+from unet3d.runtime.formats import check_version
+from unet3d.structs import Case, Finding
+
+FORMAT_VERSION = 1
+_HEADINGS = {
+    "image": ("image", "images", "imagepath", "imagefile", "scan"),
+    "mask": ("mask", "masks", "maskpath", "maskfile", "segmentation"),
+    "class": ("class", "classname"),
+    "patient": ("patient", "patientid", "subject", "subjectid"),
+    "split": ("split",),
+    "format_version": ("formatversion",),
+}
+_COLUMNS = {heading: name for name, headings in _HEADINGS.items() for heading in headings}
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "training"),
+    **dict.fromkeys(("val", "valid", "validation"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_BLANKS = {"", "-", "na", "n/a", "#n/a", "nan", "null"}
+
+
+def _text(row: dict[str, str], column: str) -> str | None:
+    value = " ".join(unicodedata.normalize("NFC", row.get(column, "")).split())
+    return None if value.casefold() in _BLANKS else value
+
+
+def _patient(row: dict[str, str]) -> str | None:
+    """A spreadsheet turns 007 into 7 or 7.0 in some rows. Taking those as one patient is safe."""
+    value = _text(row, "patient")
+    number = re.fullmatch(r"'?0*(\d+)([.,]0+)?", value or "")
+    return number[1] if number else value and value.casefold()
+
+
+def _locate(folder: Path, written: str, where: str) -> Path:
+    """Also find a path that was typed on Windows, or whose accents macOS composed otherwise."""
+    slashed = written.replace("\\", "/")
+    for spelling in (
+        written,
+        slashed,
+        *(unicodedata.normalize(f, slashed) for f in ("NFC", "NFD")),
+    ):
+        path = folder / os.path.expanduser(spelling.replace("\0", "?"))  # noqa: PTH111 - never raises
+        if os.path.lexists(path):
+            return path
+    fix = f"Mend the path; a relative one starts at {folder}"
+    raise UnusableError("missing", where, f"{written!r} does not exist", fix)
+
+
+def _case(folder: Path, row: dict[str, str], where: str, cache: Cache) -> Case:
+    if not _text(row, "image"):
+        raise UnusableError("bad-row", where, "names no image", "Fill it in, or remove the row")
+    split = _text(row, "split")
+    if split and split.casefold() not in _SPLITS:
+        raise UnusableError("bad-row", where, f"the split is {split!r}", "Use train, val or test")
+    image = _locate(folder, row["image"], where)
+    name = unicodedata.normalize("NFC", os.path.normpath(row["image"].replace("\\", "/")))
+    case = Case(name, image)
+    if image.is_dir():
+        with reading(image):
+            files = next(walk(image, []), (image, [], []))[2]
+        series = series_cases(image, name, files, cache)
+        if len(series) != 1:
+            found = f"{row['image']!r} holds {len(series)} DICOM series"
+            raise UnusableError("bad-row", where, found, "Name a file, or a folder with one series")
+        case = replace(series[0], name=name)
+    elif stem_of(image) is None:
+        found = f"{row['image']!r} is not a NIfTI, NRRD or MetaImage file"
+        raise UnusableError("bad-row", where, found, "For DICOM, name the series' folder")
+    return replace(
+        case,
+        mask=_locate(folder, row["mask"], where) if _text(row, "mask") else None,
+        category=_text(row, "class"),
+        patient=_patient(row) or case.patient,
+        split=_SPLITS[split.casefold()] if split else None,
+    )
+
+
+def list_manifest(path: Path, cache: Cache) -> Listing:
+    listing, seen = Listing("manifest"), dict[str, tuple[int, Case]]()
+    for line, row in read_table(path, _COLUMNS, required="image"):
+        where, version = f"{path}, line {line}", _text(row, "format_version") or "1"
+        check_version(
+            where, int(version) if re.fullmatch(r"\d{1,9}", version) else version, FORMAT_VERSION
+        )
+        try:
+            case = _case(path.parent, row, where, cache)
+        except UnusableError as error:
+            listing.findings.append(error.finding)
+            continue
+        first_line, first = seen.setdefault(case.name, (line, case))
+        if first is case:
+            listing.cases.append(case)
+        elif first == case:
+            found = f"repeats line {first_line}"
+            listing.findings.append(
+                Finding("duplicate", where, found, "It counts once", fatal=False)
+            )
+        else:
+            raise InputError(
+                f"{where}: {case.name} is also on line {first_line}, with other values. Keep one."
+            )
+    listing.cases.sort(key=lambda case: case.name)  # Sorting the sheet must not change a run.
+    return listing

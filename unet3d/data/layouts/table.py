@@ -1,0 +1,86 @@
+"""Read a CSV file as people and spreadsheets save it."""
+
+import codecs
+import csv
+import io
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from unet3d.errors import InputError
+
+_DELIMITERS = ",;\t|"
+_LARGEST_BYTES = 1 << 26
+_INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f\x1a]")
+_SAVE_AS_CSV = "Save it as CSV (UTF-8)."
+
+
+def _decode(path: Path) -> str:
+    if path.stat().st_size > _LARGEST_BYTES:
+        raise InputError(f"{path} is too large for a manifest. Point at a CSV file or a folder.")
+    content = path.read_bytes()
+    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+        raise InputError(f"{path} is a workbook or an archive, not a CSV file. {_SAVE_AS_CSV}")
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16", errors="replace")
+    if b"\0" in content[:2]:
+        return content.decode("utf-16-le" if content[0] else "utf-16-be", errors="replace")
+    try:
+        return content.decode()
+    except UnicodeDecodeError:
+        return content.decode("cp1252", errors="replace")  # What Excel writes in Western Europe.
+
+
+def _rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for cells in reader:
+            yield reader.line_num, [cell.strip() for cell in cells]
+    except csv.Error as error:
+        raise InputError(f"{path}, line {reader.line_num}: {error}. {_SAVE_AS_CSV}") from None
+
+
+def _heading(cell: str) -> str:
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", cell).casefold())
+
+
+def read_table(
+    path: Path, columns: Mapping[str, str], required: str
+) -> Iterator[tuple[int, dict[str, str]]]:
+    """Yield each row's line number and its cells by column.
+
+    `columns` maps accepted headings to column names. The header is the first row that has the
+    required column; titles above it, blank rows, comments and repeats of it are passed over.
+    """
+    text = _INVISIBLE.sub("", _decode(path))
+    headers = []
+    for delimiter in _DELIMITERS:
+        for line, cells in _rows(path, text, delimiter):
+            names = [columns.get(_heading(cell)) for cell in cells]
+            if required in names:
+                headers.append((len(set(names) - {None}), delimiter, line, names))
+                break
+            if line > 50:
+                break
+    if not headers:
+        raise InputError(
+            f"{path} has no header row with a column named {required}. Its columns may be: "
+            f"{', '.join(dict.fromkeys(columns.values()))}."
+        )
+    _, delimiter, header_line, names = max(headers, key=lambda header: header[0])
+    for name in filter(None, names):
+        if names.count(name) > 1:
+            raise InputError(f"{path}, line {header_line}: two columns mean {name!r}. Rename one.")
+
+    for line, cells in _rows(path, text, delimiter):
+        if line <= header_line or not any(cells) or cells[0].startswith("# "):
+            continue
+        if any(cells[len(names) :]):
+            raise InputError(
+                f"{path}, line {line}: {len(cells)} cells under {len(names)} headings. Put quotes "
+                f"around a value that contains {delimiter!r}."
+            )
+        row = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+        if columns.get(_heading(row.get(required, ""))) != required:
+            yield line, row

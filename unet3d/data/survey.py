@@ -1,0 +1,117 @@
+"""Check and cache a whole cohort, in parallel. Training and `unet3d audit` both go through it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from unet3d.data.cache import Cache, CachedCase
+from unet3d.data.findings import UnusableError
+from unet3d.data.layouts import list_cohort
+from unet3d.data.layouts.listing import Listing
+from unet3d.data.masks import crop_label
+from unet3d.data.preprocess import Preprocessing
+from unet3d.data.profile import Profile, duplicates
+from unet3d.data.split import group_cases, split_conflict
+from unet3d.runtime.console import progress_bar
+from unet3d.runtime.memory import available_cores, available_memory
+from unet3d.structs import Case, Finding
+
+_MOST_THREADS = 16
+_MEMORY_PER_FILE_BYTE = 16  # Decompressed, then as floats.
+
+Outcome = tuple[CachedCase, Profile] | Finding
+
+
+@dataclass(frozen=True)
+class Survey:
+    """`cached`, `profiles` and `groups` hold the usable cases only."""
+
+    listing: Listing
+    cached: dict[str, CachedCase]
+    profiles: dict[str, Profile]
+    groups: dict[str, list[Case]]
+    findings: list[Finding]
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.fatal]
+
+
+def _thread_count(cases: Sequence[Case]) -> int:
+    largest = max(
+        sum(file.stat().st_size for file in case.slices or [case.image]) for case in cases
+    )
+    affordable = available_memory() // 2 // (_MEMORY_PER_FILE_BYTE * largest + 2**27)
+    return max(min(available_cores(), affordable, _MOST_THREADS), 1)
+
+
+def _outcomes(
+    cases: Sequence[Case], settings: Preprocessing, cache: Cache, on_case: Callable[[str], object]
+) -> Iterator[tuple[Case, Outcome]]:
+    missing: dict[Case, Path] = {}
+    for case in cases:
+        on_case(str(case.image))
+        try:
+            path = cache.path_for(case, settings)
+        except UnusableError as error:
+            yield case, error.finding
+            continue
+        if entry := cache.find(case, path):
+            yield case, entry
+        else:
+            missing[case] = path
+    if not missing:
+        return
+
+    def fill(case: Case) -> Outcome:
+        try:
+            # Another node may have filled a shared cache in the meantime.
+            return cache.find(case, missing[case]) or cache.fill(case, missing[case], settings)
+        except UnusableError as error:
+            return error.finding
+
+    # Threads will do: decompression and arithmetic release the GIL.
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
+        pool = ThreadPoolExecutor(_thread_count(list(missing)))
+        stack.callback(pool.shutdown, cancel_futures=True)
+        bar = stack.enter_context(progress_bar("Checking and caching", len(missing), "case"))
+        for case, future in [(case, pool.submit(fill, case)) for case in missing]:
+            on_case(str(case.image))
+            yield case, future.result()
+            bar.update()
+
+
+def survey(
+    root: Path, settings: Preprocessing, cache: Cache, on_case: Callable[[str], object] = str
+) -> Survey:
+    """`on_case` is told each file as the wait for it begins."""
+    listing = list_cohort(root, cache, on_case)
+    settings = replace(
+        settings, crop_label=crop_label(settings.crop, listing.labels, listing.cases)
+    )
+    outcomes = dict(_outcomes(listing.cases, settings, cache, on_case))
+    findings, cached, profiles = list(listing.findings), {}, {}
+    for case in listing.cases:
+        if isinstance(outcome := outcomes[case], Finding):
+            findings.append(outcome)
+        else:
+            cached[case.name], profiles[case.name] = outcome
+
+    copies = list(duplicates(profiles))
+    for copy, original in copies:
+        fix = "Both stay on one side of the split; remove one so that it does not count twice"
+        found = f"is the same scan as {original}"
+        findings.append(Finding("duplicate", cached[copy].source, found, fix, fatal=False))
+    groups = group_cases([case for case in listing.cases if case.name in cached], copies)
+    for key, group in list(groups.items()):
+        if conflict := split_conflict(group):
+            findings.append(conflict)
+            for case in groups.pop(key):
+                del cached[case.name], profiles[case.name]
+    return Survey(listing, cached, profiles, groups, findings)
