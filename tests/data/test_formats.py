@@ -164,13 +164,13 @@ def test_real_files_get_the_findings_that_their_readme_lists(real_ct, tmp_path):
     assert len(found.cached) == 36 + 3
 
 
-def test_a_real_mask_on_the_pet_grid_lands_on_the_tumour(real_ct):
+def test_a_real_mask_on_the_pet_grid_lands_where_simpleitk_puts_it(real_ct):
     image = real_ct / "cohort" / "imagesTr" / "STS_019.nii.gz"
-    masks = ("cohort/labelsTr/STS_019.nii.gz", "single/STS_019_mask_on_pet_grid.nii.gz")
+    mask = real_ct / "single" / "STS_019_mask_on_pet_grid.nii.gz"
     settings = replace(SETTINGS, shape=(47, 134, 136))
-    own, coarse = (
-        scans.preprocess(scans.Case("", image, mask=real_ct / mask), settings).mask.voxels[0] > 0
-        for mask in masks
+    ours = scans.preprocess(scans.Case("", image, mask=mask), settings).mask.voxels[0]
+    theirs = sitk.Resample(
+        sitk.ReadImage(mask), sitk.ReadImage(image), interpolator=sitk.sitkNearestNeighbor
     )
-    assert 2 * (own & coarse).sum() / (own.sum() + coarse.sum()) > 0.75
-    np.testing.assert_allclose(*map(ndimage.center_of_mass, (own, coarse)), atol=2)
+    assert ours.sum() > 5000
+    np.testing.assert_array_equal(ours, sitk.GetArrayFromImage(sitk.DICOMOrient(theirs, "RAS")))

@@ -56,11 +56,16 @@ def test_ranks_that_disagree_on_the_code_are_refused(tmp_path):
     train(tmp_path, ranks=2, setup=other_code_on_rank_1).require(2, "unet3d version: ")
 
 
+def a_node_each():
+    os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+    os.chdir(f"{os.environ['NODES']}/{os.environ['RANK']}")
+
+
 def test_ranks_that_disagree_on_the_data_are_refused(tmp_path):
     for seed in (0, 1):
         command("phantom", "--count=2", f"--seed={seed}", "--out", tmp_path / str(seed)).require(0)
-    roots = {rank: [f"data.root={tmp_path}/{rank}/imagesTr"] for rank in (0, 1)}
-    result = train(tmp_path / "run", ranks=2, by_rank=roots)
+    where = {"NODES": str(tmp_path)}
+    result = train(tmp_path / "run", "data.root=imagesTr", ranks=2, env=where, setup=a_node_each)
     result.require(2, "disagree on the data", "phantom_0001")
 
 

@@ -63,7 +63,7 @@ def command(*arguments, ranks=1, env=None, by_rank=None, absent=(), setup=None):
         statuses = [process.exitcode for process in processes]
         for process in processes:
             process.kill()
-        return Result(statuses, Path(log.name).read_text())
+        return Result(statuses, Path(log.name).read_text(encoding="utf-8"))
 
 
 def train(run, *overrides, fault=None, env=None, **options):

@@ -1,6 +1,7 @@
 """Small scans, written in the many forms in which real ones arrive."""
 
 import itertools
+import locale
 
 import nibabel as nib
 import numpy as np
@@ -83,7 +84,9 @@ def save_dicom(folder, values, affine, uid="1.2.3.4", names=None, tags=None):
             plane.SetMetaData(tag, value)
         paths.append(folder / (names[index] if names else f"{uid}-{index:03d}.dcm"))
         writer.SetFileName(str(paths[-1]))
+        language = locale.setlocale(locale.LC_ALL)
         writer.Execute(plane)
+        locale.setlocale(locale.LC_ALL, language)  # GDCM leaves it at "C".
     return paths
 
 

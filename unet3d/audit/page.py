@@ -104,7 +104,8 @@ def render(audit: Audit) -> str:
         parts += [*(f"<tr>{_row(row)}</tr>" for row in rows), "</table>"]
         parts += [
             f"<h2>As the model will see them</h2><p>{_text(audit.grid())} Middle axial, coronal "
-            "and sagittal slices, with the patient's right on the left. Masks are outlined.</p><main>",
+            "and sagittal slices, with the patient's right on the left. Masks are outlined.</p>",
+            "<main>",
             *(_figure(cached, audit) for cached in audit.survey.cached.values()),
             "</main>",
         ]

@@ -11,7 +11,7 @@ def preprocessing(data: DataConfig) -> Preprocessing:
     (depth, height, width), (low, high) = data.shape, data.window
     return Preprocessing(
         shape=(depth, height, width),
-        window=(low, high),
+        window=(float(low), float(high)),
         spacing=(data.spacing[0], data.spacing[1], data.spacing[2]) if data.spacing else None,
         crop=data.crop,
         crop_margin=data.crop_margin,

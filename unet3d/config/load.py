@@ -13,7 +13,11 @@ import yaml
 from hydra import compose, initialize_config_dir
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf.errors import (
+    InterpolationResolutionError,
+    MissingMandatoryValue,
+    OmegaConfBaseException,
+)
 
 from unet3d.config.rules import PATH, RULES, check, flatten
 from unet3d.config.schema import FORMAT_VERSION, Config
@@ -129,6 +133,8 @@ def _to_dataclasses(composed: DictConfig) -> Config:
         config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), composed))
     except MissingMandatoryValue as error:
         raise InputError(f"{error.full_key} has no value. Set it.") from None
+    except InterpolationResolutionError as error:
+        raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}.") from None
     except (OmegaConfBaseException, TypeError) as error:
         key, cause = _mistyped_key(tree) or "A key", str(error).splitlines()[0]
         raise InputError(f"{key} has a value of the wrong type. {cause}.") from None

@@ -15,7 +15,10 @@ def _axis_weights(size: int, start: float, step: float, count: int) -> torch.Ten
 
     Edges repeat, so nothing outside the scan bleeds in. Rows beyond the scan are zero.
     """
-    positions = np.round(start + step * np.arange(count), 3)
+    positions = start + step * np.arange(count)
+    # A header's rounding must not turn a plain copy into an interpolation.
+    if np.abs(positions - positions.round()).max() < 1e-3:
+        positions = positions.round()
     sigma = max(step - 1, 0) / 2
     radius = int(4 * sigma + 0.5)
     offsets = np.arange(-radius, radius + 1)

@@ -99,7 +99,13 @@ class Group:
         self._store.set(keys[self.placement.rank], zlib.compress(encoded))  # type: ignore[arg-type]
         while not self._store.check(keys):  # Polling leaves Python free to handle signals.
             time.sleep(_POLL_SECONDS)
-        return [json.loads(zlib.decompress(self._store.get(key))) for key in keys]
+        values = [json.loads(zlib.decompress(self._store.get(key))) for key in keys]
+        # Rank 0 may host the store, so it must not leave before all have read.
+        readers = self._store.add(f"{self._exchanges}/read", 1)
+        while self.placement.is_main and readers < len(keys):
+            time.sleep(_POLL_SECONDS)
+            readers = self._store.add(f"{self._exchanges}/read", 0)
+        return values
 
     def together(self, work: Callable[[], Any], here: bool = True) -> list[Any]:
         """Run `work` where `here` is true and gather the results. An error stops every rank."""

@@ -18,9 +18,7 @@ from unet3d.doctor import transports
 from unet3d.errors import InputError, bullet_list
 from unet3d.runtime.placement import Placement
 
-# Where the data lies may differ. What it holds is compared case by case.
-_PLACES = ("data.root", "data.cache_dir")
-_PER_MACHINE = (*_PLACES, "hardware.workers", "watchdog.")
+_PER_MACHINE = ("data.cache_dir", "hardware.workers", "watchdog.")
 _FIXED_FOR_A_RUN = (
     "seed",
     "data.",
@@ -30,7 +28,14 @@ _FIXED_FOR_A_RUN = (
     "condition.",
     "train.optimizer",
 )
-_FREE_ON_RESUME = (*_PLACES, "data.on_error", "diffusion.sampler", "diffusion.sampling_steps")
+# The data may move. What it holds is compared case by case.
+_FREE_ON_RESUME = (
+    "data.root",
+    "data.cache_dir",
+    "data.on_error",
+    "diffusion.sampler",
+    "diffusion.sampling_steps",
+)
 
 
 def _code_digest() -> str:
