@@ -86,7 +86,14 @@ train:
 hardware:
   device: auto # auto, cuda, cpu
   precision: auto # auto, fp32, fp16, bf16
+  fused: true # the tuned layers. false: plain torch modules, same function and weights.
+  compile: false # torch.compile, block by block
   gradient_checkpointing: false
+  checkpoint_levels: null # checkpoint only this many of the finest levels. null: all.
+  compress_gradients: null # reduce them in 16 bits. null: on GPUs that compute in 16 bits.
+  sharding: none # none, optimizer (ZeRO-1), full (FSDP2)
+  cpu_offload: false # with sharding=full, keep weights, moments and the average on the host
+  check_memory: true # ask the planner before the first step
   workers: null # data workers for each process. null: sized to the machine.
   transport: auto # auto, p2p, shm, socket. See docs/hangs.md.
   preflight: true # test the transport before a multi-process run

@@ -5,18 +5,24 @@ import math
 from dataclasses import asdict
 
 import torch
+from accelerate import Accelerator
 
 from unet3d.conditioning import CONDITIONERS
 from unet3d.config.data import preprocessing
-from unet3d.config.schema import Config, DataConfig, TrainConfig
+from unet3d.config.schema import Config, DataConfig, HardwareConfig, TrainConfig
 from unet3d.data.augment import Augmentation
 from unet3d.diffusion.ddpm import make_scheduler
 from unet3d.models.unet import UNet3DModel
 from unet3d.pipeline import VolumePipeline
+from unet3d.runtime.console import say
+from unet3d.runtime.devices import DTYPES
 from unet3d.runtime.seeding import seed_default_generator
 from unet3d.spaces import SPACES
-from unet3d.structs import Geometry
-from unet3d.training.optimizers import make_optimizer
+from unet3d.structs import Geometry, Shape
+from unet3d.training.compilation import compile_blocks
+from unet3d.training.optimizers import OptimizerSettings
+from unet3d.training.parallel import FullySharded, Replicated, ShardedOptimizer
+from unet3d.training.scaling import LossScale
 from unet3d.training.schedule import LearningRate, scaled_rate
 from unet3d.training.state import Progress, TrainState
 
@@ -26,10 +32,14 @@ def augmentation(data: DataConfig) -> Augmentation:
     return Augmentation(data.augment.flip_probability, data.augment.zoom_probability, (low, high))
 
 
+def encoded_shape(config: Config) -> Shape:
+    return SPACES[config.space.name]().encoded_shape(preprocessing(config.data).shape)
+
+
 def unet(config: Config) -> UNet3DModel:
     """The same initial weights on every rank."""
     space = SPACES[config.space.name]()
-    depth, height, width = space.encoded_shape(preprocessing(config.data).shape)
+    depth, height, width = encoded_shape(config)
     seed_default_generator(config.seed, "weights", device=torch.device("cpu"))
     model = UNet3DModel(
         sample_size=height if height == width else [height, width],
@@ -38,8 +48,9 @@ def unet(config: Config) -> UNet3DModel:
         out_channels=space.channels,
         **asdict(config.model),
     )
+    model.set_fused(config.hardware.fused)
     if config.hardware.gradient_checkpointing:
-        model.enable_gradient_checkpointing()
+        model.enable_gradient_checkpointing(levels=config.hardware.checkpoint_levels)
     return model
 
 
@@ -57,24 +68,40 @@ def pipeline(config: Config, model: UNet3DModel, geometry: Geometry) -> VolumePi
     )
 
 
+def wire_dtype(hardware: HardwareConfig, precision: str, on_gpu: bool) -> torch.dtype:
+    """The type in which gradients are reduced."""
+    wanted = hardware.compress_gradients
+    if wanted is None:
+        wanted = on_gpu and precision != "fp32"
+    return DTYPES["bf16" if precision == "bf16" else "fp16"] if wanted else torch.float32
+
+
 def train_state(
-    config: Config, model: UNet3DModel, geometry: Geometry, precision: str
+    config: Config, model: UNet3DModel, geometry: Geometry, precision: str, accelerator: Accelerator
 ) -> TrainState:
-    """`model` is already on its device."""
-    train = config.train
-    optimizer = make_optimizer(
-        train.optimizer,
-        model,
-        lr=train.lr,
-        betas=(train.betas[0], train.betas[1]),
-        weight_decay=train.weight_decay,
-    )
+    train, hardware, device = config.train, config.hardware, accelerator.device
     average = copy.deepcopy(model).requires_grad_(False).eval()
+    average.to("cpu" if hardware.cpu_offload else device)
+    if hardware.compile and (reason := compile_blocks(model, device)):
+        say(f"Warning: torch.compile does not work here, so training goes on without it: {reason}")
+    wire = torch.float32
+    if accelerator.num_processes > 1:
+        wire = wire_dtype(hardware, precision, device.type == "cuda")
+    parallel: Replicated
+    if hardware.sharding == "full":
+        parallel = FullySharded(model.train(), accelerator, wire, hardware.cpu_offload)
+    else:
+        kind = ShardedOptimizer if hardware.sharding == "optimizer" else Replicated
+        parallel = kind(model.train().to(device), accelerator, wire)
+    betas = (train.betas[0], train.betas[1])
+    settings = OptimizerSettings(train.optimizer, train.lr, betas, train.weight_decay)
     return TrainState(
         pipeline(config, model, geometry),
         pipeline(config, average, geometry),
-        optimizer,
-        torch.amp.GradScaler(model.device.type, enabled=precision == "fp16"),
+        parallel.make_optimizer(settings),
+        parallel,
+        # Gradients that travel in fp16 need the scale as much as ones computed in it.
+        LossScale() if precision == "fp16" or wire == torch.float16 else None,
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -58,9 +59,16 @@ class Batch:
     positions: tuple[int, ...]
     condition: Condition = field(default_factory=dict)
 
+    def _map(self, move: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
+        condition = {key: move(value) for key, value in self.condition.items()}
+        return Batch(move(self.voxels), self.names, self.positions, condition)
+
     def to(self, device: torch.device) -> Batch:
-        condition = {key: value.to(device) for key, value in self.condition.items()}
-        return Batch(self.voxels.to(device), self.names, self.positions, condition)
+        return self._map(lambda tensor: tensor.to(device, non_blocking=True))
+
+    def pin_memory(self) -> Batch:
+        """Called by DataLoader, so that the copy to the GPU need not wait."""
+        return self._map(lambda tensor: tensor.pin_memory())
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ def run(*words, **options):
     return done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("verb", ["train", "sample", "phantom", "audit", "doctor"])
+@pytest.mark.parametrize("verb", ["train", "sample", "phantom", "audit", "plan", "doctor"])
 def test_help_imports_nothing_heavy(verb):
     output = run(sys.executable, "-X", "importtime", "-m", "unet3d", verb, "--help", cwd=CHECKOUT)
     imported = {line.rpartition("|")[2].strip() for line in output.splitlines()}

@@ -8,7 +8,6 @@ import nibabel as nib
 import numpy as np
 import pytest
 import SimpleITK as sitk
-from scipy import ndimage
 
 from tests.support import scans
 from tests.support.scans import ORIENTATIONS, SETTINGS, save, surveyed, tensor

@@ -56,7 +56,7 @@ def test_a_stalled_data_worker_is_reported_with_its_file(tmp_path):
     ("fault", "overrides", "status", "words"),
     [
         ("exception:1:9", (), 1, r"Rank 1 failed in phase 'fetch' of step 5.*planted fault"),
-        ("out-of-memory:0:8", (), 6, r"Rank 0 ran out of memory(.|\n)*gradient_checkpointing"),
+        ("out-of-memory:0:8", (), 6, r"Rank 0 ran out of memory(.|\n)*fits? .*GiB"),
         ("kill:1:9", (), 1, r"Rank 1 \(process \d+\) died|rank +: 1 (.|\n)*SIGKILL"),
         ("kill:1:9", ("hardware.workers=1",), 1, r"A data worker of rank 1 died"),
     ],

@@ -163,9 +163,9 @@ def writes_fail_past_50_kb():
 
     save = Archive.save
 
-    def limited(archive, state):
+    def limited(*arguments):
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, resource.RLIM_INFINITY))
-        save(archive, state)
+        save(*arguments)
 
     Archive.save = limited
 

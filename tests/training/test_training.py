@@ -1,3 +1,4 @@
+import functools
 import json
 
 import numpy as np
@@ -89,9 +90,9 @@ def test_epochs_and_rate_scaling_follow_the_global_batch(tmp_path):
 
 
 def huge_loss_scale():
-    import functools
+    from unet3d import build
 
-    torch.amp.GradScaler = functools.partial(torch.amp.GradScaler, init_scale=2.0**24)
+    build.LossScale = functools.partial(build.LossScale, 2.0**24)
 
 
 def test_fp16_backs_off_from_an_overflow_on_all_ranks(tmp_path):
@@ -102,7 +103,7 @@ def test_fp16_backs_off_from_an_overflow_on_all_ranks(tmp_path):
     skipped = sum("skipped" in line for line in runs.metrics(tmp_path))
     record = json.loads((runs.checkpoints(tmp_path)[-1] / "state.json").read_text())
     assert 0 < skipped < 14
-    assert record["scaler"]["scale"] == 2.0 ** (24 - skipped)
+    assert record["loss_scale"]["scale"] == 2.0 ** (24 - skipped)
     assert all(np.isfinite(value).all() for value in runs.tensors(tmp_path).values())
 
 
@@ -124,11 +125,9 @@ def test_the_rate_warms_up_then_follows_a_cosine():
 
 @pytest.mark.parametrize(("step", "moved"), [(1, 0.9), (91, 0.09), (10**6, 0.01)])
 def test_the_average_warms_up_to_its_decay(step, moved):
-    average, model = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
-    average.weight.data.zero_()
-    model.weight.data.fill_(1)
-    update_average(average, model, step, decay=0.99)
-    assert average.weight.item() == pytest.approx(moved)
+    average = torch.zeros(1)
+    update_average([average], [torch.ones(1)], step, decay=0.99)
+    assert average.item() == pytest.approx(moved)
 
 
 @pytest.mark.parametrize("shape", [(8, 72), (48, 16)])

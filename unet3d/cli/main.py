@@ -7,12 +7,20 @@ import sys
 from collections.abc import Sequence
 
 import unet3d
-from unet3d.cli import audit, doctor, phantom, sample, train
+from unet3d.cli import audit, doctor, phantom, plan, sample, train
 from unet3d.errors import ExitStatus, JobError
 from unet3d.runtime.console import say
+from unet3d.runtime.memory import prefer_huge_pages
 from unet3d.runtime.watchdog.outcome import tell_launcher
 
-_VERBS = {"train": train, "sample": sample, "phantom": phantom, "audit": audit, "doctor": doctor}
+_VERBS = {
+    "train": train,
+    "sample": sample,
+    "phantom": phantom,
+    "audit": audit,
+    "plan": plan,
+    "doctor": doctor,
+}
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -29,6 +37,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parse(sys.argv[1:] if arguments is None else arguments)
+    prefer_huge_pages()
     try:
         return _VERBS[options.verb].run(options)
     except KeyboardInterrupt:

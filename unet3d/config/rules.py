@@ -94,6 +94,8 @@ RULES: dict[str, Rule] = {
     "train.max_skipped_steps": POSITIVE,
     "hardware.device": one_of("auto", "cuda", "cpu"),
     "hardware.precision": one_of("auto", "fp32", "fp16", "bf16"),
+    "hardware.checkpoint_levels": POSITIVE,
+    "hardware.sharding": one_of("none", "optimizer", "full"),
     "hardware.workers": NOT_NEGATIVE,
     "hardware.transport": one_of("auto", "p2p", "shm", "socket"),
     "watchdog.timeout": POSITIVE,
@@ -121,6 +123,13 @@ def _problems(config: Config) -> Iterator[str]:
             yield f"{key} is {values[key]}. Use at most diffusion.timesteps."
     if config.run.wandb_project and find_spec("wandb") is None:
         yield 'run.wandb_project is set, but wandb is missing. Run pip install ".[wandb]".'
+    hardware = config.hardware
+    if hardware.cpu_offload and hardware.sharding != "full":
+        yield "hardware.cpu_offload needs hardware.sharding=full. Add it."
+    if hardware.checkpoint_levels and not hardware.gradient_checkpointing:
+        yield "hardware.checkpoint_levels needs hardware.gradient_checkpointing=true. Add it."
+    if hardware.sharding == "full" and config.train.optimizer == "muon":
+        yield "hardware.sharding=full splits the matrices that Muon needs whole. Use optimizer."
     model = config.model
     try:
         read_layout(

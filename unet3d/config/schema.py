@@ -93,7 +93,14 @@ class TrainConfig:
 class HardwareConfig:
     device: str
     precision: str
+    fused: bool
+    compile: bool
     gradient_checkpointing: bool
+    checkpoint_levels: int | None
+    compress_gradients: bool | None
+    sharding: str
+    cpu_offload: bool
+    check_memory: bool
     workers: int | None
     transport: str
     preflight: bool

@@ -61,6 +61,7 @@ def batches(
     batch_size: int,
     placement: Placement,
     workers: int,
+    pin_memory: bool,
     heartbeat: Heartbeat,
 ) -> Generator[Batch, None, None]:
     """Close the generator to end its workers."""
@@ -69,6 +70,7 @@ def batches(
         batch_size=None,
         sampler=rank_positions(start, batch_size, placement),
         num_workers=workers,
+        pin_memory=pin_memory,
         prefetch_factor=_PREFETCH if workers else None,
         worker_init_fn=_start_worker,
     )

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 
 from unet3d.models.layers import ResnetBlock, SelfAttention, Upsample, convolution
@@ -47,9 +46,7 @@ class Layer(nn.Module):
         )
 
     def forward(self, features: Tensor, time: Tensor, skip: Tensor | None = None) -> Tensor:
-        if skip is not None:
-            features = torch.cat([features, skip], dim=1)
-        return self.attention(self.resnet(features, time))
+        return self.attention(self.resnet([features] if skip is None else [features, skip], time))
 
 
 class DownBlock(nn.Module):

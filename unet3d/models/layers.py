@@ -1,10 +1,14 @@
 """The layers that a UNet level is made of. All take (batch, channel, depth, height, width)."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from unet3d.models import subpixel
+from unet3d.models.fused import norm_act_conv, pointwise, prepare
 
 
 def convolution(
@@ -29,6 +33,8 @@ class TimestepEmbedding(nn.Module):
 
 
 class ResnetBlock(nn.Module):
+    fused = True
+
     def __init__(
         self,
         in_channels: int,
@@ -46,13 +52,24 @@ class ResnetBlock(nn.Module):
         self.dropout = nn.Dropout(dropout)
         self.conv2 = convolution(out_channels, out_channels, planar)
         same_width = in_channels == out_channels
-        self.shortcut = nn.Identity() if same_width else nn.Conv3d(in_channels, out_channels, 1)
+        self.shortcut = None if same_width else nn.Conv3d(in_channels, out_channels, 1)
 
-    def forward(self, features: Tensor, time: Tensor) -> Tensor:
-        hidden = self.conv1(F.silu(self.norm1(features)))
+    def forward(self, parts: Sequence[Tensor], time: Tensor) -> Tensor:
+        """The input is `parts` joined along the channels."""
         # Shift after the norm: with one channel a group, the norm would erase an earlier shift.
-        hidden = self.norm2(hidden) + self.time_shift(time)[:, :, None, None, None]
-        return self.shortcut(features) + self.conv2(self.dropout(F.silu(hidden)))
+        shift = self.time_shift(time)
+        if self.fused:
+            parts = prepare(parts, self.conv1.out_channels)
+            hidden = norm_act_conv(parts, self.norm1, self.conv1)
+            residual = parts[0] if self.shortcut is None else pointwise(parts, self.shortcut)
+        else:
+            features = torch.cat(list(parts), dim=1) if len(parts) > 1 else parts[0]
+            hidden = self.conv1(F.silu(self.norm1(features)))
+            residual = features if self.shortcut is None else self.shortcut(features)
+        if self.fused and not (self.training and self.dropout.p):
+            return norm_act_conv([hidden], self.norm2, self.conv2, shift) + residual
+        hidden = F.silu(self.norm2(hidden) + shift[:, :, None, None, None])
+        return self.conv2(self.dropout(hidden)) + residual
 
 
 class SelfAttention(nn.Module):
@@ -75,10 +92,14 @@ class SelfAttention(nn.Module):
 
 
 class Upsample(nn.Module):
+    fused = True
+
     def __init__(self, channels: int, planar: bool) -> None:
         super().__init__()
         self.conv = convolution(channels, channels, planar)
 
     def forward(self, features: Tensor, size: torch.Size) -> Tensor:
         # The size comes from the skip connection, so odd sizes need no padding.
+        if self.fused and subpixel.pays_off(features):
+            return subpixel.upsample_conv(features, self.conv, size)
         return self.conv(F.interpolate(features, size=size, mode="nearest"))

@@ -1,8 +1,8 @@
 """A diffusion UNet that mixes in-plane and volumetric levels."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,8 +12,9 @@ from diffusers.utils.outputs import BaseOutput
 from torch import Tensor, nn
 
 from unet3d.errors import InputError
-from unet3d.models.blocks import DownBlock, Layer, LayerSettings, UpBlock
-from unet3d.models.layers import TimestepEmbedding, convolution
+from unet3d.models.blocks import Call, DownBlock, Layer, LayerSettings, UpBlock
+from unet3d.models.fused import norm_act_conv, prepare
+from unet3d.models.layers import ResnetBlock, TimestepEmbedding, Upsample, convolution
 from unet3d.models.layout import BlockKind, read_layout
 from unet3d.runtime.formats import check_version
 
@@ -78,6 +79,8 @@ class UNet3DModel(ModelMixin, ConfigMixin):
             4 * width, norm_num_groups, dropout, attention_head_dim, planar_kernels
         )
         self.gradient_checkpointing = False
+        self._checkpoint_levels: int | None = None
+        self._fused = True
         self.time_embedding = TimestepEmbedding(max(width // 2, 1), settings.time_channels)
         self.conv_in = convolution(in_channels, width, planar=False)
 
@@ -116,17 +119,40 @@ class UNet3DModel(ModelMixin, ConfigMixin):
         timesteps = torch.as_tensor(timestep, device=sample.device).reshape(-1)
         time = self.time_embedding(timesteps.expand(len(sample)))
 
-        skips = [self.conv_in(sample)]
-        for block in self.down_blocks:
-            skips += block(skips[-1], time, self._call)
+        width, last_level = self.conv_in.out_channels, len(self.down_blocks) - 1
+        features = self.conv_in(sample)
+        skips = prepare([features], width) if self._fused else [features]
+        for level, block in enumerate(self.down_blocks):
+            skips += block(skips[-1], time, self._caller(level))
         features = skips[-1]
         for layer in self.mid_block:
-            features = self._call(layer, features, time)
-        for block in self.up_blocks:
-            features = block(features, time, skips, self._call)
+            features = self._caller(last_level)(layer, features, time)
+        for level, block in enumerate(self.up_blocks):
+            features = block(features, time, skips, self._caller(last_level - level))
 
-        output = self.conv_out(F.silu(self.norm_out(features)))
+        if self._fused:
+            output = norm_act_conv([features], self.norm_out, self.conv_out).contiguous()
+        else:
+            output = self.conv_out(F.silu(self.norm_out(features)))
         return UNet3DOutput(sample=output) if return_dict else (output,)
+
+    def set_fused(self, fused: bool) -> None:
+        """Choose between the fused layers, the default, and plain torch modules.
+
+        Both compute the same function from the same weights. Use the plain ones for second
+        derivatives, and for hooks or adapters on single convolutions and norms.
+        """
+        self._fused = fused
+        for module in self.modules():
+            if isinstance(module, ResnetBlock | Upsample):
+                module.fused = fused
+
+    def enable_gradient_checkpointing(
+        self, gradient_checkpointing_func: Call | None = None, levels: int | None = None
+    ) -> None:
+        """`levels` limits it to the finest levels, which hold most of the activations."""
+        super().enable_gradient_checkpointing(gradient_checkpointing_func)
+        self._checkpoint_levels = levels
 
     def recorded_shape(self) -> tuple[int, int, int]:
         """The depth, height and width that `sample_depth` and `sample_size` give."""
@@ -135,8 +161,8 @@ class UNet3DModel(ModelMixin, ConfigMixin):
             raise InputError("The model has no sample_depth or sample_size. Pass `shape`.")
         return (depth, size, size) if isinstance(size, int) else (depth, size[0], size[1])
 
-    def _call(self, layer: nn.Module, *inputs: Any) -> Tensor:
-        if self.gradient_checkpointing and torch.is_grad_enabled():
-            assert self._gradient_checkpointing_func is not None
-            return self._gradient_checkpointing_func(layer, *inputs)
-        return layer(*inputs)
+    def _caller(self, level: int) -> Call:
+        chosen = self._checkpoint_levels is None or level < self._checkpoint_levels
+        if self.gradient_checkpointing and chosen and torch.is_grad_enabled():
+            return self._gradient_checkpointing_func
+        return operator.call

@@ -123,14 +123,13 @@ class Group:
         return self.together(work, here=self.placement.is_main)[0]
 
     def start_collectives(self, device: torch.device, timeout: float) -> None:
-        if self._store is not None:
-            dist.init_process_group(
-                "nccl" if device.type == "cuda" else "gloo",
-                store=dist.PrefixStore("collectives", self._store),
-                rank=self.placement.rank,
-                world_size=self.placement.world_size,
-                timeout=timedelta(seconds=timeout),
-            )
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            store=dist.PrefixStore("collectives", self._store or dist.HashStore()),
+            rank=self.placement.rank,
+            world_size=self.placement.world_size,
+            timeout=timedelta(seconds=timeout),
+        )
 
 
 def sum_over_ranks(tensor: torch.Tensor) -> torch.Tensor:

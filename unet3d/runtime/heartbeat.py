@@ -26,6 +26,7 @@ _ALLOWANCES = {
 }
 # CUDA runs ahead of Python, so the wait for a step's work can fall in any of these.
 _STEP_PHASES = ("forward", "backward", "agree", "update")
+_COMPILATION_SECONDS = 1700
 _SLACK = 5
 _REMEMBERED = 50
 _LAYOUT = struct.Struct("<Qqd16s1024sQ")
@@ -51,10 +52,14 @@ class Heartbeat:
         self._timeout = timeout
         self._durations: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
         self._first_durations: dict[str, float] = {}
+        self._first_step_seconds = 0
         self._count = 0
         self._phase: str | None = None
         self._since = 0.0
         self.beat("start")
+
+    def allow_compilation(self) -> None:
+        self._first_step_seconds = _COMPILATION_SECONDS
 
     def beat(self, phase: str, detail: str = "") -> None:
         """Say that a piece of work begins, and so that the one before has ended."""
@@ -73,6 +78,12 @@ class Heartbeat:
 
     def _allowed(self, phase: str) -> float:
         untimed, floor = _ALLOWANCES[phase]
+        if (
+            phase in _STEP_PHASES
+            and phase not in self._first_durations
+            and self._first_step_seconds
+        ):
+            return max(self._timeout or 0, self._first_step_seconds)
         if self._timeout is not None:
             # Start-up is mostly imports and waits with bounds of their own.
             return max(self._timeout, untimed) if phase in ("start", "preflight") else self._timeout

@@ -1,5 +1,6 @@
 """How much host memory this process can still take, within its cgroup's limits too."""
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -61,3 +62,8 @@ def available_cores() -> int:
     return (
         len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
     )
+
+
+def prefer_huge_pages() -> None:
+    """Spare each large CPU tensor its page faults. Call it before torch first allocates."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

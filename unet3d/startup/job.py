@@ -22,7 +22,7 @@ from unet3d.runtime.devices import capability_of, choose_device, choose_precisio
 from unet3d.runtime.group import Group
 from unet3d.runtime.memory import GIB, MemoryGuard
 from unet3d.runtime.watchdog.client import Watchdog
-from unet3d.startup import consistency
+from unet3d.startup import capacity, consistency
 from unet3d.startup.data import prepare_cohort
 from unet3d.startup.folder import RunFolder, open_run_folder
 from unet3d.startup.preflight import check_machine, choose_transport
@@ -57,16 +57,21 @@ def run_training(config: Config, watchdog: Watchdog) -> None:
     check_machine(config, run.path, model.num_parameters(), device, group)
     consistency.require_own_cards(group.gather(consistency.card_of(device)))
     precision = choose_precision(config.hardware.precision, group.gather(capability_of(device)))
+    target = capacity.measure_target(device, group)
+    group.on_main(lambda: capacity.require_fit(config, model.num_parameters(), target))
+    watchdog.memory_advice = lambda: capacity.advice_after_running_out(config, target)
     choose_transport(config, model.num_parameters(), device, group, heartbeat)
     accelerator = _start_accelerator(config, group, device)
 
     heartbeat.beat("load")
     geometry = cohort.geometry(preprocessing(config.data))
-    state = build.train_state(config, model.to(accelerator.device), geometry, precision)
+    state = build.train_state(config, model, geometry, precision, accelerator)
     if run.resume_step is not None:
         load_checkpoint(run.archive.path(run.resume_step), state)
+    if config.hardware.compile:
+        heartbeat.allow_compilation()
     with ExitStack() as stack:
-        job = _assemble(config, state, cohort, run, precision, accelerator, group, watchdog, stack)
+        job = _assemble(config, state, cohort, run, precision, group, watchdog, stack)
         watchdog.signals.defer()
         train(job)
 
@@ -82,7 +87,10 @@ def _start_accelerator(config: Config, group: Group, device: torch.device) -> Ac
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True
-    group.start_collectives(device, max(_COLLECTIVE_TIMEOUT, 2 * (config.watchdog.timeout or 0)))
+    if group.placement.world_size > 1 or config.hardware.sharding != "none":
+        group.start_collectives(
+            device, max(_COLLECTIVE_TIMEOUT, 2 * (config.watchdog.timeout or 0))
+        )
     accelerator = Accelerator(
         cpu=device.type == "cpu",
         # The step applies precision itself, so that fp16 takes one path on CPU and GPU.
@@ -112,17 +120,16 @@ def _assemble(
     cohort: Cohort,
     run: RunFolder,
     precision: str,
-    accelerator: Accelerator,
     group: Group,
     watchdog: Watchdog,
     stack: ExitStack,
 ) -> Job:
     placement, heartbeat, settings = group.placement, watchdog.heartbeat, config.train
-    progress, model = state.progress, state.pipeline.unet
+    progress, model, device = state.progress, state.average.unet, state.parallel.device
     rate = build.learning_rate(settings, progress, len(cohort.training), placement.world_size)
     workers, notice = loader.choose_workers(
         config.hardware.workers,
-        model.device.type == "cuda",
+        device.type == "cuda",
         loader.worker_limits(
             4 * settings.batch_size * math.prod(config.data.shape), placement.local_size
         ),
@@ -138,7 +145,7 @@ def _assemble(
             f"Data: {len(cohort.training)} training and {len(cohort.validation)} validation cases "
             f"at {'x'.join(map(str, config.data.shape))} from {source}\n"
             f"Model: {model.num_parameters() / 1e6:.2f} M parameters; {placement.world_size} x "
-            f"{model.device.type} in {precision}, with {workers} data workers each"
+            f"{device.type} in {precision}, with {workers} data workers each"
         )
         _record_start(config, cohort, run, state)
         trackers = start_trackers(run.path, progress.step, config.run.wandb_project)
@@ -146,7 +153,13 @@ def _assemble(
 
     stream = SampleStream(cohort.training, build.augmentation(config.data), config.seed)
     batches = loader.batches(
-        stream, progress.position, settings.batch_size, placement, workers, heartbeat
+        stream,
+        progress.position,
+        settings.batch_size,
+        placement,
+        workers,
+        device.type == "cuda",
+        heartbeat,
     )
     step_settings = StepSettings(
         config.seed,
@@ -158,6 +171,7 @@ def _assemble(
     )
     validator = Validator(
         state.average,
+        state.parallel,
         cohort.validation[: settings.validation_cases],
         config.seed,
         precision,
@@ -175,7 +189,7 @@ def _assemble(
         state=state,
         stream=stream,
         batches=stack.enter_context(closing(batches)),
-        take_step=Stepper(state, step_settings, accelerator, placement, heartbeat),
+        take_step=Stepper(state, step_settings, placement, heartbeat),
         validator=validator,
         archive=run.archive,
         monitor=monitor,

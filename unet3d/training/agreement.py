@@ -1,6 +1,7 @@
 """The one exchange a step in which ranks agree on the loss, on skipping and on stopping."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -27,7 +28,13 @@ class Agreement:
         return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
 
 
-def agree(losses: Tensor, grad_norm: Tensor, stop_code: int, placement: Placement) -> Agreement:
+def agree(
+    losses: Tensor,
+    grad_norm: Tensor,
+    total_norm: Callable[[Sequence[float]], float],
+    stop_code: int,
+    placement: Placement,
+) -> Agreement:
     """`losses` is this rank's (accumulation, batch). This is the step's only wait for the GPU."""
     table = losses.new_zeros(placement.world_size, losses.numel() + 2)
     row = table[placement.rank]
@@ -36,6 +43,6 @@ def agree(losses: Tensor, grad_norm: Tensor, stop_code: int, placement: Placemen
     in_stream_order = table[:, :-2].unflatten(1, losses.shape).transpose(0, 1).flatten()
     return Agreement(
         in_stream_order.tolist(),
-        table[:, -2].max().item(),
+        total_norm(table[:, -2].tolist()),
         table[:, -1].to(torch.int64).tolist(),
     )

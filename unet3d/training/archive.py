@@ -3,6 +3,7 @@
 import re
 import shutil
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,8 +13,9 @@ from unet3d.errors import InputError, ResourceError, bullet_list
 from unet3d.runtime.atomic import atomic_folder, remove_folder, remove_partials
 from unet3d.runtime.console import say
 from unet3d.runtime.heartbeat import Heartbeat
-from unet3d.training.checkpoint import find_damage, save_checkpoint, size_in_bytes
+from unet3d.training.checkpoint import find_damage, save_checkpoint
 from unet3d.training.state import TrainState
+from unet3d.training.tensors import Named
 
 
 @dataclass(frozen=True)
@@ -62,16 +64,19 @@ class Archive:
             )
         return None
 
-    def save(self, state: TrainState) -> None:
+    def save(self, state: TrainState, groups: Iterator[tuple[str, Named]]) -> None:
         """Write a checkpoint, then drop old ones, then export: a failure loses nothing."""
         progress = state.progress
-        needed, free = size_in_bytes(state), shutil.disk_usage(self.run_dir).free
+        # Weights, average and two moments, in fp32.
+        needed = 16 * state.average.unet.num_parameters()
+        free = shutil.disk_usage(self.run_dir).free
         if free < needed:
             raise self._no_room(f"it needs {needed / 1e6:,.0f} MB and {free / 1e6:,.0f} are free")
         try:
             save_checkpoint(
                 self.path(progress.step),
                 state,
+                groups,
                 lambda file: self.heartbeat.beat("checkpoint", file),
             )
         except (OSError, SafetensorError) as error:

@@ -1,5 +1,6 @@
 """The training loop."""
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from unet3d.training.monitor import Monitor
 from unet3d.training.state import TrainState
 from unet3d.training.step import Stepper
 from unet3d.training.stopping import Stopping, suspects
+from unet3d.training.tensors import export_tensors
 from unet3d.training.validation import Validator
 
 
@@ -80,4 +82,14 @@ def _checkpoint(job: Job) -> None:
     job.heartbeat.beat("checkpoint")
     if job.monitor:
         job.monitor.sync()
-    job.group.on_main(lambda: job.archive.save(job.state))
+    is_main = job.group.placement.is_main
+    groups = export_tensors(job.state, job.group.gather, keep=is_main)
+
+    def save() -> None:
+        try:
+            if is_main:
+                job.archive.save(job.state, groups)
+        finally:
+            deque(groups, maxlen=0)  # Sharded ranks join every gather, even if the disk is full.
+
+    job.group.together(save)

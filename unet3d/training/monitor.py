@@ -77,7 +77,7 @@ class Monitor:
             "lr": state.optimizer.param_groups[0]["lr"],
             "grad_norm": agreed.grad_norm,
             "volumes_per_second": len(agreed.losses) / seconds,
-            "peak_memory_gib": _peak_memory_gib(state.pipeline.unet.device),
+            "peak_memory_gib": _peak_memory_gib(state.parallel.device),
         }
         if validation_loss is not None:
             values["val_loss"] = self._shown["val_loss"] = validation_loss
@@ -87,7 +87,7 @@ class Monitor:
         if not agreed.finite:
             line |= {"skipped": suspects}
             cause = "gradient" if math.isfinite(agreed.loss) else "loss"
-            usual = cause == "gradient" and state.scaler.is_enabled()
+            usual = cause == "gradient" and state.loss_scale is not None
             hint = " The fp16 loss scale is now lower; a few of these are normal." if usual else ""
             say(f"Step {step} skipped: non-finite {cause} with {', '.join(suspects)}.{hint}")
         self._metrics.write(json.dumps({**line, "format_version": FORMAT_VERSION}) + "\n")

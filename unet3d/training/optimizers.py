@@ -1,5 +1,7 @@
 """AdamW, and Muon for the hidden weights with AdamW for the rest."""
 
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -50,13 +52,26 @@ class Muon(torch.optim.AdamW):
         super().step()
 
 
-def make_optimizer(name: str, model: nn.Module, **settings: Any) -> torch.optim.Optimizer:
-    trained = {key: each for key, each in model.named_parameters() if each.requires_grad}
-    if name == "adamw":
-        return torch.optim.AdamW(trained.values(), fused=True, **settings)
+@dataclass(frozen=True)
+class OptimizerSettings:
+    name: str
+    lr: float
+    betas: tuple[float, float]
+    weight_decay: float
+
+
+def make_optimizer(
+    settings: OptimizerSettings, parameters: Mapping[str, nn.Parameter], sharder: Any = None
+) -> torch.optim.Optimizer:
+    """`sharder` takes the parameters, the optimiser's class and its settings, as ZeRO's does."""
     hidden: list[nn.Parameter] = []
     rest: list[nn.Parameter] = []
-    for key, parameter in trained.items():
-        is_hidden = parameter.ndim > 1 and not any(part in key for part in _NOT_HIDDEN)
-        (hidden if is_hidden else rest).append(parameter)
-    return Muon([{"params": hidden}, {"params": rest}], fused=True, **settings)
+    for name, parameter in parameters.items():
+        is_hidden = parameter.ndim > 1 and not any(part in name for part in _NOT_HIDDEN)
+        if parameter.requires_grad:
+            (hidden if is_hidden else rest).append(parameter)
+    groups, options = [{"params": hidden}, {"params": rest}], asdict(settings)
+    kind = {"adamw": torch.optim.AdamW, "muon": Muon}[options.pop("name")]
+    if sharder is not None:
+        return sharder(groups, kind, fused=True, **options)
+    return kind(groups, fused=True, **options)

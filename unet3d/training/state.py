@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 import torch
 
 from unet3d.pipeline import VolumePipeline
+from unet3d.training.parallel import Replicated
+from unet3d.training.scaling import LossScale
 
 
 @dataclass
@@ -27,5 +29,6 @@ class TrainState:
     pipeline: VolumePipeline
     average: VolumePipeline
     optimizer: torch.optim.Optimizer
-    scaler: torch.amp.GradScaler
+    parallel: Replicated
+    loss_scale: LossScale | None
     progress: Progress = field(default_factory=Progress)

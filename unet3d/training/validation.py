@@ -18,6 +18,7 @@ from unet3d.runtime.placement import Placement
 from unet3d.runtime.seeding import torch_generator
 from unet3d.sampling.montage import montage
 from unet3d.structs import Batch, Volume
+from unet3d.training.parallel import Replicated
 
 _NOISE_LEVELS = (0.125, 0.375, 0.625, 0.875)
 
@@ -25,6 +26,7 @@ _NOISE_LEVELS = (0.125, 0.375, 0.625, 0.875)
 @dataclass(frozen=True)
 class Validator:
     pipeline: VolumePipeline
+    parallel: Replicated
     cases: Sequence[CachedCase]
     seed: int
     precision: str
@@ -33,12 +35,22 @@ class Validator:
     placement: Placement
     heartbeat: Heartbeat
 
-    @torch.no_grad()
     def loss(self) -> float | None:
         """The mean loss over the held-out cases, if any, on the same noise every time."""
         if not self.cases:
             return None
-        device = self.pipeline.unet.device
+        self.heartbeat.beat("validate")
+        with self.parallel.ready_to_run(self.pipeline.unet), torch.no_grad():
+            return self._mean_loss()
+
+    def preview(self) -> Image.Image:
+        """A montage of the same few samples every time."""
+        self.heartbeat.beat("preview")
+        with self.parallel.ready_to_run(self.pipeline.unet):
+            return self._montage()
+
+    def _mean_loss(self) -> float:
+        device = self.parallel.device
         items = list(product(self.cases, _NOISE_LEVELS))
         losses = torch.zeros(len(items), device=device)
         for index in self.placement.share(len(items)):
@@ -52,11 +64,9 @@ class Validator:
         self.heartbeat.beat("validate")
         return sum_over_ranks(losses).mean().item()
 
-    def preview(self) -> Image.Image:
-        """A montage of the same few samples every time."""
-        device, geometry = self.pipeline.unet.device, self.pipeline.geometry
+    def _montage(self) -> Image.Image:
+        device, geometry = self.parallel.device, self.pipeline.geometry
         volumes = torch.zeros(self.preview_count, 1, *geometry.shape, device=device)
-        self.heartbeat.beat("preview")
         for index in self.placement.share(self.preview_count):
             with autocast(device, self.precision):
                 (volume,) = self.pipeline.sample(

@@ -57,6 +57,7 @@ class Watchdog:
     def __init__(self, enabled: bool, timeout: float | None) -> None:
         self.placement = Placement.from_environment()
         self.heartbeat = Heartbeat(timeout)
+        self.memory_advice: Callable[[], str] = lambda: "See `unet3d plan` for what fits."
         self._board: Board | None = None
         self._run_dir: Path | None = None
         self._guard = self._start_guard(timeout or FROZEN_SECONDS) if enabled else None
@@ -110,7 +111,8 @@ class Watchdog:
         rank, board = self.placement.rank, self._board
         beat = HeartbeatReader(self.heartbeat.file.fileno()).read()
         where = describe_activity(beat.phase, beat.step, beat.detail) if beat else ""
-        own = cause = Cause(*describe(error, rank, where), rank)
+        self.heartbeat.beat("load")  # Working out advice takes a while, and is no stall.
+        own = cause = Cause(*describe(error, rank, where, self.memory_advice), rank)
         expected = isinstance(error, JobError)
         if board is not None:
             # Let a rank that failed first speak first, and rank 0 for what all ranks agreed on.

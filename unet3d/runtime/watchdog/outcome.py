@@ -6,6 +6,7 @@ import os
 import re
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,7 +25,9 @@ def is_lost_peer(error: BaseException) -> bool:
     return type(error).__name__.startswith("Dist") or bool(_LOST_PEER.search(str(error)))
 
 
-def describe(error: BaseException, rank: int, where: str) -> tuple[ExitStatus, str]:
+def describe(
+    error: BaseException, rank: int, where: str, memory_advice: Callable[[], str]
+) -> tuple[ExitStatus, str]:
     if isinstance(error, JobError):
         return error.status, str(error)
     summary = f"{type(error).__name__}: {str(error).strip()}"
@@ -34,11 +37,10 @@ def describe(error: BaseException, rank: int, where: str) -> tuple[ExitStatus, s
             "If RAM or /dev/shm ran out, lower hardware.workers."
         )
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(summary):
-        return ExitStatus.OUT_OF_RESOURCES, (
-            f"Rank {rank} ran out of memory {where}. {summary}\n"
-            "Try hardware.gradient_checkpointing=true, a lower train.batch_size with a higher "
-            "train.accumulation, or a smaller data.shape."
-        )
+        found = f"Rank {rank} ran out of memory {where}. {summary}"
+        with suppress(Exception):  # Advice needs memory too, and must not hide the cause.
+            found += f"\n{memory_advice()}"
+        return ExitStatus.OUT_OF_RESOURCES, found
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return ExitStatus.OUT_OF_RESOURCES, (
             f"Rank {rank} ran out of disk space {where} ({error}). Checkpoints already written "

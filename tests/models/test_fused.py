@@ -1,0 +1,110 @@
+"""The tuned layers against plain torch modules: the same function from the same weights."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from unet3d import UNet3DModel
+from unet3d.models.layers import convolution
+from unet3d.models.subpixel import upsample_conv
+from unet3d.training.compilation import compile_blocks
+
+
+def model_of(**changes):
+    torch.manual_seed(0)
+    model = UNet3DModel(
+        block_out_channels=(6, 12, 12),
+        down_block_types=("DownBlock3D", "DownBlock2D", "AttnDownBlock3D"),
+        up_block_types=("AttnUpBlock2D", "UpBlock3D", "UpBlock3D"),
+        **{"norm_num_groups": 3, "layers_per_block": 1} | changes,
+    )
+    for parameter in model.parameters():  # Norms start at gain 1 and bias 0, which hides mistakes.
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    return model
+
+
+def output_and_gradients(model, shape, fused, dtype=None):
+    model.set_fused(fused)
+    model.zero_grad()
+    torch.manual_seed(1)
+    noisy = (torch.randn(shape).to(model.dtype) + 2).requires_grad_()
+    with torch.autocast("cpu", dtype, enabled=dtype is not None):
+        output = model(noisy, torch.arange(shape[0]) * 300).sample
+    (output.to(noisy.dtype) * torch.randn(shape)).sum().backward()
+    return [output, noisy.grad, *(each.grad for each in model.parameters() if each.requires_grad)]
+
+
+@pytest.mark.parametrize("planar_kernels", [False, True])
+@pytest.mark.parametrize(
+    "shape", [(2, 1, 8, 16, 24), (1, 1, 7, 21, 19), (2, 1, 1, 18, 3), (1, 1, 2, 3, 2)]
+)
+def test_output_and_gradients_equal_the_plain_models(shape, planar_kernels):
+    model = model_of(planar_kernels=planar_kernels).double()
+    plain, fused = (output_and_gradients(model, shape, each) for each in (False, True))
+    torch.testing.assert_close(fused, plain, rtol=1e-9, atol=1e-9)
+
+
+def test_frozen_weights_and_checkpointing_change_nothing():
+    model = model_of().double()
+    model.down_blocks.requires_grad_(False)
+    plain = output_and_gradients(model, (2, 1, 7, 12, 13), fused=False)
+    model.enable_gradient_checkpointing(levels=1)
+    fused = output_and_gradients(model, (2, 1, 7, 12, 13), fused=True)
+    torch.testing.assert_close(fused, plain, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float16, torch.bfloat16])
+def test_rounding_is_about_that_of_the_plain_model(dtype):
+    shape = (1, 1, 7, 16, 15)
+    exact = output_and_gradients(model_of().double(), shape, fused=False)
+
+    def error(fused):
+        pairs = zip(output_and_gradients(model_of(), shape, fused, dtype), exact, strict=True)
+        return sum((value - truth).square().sum() for value, truth in pairs).sqrt()
+
+    assert error(fused=True) < 3 * error(fused=False)
+
+
+def test_large_activations_do_not_overflow_in_fp16():
+    model = model_of()
+    model.conv_in.weight.data *= 1000
+    assert output_and_gradients(model, (1, 1, 6, 12, 12), True, torch.float16)[0].isfinite().all()
+
+
+def test_subpixel_upsampling_is_exact_for_every_mix_of_odd_and_even():
+    conv = convolution(2, 2, planar=False).double()
+    features = torch.randn(1, 2, 2, 3, 4, dtype=torch.double)
+    for size in itertools.product((2, 3, 4), (5, 6), (7, 8)):
+        expected = conv(F.interpolate(features, size=size, mode="nearest"))
+        torch.testing.assert_close(upsample_conv(features, conv, size), expected)
+
+
+@pytest.fixture
+def dynamo():
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    with torch._dynamo.config.patch(suppress_errors=False, recompile_limit=8):
+        yield torch._dynamo.utils.counters
+    torch.compiler.reset()
+
+
+def test_blocks_compile_without_a_graph_break(dynamo):
+    model, shape = model_of(), (1, 1, 5, 12, 12)
+    expected = output_and_gradients(model, shape, fused=True)
+    assert compile_blocks(model, torch.device("cpu"), backend="eager") is None
+    torch._dynamo.config.suppress_errors = False
+    compiled = output_and_gradients(model, shape, fused=True)
+    torch.testing.assert_close(compiled, expected, rtol=1e-3, atol=1e-3)
+    assert dynamo["stats"]["unique_graphs"] > 8
+    assert not dynamo["graph_break"]
+
+
+def test_a_machine_that_cannot_compile_gets_a_reason_and_a_working_model(dynamo):
+    def broken(graph, inputs):
+        raise OSError("no compiler")
+
+    model = model_of()
+    assert compile_blocks(model, torch.device("cpu"), backend=broken)
+    assert model(torch.randn(1, 1, 4, 4, 4), 1).sample.isfinite().all()

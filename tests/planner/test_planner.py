@@ -1,0 +1,87 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from tests.support import runs
+from tests.support.forked import command, train
+from unet3d.config.load import load_config
+from unet3d.planner.advice import cheapest_overrides
+from unet3d.planner.plan import Planner
+from unet3d.planner.targets import CARDS, choose_target
+from unet3d.runtime.memory import GIB
+
+TITANS = replace(CARDS["titan-rtx"], processes=2)
+SMALL = ["experiment=smoke", "data.shape=[32,128,128]", "model.block_out_channels=[32,512]"]
+
+
+def plan(*overrides, target=TITANS):
+    return Planner(target).plan(load_config(overrides))
+
+
+def test_the_reference_job_is_lean():
+    exact = ("experiment=prostate", "hardware.precision=fp32")
+    plain, tuned = plan(*exact, "hardware.fused=false"), plan(*exact)
+    assert plain.flops / 1e12 == pytest.approx(8.61, abs=0.01)
+    assert plain.saved_activations / GIB == pytest.approx(12.51, abs=0.1)
+    assert tuned.saved_activations <= 6.5 * GIB
+    assert tuned.flops < 0.9 * plain.flops
+
+
+def test_the_reference_job_fits_an_11_gb_card_in_fp16_with_checkpointing():
+    words = ("experiment=prostate", "hardware.gradient_checkpointing=true", "--memory", "11GB")
+    report = json.loads(command("plan", *words, "--gpus=2", "--json").require(0).output)
+    assert (report["fits"], report["precision"], report["overrides"]) == (True, "fp16", [])
+    assert report["communication_bytes_per_step"] == 2 * report["parameters"]
+
+
+def test_activations_and_work_follow_the_voxel_count():
+    one, ten = (plan("model=small", f"data.shape=[{depth},64,64]") for depth in (32, 320))
+    assert ten.memory["activations"] <= 10 * one.memory["activations"]
+    assert ten.flops / one.flops == pytest.approx(10, rel=0.05)
+
+
+def test_checkpointing_more_levels_saves_more_and_costs_more():
+    on = "hardware.gradient_checkpointing=true"
+    plans = [plan(*SMALL, *each) for each in ([], [on, "hardware.checkpoint_levels=1"], [on])]
+    assert plans[0].saved_activations > plans[1].saved_activations > plans[2].saved_activations
+    assert plans[0].flops < plans[1].flops < plans[2].flops
+
+
+@pytest.mark.parametrize(
+    ("start", "share", "expected"),
+    [
+        (["hardware.precision=fp32"], 0.9, {"hardware.precision"}),
+        (["train.batch_size=4"], 0.6, {"train.batch_size", "train.accumulation"}),
+        ([], 0.98, {"hardware.sharding"}),
+    ],
+)
+def test_the_advice_is_the_cheapest_that_fits(start, share, expected):
+    config = load_config([*SMALL, *start])
+    planner = Planner(TITANS)
+    planner.target = replace(TITANS, memory=planner.plan(config).total_memory * share)
+    overrides = cheapest_overrides(config, planner)
+    assert {each.partition("=")[0] for each in overrides} == expected
+    assert planner.plan(load_config([*SMALL, *start, *overrides])).fits
+
+
+def test_the_last_resort_is_a_coarser_grid_with_the_same_field_of_view():
+    start = ["experiment=smoke", "data.shape=[64,1024,1024]", "data.spacing=[1,0.5,0.5]"]
+    planner = Planner(choose_target(None, 2, None))
+    config = load_config([*start, *cheapest_overrides(load_config(start), planner)])
+    assert planner.plan(config).fits
+    assert config.data.shape[1] * config.data.spacing[1] == pytest.approx(512, abs=1)
+    assert cheapest_overrides(config, Planner(choose_target(None, 0.5, None))) is None
+
+
+def test_the_plan_is_within_15_percent_of_a_real_runs_peak(tmp_path):
+    job = ["data.shape=[48,160,160]", "data.phantoms=2", "train.steps=2", "train.batch_size=2"]
+    train(tmp_path, *job, "train.preview_every=0", "train.validate_every=0").require(0)
+    planned = plan("experiment=smoke", *job, target=replace(TITANS, capability=None, processes=1))
+    measured = runs.metrics(tmp_path)[-1]["peak_memory_gib"]
+    assert planned.total_memory / GIB == pytest.approx(measured, rel=0.15)
+
+
+def test_training_refuses_a_job_that_cannot_fit_and_says_what_would(tmp_path):
+    result = train(tmp_path, "train.batch_size=10000000")
+    result.require(2, "add: train.batch_size=1 train.accumulation=10000000")

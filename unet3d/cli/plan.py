@@ -1,0 +1,35 @@
+"""Say what a job costs and whether it fits. Needs no GPU and no data."""
+
+import argparse
+import json
+
+from unet3d.cli.arguments import add_config_arguments, gibibytes, positive
+from unet3d.planner.targets import CARDS, choose_target
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    add = parser.add_argument
+    add("--gpu", type=str.lower, help=f"{', '.join(CARDS)} (default: this machine)")
+    add("--gpus", type=positive, help="how many processes")
+    add("--memory", type=gibibytes, help="memory of each card, as in 24GB")
+    add("--json", action="store_true", help="print one JSON object")
+
+
+def run(options: argparse.Namespace) -> int:
+    from unet3d.config.load import load_config
+
+    target = choose_target(options.gpu, options.memory, options.gpus)
+    config = load_config(options.overrides, options.config_dir)
+
+    from unet3d.planner.advice import advice, cheapest_overrides
+    from unet3d.planner.plan import Planner
+
+    planner = Planner(target)
+    plan = planner.plan(config)
+    overrides = [] if plan.fits else cheapest_overrides(config, planner)
+    if options.json:
+        print(json.dumps({**plan.as_json(), "overrides": overrides}))
+    else:
+        print(plan if plan.fits else f"{plan} {advice(overrides, planner)}")
+    return 0

@@ -1,0 +1,1 @@
+"""What a job will cost and whether it fits, from tensors that have shapes but no memory."""

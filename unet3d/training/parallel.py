@@ -1,0 +1,179 @@
+"""The three ways to spread a model over ranks, behind one interface.
+
+Each offers the optimiser plain tensors, its `pieces`: whole parameters, or this rank's rows of
+them. Clipping, loss scaling, the average and checkpoints therefore have one form for all three.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+from unet3d.models.blocks import Layer
+from unet3d.models.layers import Upsample
+from unet3d.runtime.group import sum_over_ranks
+from unet3d.training.optimizers import OptimizerSettings, make_optimizer
+
+_COMPRESSORS = {
+    torch.float16: default_hooks.fp16_compress_hook,
+    torch.bfloat16: default_hooks.bf16_compress_hook,
+}
+
+
+def match_gradient_strides(model: nn.Module) -> None:
+    """Give gradients their parameter's strides, which DDP's buckets expect.
+
+    Autograd does so itself except along axes of size 1, as in 1x1x1 and 1x3x3 kernels.
+    """
+    for parameter in model.parameters():
+        if parameter.requires_grad and 1 in parameter.shape and parameter.ndim > 1:
+
+            def restride(gradient: Tensor, like: Tensor = parameter) -> Tensor:
+                if gradient.stride() == like.stride():
+                    return gradient
+                return torch.empty_like(like).copy_(gradient)
+
+            parameter.register_hook(restride)
+
+
+class Replicated:
+    """DDP: every rank has everything. `wire` is the dtype in which gradients are reduced."""
+
+    shards_moments = False
+    shards_weights = False
+
+    def __init__(self, model: nn.Module, accelerator: Accelerator, wire: torch.dtype) -> None:
+        self.device: torch.device = accelerator.device
+        self.shapes = {name: each.shape for name, each in model.named_parameters()}
+        self._model, self._accelerator = model, accelerator
+        self._wrapped = self._wrap(wire)
+
+    def _wrap(self, wire: torch.dtype) -> nn.Module:
+        self.pieces: dict[str, nn.Parameter] = dict(self._model.named_parameters())
+        match_gradient_strides(self._model)
+        wrapped = self._accelerator.prepare_model(self._model)
+        if wire in _COMPRESSORS and isinstance(wrapped, nn.parallel.DistributedDataParallel):
+            # The hook divides before it sums. An overflow shows as infinity, which skips the step.
+            wrapped.register_comm_hook(None, _COMPRESSORS[wire])
+        return wrapped
+
+    def make_optimizer(self, settings: OptimizerSettings) -> torch.optim.Optimizer:
+        return make_optimizer(settings, self.pieces)
+
+    def local_optimizer(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+        """The one that holds this rank's moments."""
+        return optimizer
+
+    @contextmanager
+    def training_pass(self, reduce: bool) -> Iterator[nn.Module]:
+        """The only way to the wrapped model, whose calls are collectives. Only the step uses it."""
+        with nullcontext() if reduce else self._accelerator.no_sync(self._wrapped):
+            yield self._wrapped
+
+    def gradients(self) -> list[Tensor]:
+        return [piece.grad for piece in self.pieces.values() if piece.grad is not None]
+
+    def total_norm(self, norm_by_rank: Sequence[float]) -> float:
+        return sum(norm_by_rank) / len(norm_by_rank)
+
+    def rows(self, name: str) -> slice:
+        """Where this rank's piece lies in the whole parameter."""
+        return slice(None)
+
+    def whole(self, name: str, piece: Tensor | None) -> Tensor:
+        """Join the ranks' pieces of a tensor shaped like this parameter. A collective."""
+        joined = torch.zeros(self.shapes[name], device=self.device)
+        if piece is not None:
+            joined[self.rows(name)] = piece
+        return sum_over_ranks(joined).cpu()
+
+    @torch.no_grad()
+    def complete(self, average: nn.Module) -> None:
+        """Fill in the rows of the average that other ranks keep up to date. A collective."""
+        if self.shards_weights:
+            for name, each in average.named_parameters():
+                each.copy_(self.whole(name, each[self.rows(name)]))
+
+    @contextmanager
+    def ready_to_run(self, average: nn.Module) -> Iterator[None]:
+        """Make the average whole, and bring it to the device if it is kept on the host."""
+        self.complete(average)
+        home = next(average.parameters()).device
+        average.to(self.device)
+        yield
+        average.to(home)
+
+
+class ShardedOptimizer(Replicated):
+    """DDP, with each parameter's moments on one rank only (ZeRO stage 1)."""
+
+    shards_moments = True
+
+    def make_optimizer(self, settings: OptimizerSettings) -> torch.optim.Optimizer:
+        from torch.distributed.optim import ZeroRedundancyOptimizer  # Slow to import.
+
+        return make_optimizer(settings, self.pieces, ZeroRedundancyOptimizer)
+
+    def local_optimizer(self, optimizer: Any) -> torch.optim.Optimizer:
+        return optimizer.optim
+
+
+class FullySharded(Replicated):
+    """FSDP2: each rank has some rows of every weight, gradient and moment, maybe on the host."""
+
+    shards_moments = True
+    shards_weights = True
+
+    def __init__(
+        self, model: nn.Module, accelerator: Accelerator, wire: torch.dtype, offload: bool
+    ) -> None:
+        self._offload = offload
+        super().__init__(model, accelerator, wire)
+
+    def _wrap(self, wire: torch.dtype) -> nn.Module:
+        from torch.distributed import fsdp
+        from torch.distributed.device_mesh import init_device_mesh
+
+        settings: dict[str, Any] = {
+            "mesh": init_device_mesh(self.device.type, (dist.get_world_size(),)),
+            "mp_policy": fsdp.MixedPrecisionPolicy(reduce_dtype=wire),
+        }
+        if self._offload:
+            settings["offload_policy"] = fsdp.CPUOffloadPolicy(self.device.type == "cuda")
+        units = [each for each in self._model.modules() if isinstance(each, Layer | Upsample)]
+        for unit in (*units, self._model):
+            fsdp.fully_shard(unit, **settings)
+        self._sharded: dict[str, Any] = dict(self._model.named_parameters())
+        self.pieces = {
+            name: nn.Parameter(each.to_local().detach(), each.requires_grad)
+            for name, each in self._sharded.items()
+            if each.to_local().numel()
+        }
+        return self._model
+
+    @contextmanager
+    def training_pass(self, reduce: bool) -> Iterator[nn.Module]:
+        yield self._wrapped  # Always reduces: whole gradients are what does not fit.
+
+    @torch.no_grad()
+    def gradients(self) -> list[Tensor]:
+        for name, each in self._sharded.items():
+            if name in self.pieces and each.grad is not None:
+                # FSDP may have moved the shard, to pad or to pin it.
+                self.pieces[name].data = each.to_local()
+                self.pieces[name].grad = each.grad.to_local()
+            each.grad = None
+        return super().gradients()
+
+    def total_norm(self, norm_by_rank: Sequence[float]) -> float:
+        return math.hypot(*norm_by_rank)
+
+    def rows(self, name: str) -> slice:
+        share = math.ceil(self.shapes[name][0] / dist.get_world_size())
+        return slice(share * dist.get_rank(), share * (dist.get_rank() + 1))
