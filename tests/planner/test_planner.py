@@ -75,7 +75,13 @@ def test_the_last_resort_is_a_coarser_grid_with_the_same_field_of_view():
 
 
 def test_the_plan_is_within_15_percent_of_a_real_runs_peak(tmp_path):
-    job = ["data.shape=[48,160,160]", "data.phantoms=2", "train.steps=2", "train.batch_size=2"]
+    job = [
+        "model=small",
+        "data.shape=[16,128,128]",
+        "data.phantoms=2",
+        "train.steps=2",
+        "train.batch_size=2",
+    ]
     train(tmp_path, *job, "train.preview_every=0", "train.validate_every=0").require(0)
     planned = plan("experiment=smoke", *job, target=replace(TITANS, capability=None, processes=1))
     measured = runs.metrics(tmp_path)[-1]["peak_memory_gib"]

@@ -50,11 +50,12 @@ def _remedies(
 def _smaller_grid(config: Config, planner: Planner) -> Changes | None:
     """The same field of view at a coarser in-plane spacing."""
     depth, height, width = config.data.shape
+    least = planner.plan(_apply(config, [{"data.shape": [depth, _SMALLEST_SIDE, _SMALLEST_SIDE]}]))
+    if not least.fits:
+        return None
     while not (plan := planner.plan(config)).fits:
-        room = planner.target.memory - plan.total_memory + plan.memory["activations"]
-        if room <= 0 or max(config.data.shape[1:]) <= _SMALLEST_SIDE:
-            return None
-        shrink = min(math.sqrt(room / plan.memory["activations"]), 0.95)
+        room, used = (each - least.total_memory for each in (plan.target.memory, plan.total_memory))
+        shrink = min(math.sqrt(room / used), 0.95)
         sides = [max(int(side * shrink) // 8 * 8, _SMALLEST_SIDE) for side in config.data.shape[1:]]
         config = _apply(config, [{"data.shape": [depth, *sides]}])
     changes: Changes = {"data.shape": config.data.shape}

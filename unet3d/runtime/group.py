@@ -10,6 +10,7 @@ import time
 import uuid
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -61,19 +62,19 @@ def _meet(store: dist.Store, placement: Placement, timeout: float) -> str:
     store.set(f"hello/{placement.rank}", token)
     prefix, missing = None, [0]
     deadline = time.monotonic() + timeout
-    while time.monotonic() < deadline:
-        if placement.is_main:
-            for rank in ranks:
-                if store.check([f"hello/{rank}"]):
+    with suppress(dist.DistError):  # Rank 0 may host the store, and may have given up first.
+        while time.monotonic() < deadline:
+            if placement.is_main:
+                for rank in (rank for rank in ranks if store.check([f"hello/{rank}"])):
                     store.set(f"welcome/{store.get(f'hello/{rank}').decode()}", token)
-        if prefix is None and store.check([f"welcome/{token}"]):
-            prefix = store.get(f"welcome/{token}").decode()
-            store.set(f"{prefix}/joined/{placement.rank}", "")
-        if prefix is not None:
-            missing = [rank for rank in ranks if not store.check([f"{prefix}/joined/{rank}"])]
-            if not missing:
-                return prefix
-        time.sleep(_POLL_SECONDS)
+            if prefix is None and store.check([f"welcome/{token}"]):
+                prefix = store.get(f"welcome/{token}").decode()
+                store.set(f"{prefix}/joined/{placement.rank}", "")
+            if prefix is not None:
+                missing = [rank for rank in ranks if not store.check([f"{prefix}/joined/{rank}"])]
+                if not missing:
+                    return prefix
+            time.sleep(_POLL_SECONDS)
     raise _never_joined(missing, timeout)
 
 
