@@ -114,7 +114,9 @@ def awkward_model():
     import torch
 
     from unet3d import build
+    from unet3d.models import fused
 
+    fused.LARGE = 1
     plain, forward = build.unet, torch.nn.parallel.DistributedDataParallel.forward
 
     def unet(config):

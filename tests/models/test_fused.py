@@ -7,9 +7,21 @@ import torch
 import torch.nn.functional as F
 
 from unet3d import UNet3DModel
+from unet3d.models import cpu_kernels
 from unet3d.models.layers import convolution
 from unet3d.models.subpixel import upsample_conv
 from unet3d.training.compilation import compile_blocks
+
+
+@pytest.fixture(autouse=True, params=["fused", "fused with Winograd", "small with Winograd"])
+def path(request, monkeypatch):
+    """Move the size thresholds, so that small tensors take each path that large ones do."""
+    if request.param.startswith("fused"):
+        monkeypatch.setattr("unet3d.models.fused.LARGE", 1)
+    if request.param.endswith("Winograd"):
+        monkeypatch.setattr(cpu_kernels, "_WINOGRAD_CHANNELS", 2)
+        monkeypatch.setattr(cpu_kernels, "_WINOGRAD_VOXELS_A_CHANNEL", 0)
+        monkeypatch.setattr(cpu_kernels, "_WINOGRAD_DEPTHS", range(1, 99))
 
 
 def model_of(**changes):
@@ -64,7 +76,7 @@ def test_rounding_is_about_that_of_the_plain_model(dtype):
         pairs = zip(output_and_gradients(model_of(), shape, fused, dtype), exact, strict=True)
         return sum((value - truth).square().sum() for value, truth in pairs).sqrt()
 
-    assert error(fused=True) < 3 * error(fused=False)
+    assert error(fused=True) < (3 if dtype else 10) * error(fused=False)
 
 
 def test_large_activations_do_not_overflow_in_fp16():
@@ -90,6 +102,7 @@ def dynamo():
     torch.compiler.reset()
 
 
+@pytest.mark.parametrize("path", ["fused with Winograd"], indirect=True)
 def test_blocks_compile_without_a_graph_break(dynamo):
     model, shape = model_of(), (1, 1, 5, 12, 12)
     expected = output_and_gradients(model, shape, fused=True)

@@ -11,17 +11,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from unet3d.models import winograd
+from unet3d.models.cpu_kernels import suits_winograd
+
 _SPACE = (2, 3, 4)
-# With fewer voxels a channel than this, reordering the weights costs more than it gains.
-_CHANNELS_LAST_FROM = 8
+# Below this many values, a tensor's memory is no concern and torch's own norm takes fewer calls.
+LARGE = 2**19
+
+
+def is_large(features: Tensor, channels: int) -> bool:
+    return features[:, 0].numel() * channels >= LARGE
 
 
 def layout_for(features: Tensor, channels: int) -> torch.memory_format:
     """Weights stay contiguous; each convolution picks the faster layout for its own size."""
-    large = features.numel() // features.shape[1] >= _CHANNELS_LAST_FROM * channels
     # cuDNN has channels-last kernels for its tensor cores, and transposes for the rest.
     supported = not features.is_cuda or working_dtype(features) != torch.float32
-    return torch.channels_last_3d if large and supported else torch.contiguous_format
+    fast = supported and is_large(features, channels)
+    return torch.channels_last_3d if fast else torch.contiguous_format
 
 
 def working_dtype(features: Tensor) -> torch.dtype:
@@ -54,6 +61,17 @@ def _centre(parts: Sequence[Tensor], mean: Tensor) -> Tensor:
     return torch.cat(list(parts), dim=1).sub_(_spread(mean, parts[0]))
 
 
+def _padding(weight: Tensor) -> list[int]:
+    return [taps // 2 for taps in weight.shape[2:]]
+
+
+def _conv_backward(
+    upstream: Tensor, features: Tensor, weight: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    settings = ([1, 1, 1], _padding(weight), [1, 1, 1], False, [0, 0, 0], 1, [True, True, True])
+    return torch.ops.aten.convolution_backward(upstream, features, weight, [len(weight)], *settings)
+
+
 class _NormActConv(torch.autograd.Function):
     """`offset` is (batch, channel): the norm's bias plus any shift."""
 
@@ -77,10 +95,12 @@ class _NormActConv(torch.autograd.Function):
         inverse_std = (_group_mean(_sum_of_squares(hidden, exact), groups, voxels) + eps).rsqrt()
         hidden = hidden.mul_(_spread(gain * inverse_std, hidden)).add_(_spread(offset, hidden))
         ctx.save_for_backward(gain, offset, weight, mean, inverse_std, *parts)
-        ctx.groups, ctx.layout = groups, layout
-        ctx.padding = [size // 2 for size in weight.shape[2:]]
+        ctx.groups, ctx.layout, ctx.winograd = groups, layout, suits_winograd(hidden, weight)
+        hidden = F.silu(hidden, inplace=True)
+        if ctx.winograd:
+            return winograd.forward(hidden, weight, bias)
         kernel = weight.to(dtype, memory_format=layout)
-        return F.conv3d(F.silu(hidden, inplace=True), kernel, bias.to(dtype), padding=ctx.padding)
+        return F.conv3d(hidden, kernel, bias.to(dtype), padding=_padding(weight))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -89,14 +109,10 @@ class _NormActConv(torch.autograd.Function):
         exact, voxels = mean.dtype, parts[0][0, 0].numel()
         centred, scale = _centre(parts, mean), gain * inverse_std
         normed = torch.addcmul(_spread(offset, centred), centred, _spread(scale, centred))
-        gradient, weight_gradient, bias_gradient = torch.ops.aten.convolution_backward(
-            upstream.contiguous(memory_format=ctx.layout),
-            F.silu(normed),
-            weight.to(centred.dtype, memory_format=ctx.layout),
-            [len(weight)],
-            *([1, 1, 1], ctx.padding, [1, 1, 1], False, [0, 0, 0], 1),
-            [True, ctx.needs_input_grad[5], ctx.needs_input_grad[6]],
-        )
+        upstream = upstream.contiguous(memory_format=ctx.layout)
+        kernel = weight.to(centred.dtype, memory_format=ctx.layout)
+        conv_backward = winograd.backward if ctx.winograd else _conv_backward
+        gradient, weight_gradient, bias_gradient = conv_backward(upstream, F.silu(normed), kernel)
         gradient = torch.ops.aten.silu_backward(gradient, normed)
         del normed
         offset_gradient = gradient.sum(_SPACE, dtype=exact)
@@ -107,8 +123,7 @@ class _NormActConv(torch.autograd.Function):
         by_variance = inverse_std.square() * _group_mean(gain * gain_gradient, ctx.groups, voxels)
         gradient = gradient.mul_(_spread(scale, gradient)).sub_(_spread(by_mean, gradient))
         gradient = gradient.addcmul_(centred, _spread(-by_variance, gradient))
-        if weight_gradient is not None:
-            weight_gradient = weight_gradient.to(weight.dtype).contiguous()
+        weight_gradient = weight_gradient.to(weight.dtype).contiguous()
         return (
             *(None, None, None),
             *(gain_gradient.sum(0), offset_gradient, weight_gradient, bias_gradient),
@@ -126,9 +141,9 @@ def norm_act_conv(
     parts: Sequence[Tensor], norm: nn.GroupNorm, conv: nn.Conv3d, shift: Tensor | None = None
 ) -> Tensor:
     """`conv(silu(norm(cat(parts)) + shift))`, where `shift` is (batch, channel)."""
-    parts = prepare(parts, conv.out_channels)
+    channels = max(conv.in_channels // len(parts), conv.out_channels)
+    parts, layout = prepare(parts, channels), layout_for(parts[0], channels)
     offset = norm.bias.expand(len(parts[0]), -1) if shift is None else norm.bias + shift
-    layout = layout_for(parts[0], conv.out_channels)
     return _NormActConv.apply(
         norm.num_groups, norm.eps, layout, norm.weight, offset, conv.weight, conv.bias, *parts
     )

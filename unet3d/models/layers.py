@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unet3d.models import subpixel
-from unet3d.models.fused import norm_act_conv, pointwise, prepare
+from unet3d.models.cpu_kernels import convolve
+from unet3d.models.fused import is_large, norm_act_conv, pointwise, prepare
 
 
 def convolution(
@@ -58,18 +59,23 @@ class ResnetBlock(nn.Module):
         """The input is `parts` joined along the channels."""
         # Shift after the norm: with one channel a group, the norm would erase an earlier shift.
         shift = self.time_shift(time)
-        if self.fused:
+        fuses = self.fused and is_large(parts[0], self.conv1.out_channels)
+        if fuses:
             parts = prepare(parts, self.conv1.out_channels)
             hidden = norm_act_conv(parts, self.norm1, self.conv1)
             residual = parts[0] if self.shortcut is None else pointwise(parts, self.shortcut)
         else:
             features = torch.cat(list(parts), dim=1) if len(parts) > 1 else parts[0]
-            hidden = self.conv1(F.silu(self.norm1(features)))
+            features = features.contiguous()
+            hidden = self._convolve(F.silu(self.norm1(features)), self.conv1)
             residual = features if self.shortcut is None else self.shortcut(features)
-        if self.fused and not (self.training and self.dropout.p):
+        if fuses and not (self.training and self.dropout.p):
             return norm_act_conv([hidden], self.norm2, self.conv2, shift) + residual
         hidden = F.silu(self.norm2(hidden) + shift[:, :, None, None, None])
-        return self.conv2(self.dropout(hidden)) + residual
+        return self._convolve(self.dropout(hidden), self.conv2) + residual
+
+    def _convolve(self, features: Tensor, conv: nn.Conv3d) -> Tensor:
+        return convolve(features, conv) if self.fused else conv(features)
 
 
 class SelfAttention(nn.Module):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from unet3d.errors import InputError
 from unet3d.models.blocks import Call, DownBlock, Layer, LayerSettings, UpBlock
-from unet3d.models.fused import norm_act_conv, prepare
+from unet3d.models.fused import is_large, norm_act_conv, prepare
 from unet3d.models.layers import ResnetBlock, TimestepEmbedding, Upsample, convolution
 from unet3d.models.layout import BlockKind, read_layout
 from unet3d.runtime.formats import check_version
@@ -130,7 +130,7 @@ class UNet3DModel(ModelMixin, ConfigMixin):
         for level, block in enumerate(self.up_blocks):
             features = block(features, time, skips, self._caller(last_level - level))
 
-        if self._fused:
+        if self._fused and is_large(features, width):
             output = norm_act_conv([features], self.norm_out, self.conv_out).contiguous()
         else:
             output = self.conv_out(F.silu(self.norm_out(features)))

@@ -2,11 +2,13 @@
 
 import json
 import math
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from unet3d import build
 from unet3d.config.schema import Config
+from unet3d.models.cpu_kernels import as_on_a_gpu
 from unet3d.planner.counting import PassCost, count_pass
 from unet3d.planner.targets import Target
 from unet3d.runtime.devices import choose_precision
@@ -115,7 +117,8 @@ class Planner:
         recompute = [hardware.gradient_checkpointing, hardware.checkpoint_levels, hardware.fused]
         key = json.dumps([asdict(config.model), shape, precision, recompute])
         if key not in self._costs:
-            self._costs[key] = count_pass(lambda: build.unet(config), shape, precision)
+            with nullcontext() if self.target.capability is None else as_on_a_gpu():
+                self._costs[key] = count_pass(lambda: build.unet(config), shape, precision)
         return self._costs[key]
 
     def plan(self, config: Config) -> Plan:
