@@ -12,6 +12,7 @@ import pytest
 
 from tests.support import runs
 from tests.support.forked import command, train
+from unet3d.runtime.run_folder import lock_run_dir
 
 
 def test_a_rank_that_holds_the_gil_ends_every_rank_with_the_stall_status(tmp_path):
@@ -209,3 +210,10 @@ def test_a_transport_that_fails_its_test_is_found_before_training(tmp_path):
     result = train(tmp_path, "hardware.preflight=true", ranks=2, setup=broken_transport)
     result.require(2, "The ranks cannot exchange gradients", "no-such-interface")
     assert runs.metrics(tmp_path) == []
+
+
+def test_a_second_job_on_a_run_folder_is_refused(tmp_path):
+    held = lock_run_dir(tmp_path)
+    train(tmp_path).require(2, f"is in use by another job (process {os.getpid()} on")
+    os.close(held)
+    train(tmp_path).require(0)

@@ -13,13 +13,13 @@ from unet3d.runtime.watchdog.guard import Guard
 from unet3d.runtime.watchdog.report import Sighting, headline
 
 
-def allowances(monkeypatch, durations, timeout=None):
+def allowances(monkeypatch, durations, timeout=None, phases=None):
     now = [0.0]
     monkeypatch.setattr(heartbeat, "time", SimpleNamespace(monotonic=lambda: now[0]))
     beats = heartbeat.Heartbeat(timeout)
     reader, allowed = heartbeat.HeartbeatReader(beats.file.fileno()), []
-    for seconds in durations:
-        beats.beat("backward")
+    for seconds, phase in zip(durations, phases or ["backward"] * len(durations), strict=True):
+        beats.beat(phase)
         allowed.append(reader.read().allowed)
         now[0] += seconds
     return allowed
@@ -29,6 +29,11 @@ def test_deadlines_leave_room_for_the_first_step_then_follow_the_measured_time(m
     assert allowances(monkeypatch, [100, 1, 1, 20, 1]) == [300, 500, 30, 30, 100]
     assert allowances(monkeypatch, [1, 20, *[1] * 51])[-1] == 30
     assert allowances(monkeypatch, [100, 1], timeout=7) == [7, 7]
+
+
+def test_a_slow_model_gets_time_for_its_first_validation_pass(monkeypatch):
+    phases = ["backward", "validate", "validate"]
+    assert allowances(monkeypatch, [80, 0, 40], phases=phases)[-1] == 400
 
 
 @pytest.mark.parametrize(

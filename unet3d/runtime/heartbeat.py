@@ -21,11 +21,13 @@ _ALLOWANCES = {
     "log": (120, 40),
     "validate": (300, 30),
     "preview": (300, 30),
-    "checkpoint": (600, 120),
+    "checkpoint": (600, 600),
     "exit": (120, 120),
 }
 # CUDA runs ahead of Python, so the wait for a step's work can fall in any of these.
 _STEP_PHASES = ("forward", "backward", "agree", "update")
+# A validation or preview pass may take as long as a step's, however short the ones before it were.
+_MODEL_PHASES = (*_STEP_PHASES, "validate", "preview")
 _COMPILATION_SECONDS = 1700
 _SLACK = 5
 _REMEMBERED = 50
@@ -92,7 +94,7 @@ class Heartbeat:
         # A first run includes warm-up, so it counts only until there is a second.
         slowest = max(
             max(self._durations[each], default=self._first_durations.get(each, 0.0))
-            for each in (_STEP_PHASES if phase in _STEP_PHASES else (phase,))
+            for each in ((*_STEP_PHASES, phase) if phase in _MODEL_PHASES else (phase,))
         )
         return max(floor, _SLACK * slowest)
 
