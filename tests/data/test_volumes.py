@@ -9,6 +9,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 import torch
+from monai.transforms import Zoom
 from scipy import ndimage
 
 from tests.support import scans
@@ -101,6 +102,18 @@ def test_flips_are_left_right_and_zooms_keep_their_range():
     assert (centres[:, 1] < 29.5).all()
     assert (np.abs(scales - 1) > 1e-4).mean() == pytest.approx(0.5, abs=0.1)
     assert (scales.min(), scales.max()) == pytest.approx((0.9, 1.1), abs=0.02)
+
+
+@pytest.mark.parametrize("factor", [0.9, 1.07])
+@pytest.mark.parametrize("shape", [(1, 26, 31, 40), (1, 1, 1, 9)])
+def test_the_zoom_is_monais_trilinear_one(shape, factor):
+    voxels, rng = torch.rand(shape), np.random.default_rng(0)
+    zoomed = Augmentation(0, 1, (factor, factor))(voxels, rng)
+    if 1 in shape[1:]:
+        assert zoomed.shape == shape
+    else:
+        expected = Zoom(factor, mode="trilinear", padding_mode="edge")(voxels)
+        torch.testing.assert_close(zoomed, expected.as_tensor())
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ def path(request, monkeypatch):
     if request.param.endswith("Winograd"):
         monkeypatch.setattr(cpu_kernels, "_WINOGRAD_CHANNELS", 2)
         monkeypatch.setattr(cpu_kernels, "_WINOGRAD_VOXELS_A_CHANNEL", 0)
-        monkeypatch.setattr(cpu_kernels, "_WINOGRAD_DEPTHS", range(1, 99))
+        monkeypatch.setattr(cpu_kernels, "_WINOGRAD_DEPTH", 1)
 
 
 def model_of(**changes):

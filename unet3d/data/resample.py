@@ -8,6 +8,7 @@ from unet3d.data.grid import AIR_HU, PADDING_BELOW_HU, normalise
 from unet3d.structs import Shape, Volume, Window
 
 _SLAB_VOXELS = 1 << 20
+_BLOCK = 32
 
 
 def _axis_weights(size: int, start: float, step: float, count: int) -> torch.Tensor:
@@ -34,6 +35,16 @@ def _axis_weights(size: int, start: float, step: float, count: int) -> torch.Ten
     return torch.from_numpy(weights).float()
 
 
+def _apply(weights: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """`values @ weights.T`, block by block, since the weights are zero off a narrow band."""
+    blocks = []
+    for rows in weights.split(_BLOCK):
+        used = np.flatnonzero(rows.numpy().any(axis=0))
+        band = slice(used[0], used[-1] + 1) if len(used) else slice(0)
+        blocks.append(values[..., band] @ rows[:, band].T)
+    return torch.cat(blocks, dim=-1)
+
+
 def _windowed(hounsfield: np.ndarray, window: Window) -> np.ndarray:
     values = np.array(hounsfield, dtype=np.float32, order="C")
     if window[0] < AIR_HU:
@@ -52,7 +63,7 @@ def _resample_axes(
     slab = max(1, _SLAB_VOXELS // voxels[0].size)
     for first in range(0, len(voxels), slab):
         values = torch.from_numpy(_windowed(voxels[first : first + slab], window)).sub_(air)
-        planes[first : first + slab] = height @ (values @ width.T)
+        planes[first : first + slab] = _apply(height, _apply(width, values).mT).mT
     return (depth @ planes.flatten(1)).reshape(shape).numpy()
 
 

@@ -45,7 +45,8 @@ class SampleStream(Dataset[Batch]):
             for case, position in zip(cases, positions, strict=True)
         ]
         names = tuple(cached.name for cached in cases)
-        return Batch(torch.stack(volumes), names, tuple(positions))
+        voxels = torch.stack(volumes) if len(volumes) > 1 else volumes[0][None]
+        return Batch(voxels, names, tuple(positions))
 
 
 def rank_positions(start: int, batch_size: int, placement: Placement) -> Iterator[range]:

@@ -12,7 +12,7 @@ from unet3d.models import winograd
 _FEW_VOXELS = 32
 _WINOGRAD_CHANNELS = 32
 _WINOGRAD_VOXELS_A_CHANNEL = 16
-_WINOGRAD_DEPTHS = range(7, 65)  # Its transforms are dense, so their cost grows with the depth.
+_WINOGRAD_DEPTH = 7
 _enabled = True
 
 
@@ -36,7 +36,7 @@ def suits_winograd(features: Tensor, weight: Tensor) -> bool:
         and weight.shape[2] == 3
         and min(weight.shape[:2]) >= _WINOGRAD_CHANNELS
         and features[:, 0].numel() >= _WINOGRAD_VOXELS_A_CHANNEL * len(weight)
-        and features.shape[2] in _WINOGRAD_DEPTHS
+        and features.shape[2] >= _WINOGRAD_DEPTH
     )
 
 
@@ -52,8 +52,7 @@ def _as_matrix_product(features: Tensor, conv: nn.Conv3d) -> Tensor:
 def convolve(features: Tensor, conv: nn.Conv3d) -> Tensor:
     """`conv(features)`, for a convolution that keeps the size."""
     if suits_winograd(features, conv.weight):
-        assert conv.bias is not None
-        return winograd.forward(features, conv.weight, conv.bias).contiguous()
+        return winograd.Convolution.apply(features, conv.weight, conv.bias)
     if _enabled and features.is_cpu and features[:, 0].numel() <= _FEW_VOXELS:
         return _as_matrix_product(features, conv)
     return conv(features)

@@ -2,12 +2,12 @@
 
 import gzip
 import math
-import zlib
 from pathlib import Path
 from typing import IO, Any, cast
 
 import nibabel as nib
 import numpy as np
+from isal import igzip, isal_zlib
 from nibabel.spatialimages import HeaderDataError
 
 from unet3d.data.findings import (
@@ -24,13 +24,14 @@ from unet3d.structs import Volume
 
 _HEADERS = {348: nib.Nifti1Header, 540: nib.Nifti2Header}
 _MILLIMETRES_PER_UNIT = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and microns
-_CHUNK = 1 << 24
+_CHUNK = 1 << 20
 
 
 def _open(path: Path) -> IO[bytes]:
     with path.open("rb") as file:
         compressed = file.read(2) == b"\x1f\x8b"
-    return cast("IO[bytes]", gzip.open(path, "rb")) if compressed else path.open("rb")
+    # Decompression is most of a cold start, and ISA-L's is the fastest.
+    return cast("IO[bytes]", igzip.open(path, "rb")) if compressed else path.open("rb")
 
 
 def _read_header(path: Path) -> Any:
@@ -136,7 +137,7 @@ def read_nifti(path: Path, trust: str = "auto") -> Volume:
             return _read(path, trust)
     except UnusableError:
         raise
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+    except (EOFError, isal_zlib.error, gzip.BadGzipFile) as error:
         found = f"its compressed data is cut short or damaged ({error})"
         raise UnusableError("truncated", path, found, EXPORT_AGAIN) from None
     except (HeaderDataError, KeyError, ValueError, OverflowError) as error:
