@@ -15,12 +15,12 @@ from unet3d.planner.targets import Target
 _COMMON = ["experiment=smoke", "hardware=cpu", "data.phantoms=2", "train.steps=3"]
 _COMMON += ["train.validate_every=0", "train.preview_every=0"]
 _JOBS = {
-    "small": ["model=small", "data.shape=[12,128,128]"],
-    "small, ten times the voxels": ["model=small", "data.shape=[120,128,128]"],
+    "small": ["model=small", "data.shape=[14,112,112]"],
+    "small, ten times the voxels": ["model=small", "data.shape=[140,112,112]"],
     "small, checkpointed": [
-        *("model=small", "data.shape=[48,128,128]", "hardware.gradient_checkpointing=true"),
+        *("model=small", "data.shape=[40,160,160]", "hardware.gradient_checkpointing=true"),
     ],
-    "reference": ["model=reference", "data.shape=[26,64,64]"],
+    "reference": ["model=reference", "data.shape=[20,80,80]"],
 }
 
 

@@ -32,7 +32,7 @@ def jobs(overrides: list[str], on_gpu: bool) -> dict[str, tuple[list[str], list[
     }
 
 
-def run_job(contenders: list[Contender], rounds: int, peak: float) -> dict[str, Any]:
+def run_job(contenders: list[Contender], rounds: int) -> dict[str, Any]:
     context, lines, processes = multiprocessing.get_context("spawn"), {}, []
     for contender in contenders:
         lines[contender.name], other_end = context.Pipe()
@@ -48,7 +48,11 @@ def run_job(contenders: list[Contender], rounds: int, peak: float) -> dict[str, 
     ask("step")  # Warm-up.
     if "compiled" in lines or contenders[0].device == "cuda":
         ask("denoise")
-    steps, denoisings = zip(*((ask("step"), ask("denoise")) for _ in range(rounds)), strict=True)
+    steps, denoisings, peak = [], [], 0.0
+    for _ in range(rounds):
+        steps.append(ask("step"))
+        denoisings.append(ask("denoise"))
+        peak = max(peak, matmul_peak(contenders[0].device, contenders[0].precision))
     memory = ask("memory")
     for line, process in zip(lines.values(), processes, strict=True):
         line.send(None)
@@ -60,6 +64,7 @@ def run_job(contenders: list[Contender], rounds: int, peak: float) -> dict[str, 
             "sampling_step_seconds": spread([each[name] for each in denoisings]),
             "peak_memory_gib": memory[name] / 2**30,
             "tflop": flops[name] / 1e12,
+            "matmul_peak_gflops": peak / 1e9,
             "share_of_matmul_peak": flops[name] / seconds["median"] / peak,
         }
         for name in lines
@@ -76,22 +81,21 @@ def main() -> None:
     options = parser.parse_intermixed_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     precision = choose_precision("auto", [capability_of(torch.device(device))])
-    peak = matmul_peak(device, precision)
-    print(f"Matmul peak: {peak / 1e9:.0f} GFLOP/s on {device} in {precision}")
-    results: dict[str, Any] = {"matmul_peak_flops": peak, "precision": precision}
+    results: dict[str, Any] = {"precision": precision}
     for job in options.jobs:
         overrides, names = jobs(options.overrides, device == "cuda")[job]
         contenders = [
             Contender(n, overrides, device, precision) for n in options.contenders or names
         ]
-        results[job] = {"overrides": overrides, **run_job(contenders, options.rounds, peak)}
+        results[job] = {"overrides": overrides, **run_job(contenders, options.rounds)}
         for contender in contenders:
             row = results[job][contender.name]
             print(
                 f"{job} {contender.name}: step {show(row['step_seconds'], ' s')}, "
                 f"{show(row['step_over_ours'], ' x ours')}; sampling step "
                 f"{show(row['sampling_step_seconds'], ' s')}; {row['peak_memory_gib']:.2f} GiB; "
-                f"{row['tflop']:.3f} TFLOP, {row['share_of_matmul_peak']:.0%} of peak",
+                f"{row['tflop']:.3f} TFLOP, {row['share_of_matmul_peak']:.0%} of "
+                f"the matmul peak of {row['matmul_peak_gflops']:.0f} GFLOP/s",
                 flush=True,
             )
     write_results(options.out, results, device)

@@ -77,7 +77,7 @@ def test_the_last_resort_is_a_coarser_grid_with_the_same_field_of_view():
 def test_the_plan_is_within_15_percent_of_a_real_runs_peak(tmp_path):
     job = [
         "model=small",
-        "data.shape=[16,128,128]",
+        "data.shape=[24,160,160]",
         "data.phantoms=2",
         "train.steps=2",
         "train.batch_size=2",

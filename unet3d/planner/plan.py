@@ -16,6 +16,7 @@ from unet3d.runtime.memory import GIB
 
 RUNTIME = "runtime (estimate)"
 _CPU_RUNTIME_BYTES = 0.5 * GIB  # Python with torch loaded, and the convolutions' scratch space.
+_CPU_HEAP_BYTES = 0.45 * GIB  # Freed tensors of up to 32 MB, which glibc keeps for reuse.
 _CUDA_RUNTIME_BYTES = 0.75 * GIB  # The context, cuDNN and NCCL.
 _CUDA_SLACK = 0.1  # cuDNN's workspace and the allocator's fragmentation, as a share of the tensors.
 _SHARE_OF_PEAK = {True: 0.6, False: 0.25}  # In fp32, and on tensor cores.
@@ -102,7 +103,9 @@ def _memory(config: Config, target: Target, cost: PassCost, wire: float) -> dict
     if not resident:  # Validation brings the average to the card.
         memory["buffers"] = max(memory["buffers"], model - cost.saved)
     slack = _CUDA_RUNTIME_BYTES + _CUDA_SLACK * sum(memory.values())
-    return {**memory, RUNTIME: slack if on_gpu else _CPU_RUNTIME_BYTES}
+    if not on_gpu:
+        slack = _CPU_RUNTIME_BYTES + min(2 * cost.peak, _CPU_HEAP_BYTES)
+    return {**memory, RUNTIME: slack}
 
 
 class Planner:

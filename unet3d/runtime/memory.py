@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 GIB = 2**30
+_NO_LIMIT = 2**60  # How cgroup v1 says "max".
 # By cgroup version: mount point, limit file, usage file, and the counters of reclaimable cache.
 _V2 = ("sys/fs/cgroup", "memory.max", "memory.current", ("active_file", "inactive_file"))
 _V1 = (
@@ -33,6 +34,8 @@ def _cgroup_headrooms(root: Path) -> Iterator[int]:
         for folder in (root / mount / each for each in (relative, *relative.parents)):
             with suppress(OSError, ValueError):  # No such level here, or a limit of "max".
                 limit = int((folder / limit_file).read_text())
+                if limit >= _NO_LIMIT:
+                    continue
                 used = int((folder / usage_file).read_text())
                 counters = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
                 yield limit - used + sum(int(counters.get(name, 0)) for name in reclaimable)
@@ -43,7 +46,7 @@ def available_memory(root: Path = Path("/")) -> int:
 
 
 class MemoryGuard:
-    """Call it to learn whether free memory is below the reserve. It looks twice a second."""
+    """Call it to learn whether free memory is below the reserve. It looks once a second."""
 
     def __init__(self, reserve: float) -> None:
         self._reserve = reserve
@@ -53,7 +56,7 @@ class MemoryGuard:
     def __call__(self) -> bool:
         if not self._low and time.monotonic() >= self._next_look:
             self._low = available_memory() < self._reserve
-            self._next_look = time.monotonic() + 0.5
+            self._next_look = time.monotonic() + 1
         return self._low
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from unet3d.runtime.group import sum_over_ranks
 from unet3d.runtime.placement import Placement
 
 
@@ -36,10 +36,13 @@ def agree(
     placement: Placement,
 ) -> Agreement:
     """`losses` is this rank's (accumulation, batch). This is the step's only wait for the GPU."""
-    table = losses.new_zeros(placement.world_size, losses.numel() + 2)
-    row = table[placement.rank]
+    row = losses.new_empty(losses.numel() + 2)
     row[:-2], row[-2], row[-1] = losses.flatten(), grad_norm, stop_code
-    table = sum_over_ranks(table).cpu()
+    rows = [row]
+    if placement.world_size > 1:  # A gather takes half the hops of a reduction.
+        rows = [torch.empty_like(row) for _ in range(placement.world_size)]
+        dist.all_gather(rows, row)
+    table = torch.stack(rows).cpu()
     in_stream_order = table[:, :-2].unflatten(1, losses.shape).transpose(0, 1).flatten()
     return Agreement(
         in_stream_order.tolist(),
