@@ -107,6 +107,14 @@ def test_a_manifest_reads_the_same_however_it_was_saved(manifest, spelling):
 
 
 @pytest.mark.parametrize(
+    "spelt", ["01001", "1001.0", "1,001", "1.001", "1 001", "1.001E+03", "'1001"]
+)
+def test_a_respelt_patient_number_is_the_same_patient(manifest, spelt):
+    manifest.write_text(f"image;patient\nb.nii;{spelt}\n")
+    assert surveyed(manifest).listing.cases[0].patient == "1001"
+
+
+@pytest.mark.parametrize(
     ("text", "words"),
     [
         (CLEAN.replace("image", "picture"), "no header row"),
@@ -124,7 +132,12 @@ def test_an_ambiguous_manifest_is_refused_with_its_line(manifest, text, words):
 
 @pytest.mark.parametrize(
     ("old", "new", "code"),
-    [("b.nii", "c.nii", "missing"), ("val", "fold 2", "bad-row"), (",8,", ",7,", "split-conflict")],
+    [
+        ("b.nii", "c.nii", "missing"),
+        ("val", "fold 2", "bad-row"),
+        (",8,", ",#REF!,", "bad-row"),
+        (",8,", ",7,", "split-conflict"),
+    ],
 )
 def test_a_bad_row_is_a_finding(manifest, old, new, code):
     manifest.write_text(CLEAN.replace(old, new))

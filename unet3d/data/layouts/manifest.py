@@ -4,6 +4,7 @@ import os
 import re
 import unicodedata
 from dataclasses import replace
+from decimal import Decimal
 from pathlib import Path
 
 from unet3d.data.cache import Cache
@@ -40,10 +41,17 @@ def _text(row: dict[str, str], column: str) -> str | None:
 
 
 def _patient(row: dict[str, str]) -> str | None:
-    """A spreadsheet turns 007 into 7 or 7.0 in some rows. Taking those as one patient is safe."""
-    value = _text(row, "patient")
-    number = re.fullmatch(r"'?0*(\d+)([.,]0+)?", value or "")
-    return number[1] if number else value and value.casefold()
+    """A spreadsheet respells a number in some rows: 01001, 1001.0, 1,001 or 1.001e+03.
+
+    Taking those as one patient is safe, while taking them as two could leak across the split.
+    """
+    value = unicodedata.normalize("NFKC", _text(row, "patient") or "").casefold().removeprefix("'")
+    if re.fullmatch(r"\d{1,3}([ ,.']\d{3})+", value):
+        value = re.sub(r"\D", "", value)
+    if re.fullmatch(r"\d{1,20}([.,]\d{1,20})?(e\+\d{1,2})?", value):
+        number = Decimal(value.replace(",", "."))
+        return str(int(number)) if number == int(number) else value
+    return value or None
 
 
 def _locate(folder: Path, written: str, where: str) -> Path:
@@ -64,7 +72,11 @@ def _locate(folder: Path, written: str, where: str) -> Path:
 def _case(folder: Path, row: dict[str, str], where: str, cache: Cache) -> Case:
     if not _text(row, "image"):
         raise UnusableError("bad-row", where, "names no image", "Fill it in, or remove the row")
-    split = _text(row, "split")
+    for column, cell in row.items():
+        if re.fullmatch(r"#[A-Z/0]+[!?]", cell):
+            found = f"the {column} is the spreadsheet error {cell}"
+            raise UnusableError("bad-row", where, found, "Mend the formula")
+    split = unicodedata.normalize("NFKC", _text(row, "split") or "").rstrip(".")
     if split and split.casefold() not in _SPLITS:
         raise UnusableError("bad-row", where, f"the split is {split!r}", "Use train, val or test")
     image = _locate(folder, row["image"], where)
