@@ -7,7 +7,7 @@ from typing import IO, Any, cast
 
 import nibabel as nib
 import numpy as np
-from isal import igzip, isal_zlib
+from isal import igzip, igzip_lib
 from nibabel.spatialimages import HeaderDataError
 
 from unet3d.data.findings import (
@@ -137,7 +137,7 @@ def read_nifti(path: Path, trust: str = "auto") -> Volume:
             return _read(path, trust)
     except UnusableError:
         raise
-    except (EOFError, isal_zlib.error, gzip.BadGzipFile) as error:
+    except (EOFError, igzip_lib.IsalError, gzip.BadGzipFile) as error:  # type: ignore[misc]
         found = f"its compressed data is cut short or damaged ({error})"
         raise UnusableError("truncated", path, found, EXPORT_AGAIN) from None
     except (HeaderDataError, KeyError, ValueError, OverflowError) as error:
