@@ -60,6 +60,8 @@ def test_the_run_folder_has_its_documented_parts(smoke_run):
     split = json.loads((smoke_run / "split.json").read_text())
     assert len({*split["training"], *split["validation"]}) == 12
     assert runs.status(smoke_run)["exit_status"] == 0
+    modes = {path.stat().st_mode for path in smoke_run.rglob("*.safetensors")}
+    assert modes == {(smoke_run / "config.yaml").stat().st_mode}
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])

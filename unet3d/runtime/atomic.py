@@ -44,6 +44,9 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     try:
         yield partial
         contents = sorted(partial.rglob("*"))
+        for file in filter(Path.is_file, contents):
+            # safetensors makes its files private whatever the umask, which locks colleagues out.
+            file.chmod(partial.stat().st_mode & 0o666)
         for entry in [*contents, partial]:
             _sync(entry)
         if path.exists():
