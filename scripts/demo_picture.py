@@ -4,9 +4,8 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
-from unet3d.config.data import cache_folder, preprocessing
+from unet3d.config.data import cache_folder, preprocessing, volume_cache
 from unet3d.config.load import load_config
-from unet3d.data.cache import Cache
 from unet3d.data.formats import read_volume
 from unet3d.data.grid import to_hounsfield
 from unet3d.data.survey import survey
@@ -19,7 +18,7 @@ if __name__ == "__main__":
     run, data = Path("runs/demo"), load_config().data
     geometry, cache = load_pipeline(run).geometry, cache_folder(data)
     phantoms = next(cache.glob(f"phantoms-v*-{data.phantoms}-*"))
-    cases = list(survey(phantoms, preprocessing(data), Cache(cache / "volumes")).cached.values())
+    cases = list(survey(phantoms, preprocessing(data), volume_cache(data)).cached.values())
     halves = {
         "Training phantoms": [to_hounsfield(case.load(), geometry) for case in cases[:_COUNT]],
         "The demo's first samples": [

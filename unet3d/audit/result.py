@@ -6,9 +6,8 @@ from typing import Any
 
 from unet3d.audit.fingerprint import Fingerprint, fingerprint_of, outliers
 from unet3d.audit.proposal import propose_data
-from unet3d.config.data import cache_folder, preprocessing
+from unet3d.config.data import preprocessing, volume_cache
 from unet3d.config.schema import DataConfig
-from unet3d.data.cache import Cache
 from unet3d.data.findings import show_shape
 from unet3d.data.preprocess import Preprocessing
 from unet3d.data.split import assign_sides
@@ -87,7 +86,7 @@ class Audit:
 
 def run_audit(data: DataConfig, seed: int, budget: int | None, keep_window: bool) -> Audit:
     """With a `budget` of voxels, the grid and window come from the scans instead of `data`."""
-    root, cache = Path(data.root or ""), Cache(cache_folder(data) / "volumes")
+    root, cache = Path(data.root or ""), volume_cache(data)
     found = survey(root, preprocessing(data), cache)
     if budget is not None and found.profiles:
         proposed = propose_data(data, found.profiles, budget)

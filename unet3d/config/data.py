@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from unet3d.config.schema import DataConfig
+from unet3d.data.cache import Cache
 from unet3d.data.preprocess import Preprocessing
 
 
@@ -26,3 +27,8 @@ def cache_folder(data: DataConfig) -> Path:
     if data.cache_dir:
         return Path(data.cache_dir).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "unet3d"
+
+
+def volume_cache(data: DataConfig) -> Cache:
+    """The one place that the audit fills and training reads."""
+    return Cache(cache_folder(data) / "volumes")

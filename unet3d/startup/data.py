@@ -4,10 +4,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from unet3d.config.data import cache_folder, preprocessing
+from unet3d.config.data import cache_folder, preprocessing, volume_cache
 from unet3d.config.schema import Config, DataConfig
 from unet3d.data import phantom
-from unet3d.data.cache import Cache, CachedCase
+from unet3d.data.cache import CachedCase
 from unet3d.data.cohort import Cohort, read_split, restore_cohort
 from unet3d.data.split import assign_sides
 from unet3d.data.survey import Survey, survey
@@ -34,7 +34,7 @@ def _draw_phantoms(data: DataConfig, heartbeat: Heartbeat) -> Path:
 def _survey(data: DataConfig, heartbeat: Heartbeat) -> Survey:
     try:
         root = Path(data.root).expanduser() if data.root else _draw_phantoms(data, heartbeat)
-        cache = Cache(cache_folder(data) / "volumes")
+        cache = volume_cache(data)
         return survey(root, preprocessing(data), cache, lambda file: heartbeat.beat("data", file))
     except (PermissionError, NotADirectoryError, FileExistsError) as error:
         raise InputError(f"{error}. Check data.root and data.cache_dir.") from None

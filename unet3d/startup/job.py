@@ -14,6 +14,7 @@ from unet3d.config.load import to_yaml
 from unet3d.config.schema import Config
 from unet3d.data import loader
 from unet3d.data.cohort import Cohort, write_split
+from unet3d.data.findings import show_shape
 from unet3d.data.stream import SampleStream
 from unet3d.errors import JobError
 from unet3d.runtime.atomic import write_text
@@ -143,7 +144,7 @@ def _assemble(
         say(
             f"Run folder: {run.path}\n"
             f"Data: {len(cohort.training)} training and {len(cohort.validation)} validation cases "
-            f"at {'x'.join(map(str, config.data.shape))} from {source}\n"
+            f"at {show_shape(config.data.shape)} from {source}\n"
             f"Model: {model.num_parameters() / 1e6:.2f} M parameters; {placement.world_size} x "
             f"{device.type} in {precision}, with {workers} data workers each"
         )
