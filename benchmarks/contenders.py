@@ -16,9 +16,27 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from unet3d import build
 from unet3d.config.load import load_config
+from unet3d.config.schema import Config
 from unet3d.runtime.devices import autocast
 from unet3d.runtime.memory import prefer_huge_pages
 from unet3d.training.compilation import compile_blocks
+
+
+def monai_unet(config: Config, device: str) -> torch.nn.Module:
+    from monai.networks.nets import DiffusionModelUNet
+
+    widths = config.model.block_out_channels
+    return DiffusionModelUNet(
+        spatial_dims=3,
+        in_channels=1,
+        out_channels=1,
+        num_res_blocks=config.model.layers_per_block,
+        channels=widths,
+        attention_levels=[each.startswith("Attn") for each in config.model.down_block_types],
+        norm_num_groups=config.model.norm_num_groups,
+        num_head_channels=min(config.model.attention_head_dim, widths[-1]),
+        use_flash_attention=device == "cuda",
+    )
 
 
 @dataclass(frozen=True)
@@ -34,21 +52,8 @@ class Contender:
             ours = build.unet(config)
             return ours, lambda noisy, timesteps: ours(noisy, timesteps).sample
 
-        from monai.networks.nets import DiffusionModelUNet
-
-        widths = config.model.block_out_channels
-        theirs = DiffusionModelUNet(
-            spatial_dims=3,
-            in_channels=1,
-            out_channels=1,
-            num_res_blocks=config.model.layers_per_block,
-            channels=widths,
-            attention_levels=[each.startswith("Attn") for each in config.model.down_block_types],
-            norm_num_groups=config.model.norm_num_groups,
-            num_head_channels=min(config.model.attention_head_dim, widths[-1]),
-            use_flash_attention=self.device == "cuda",
-        )
-        unit = 2 ** (len(widths) - 1)
+        theirs = monai_unet(config, self.device)
+        unit = 2 ** (len(config.model.block_out_channels) - 1)
 
         def padded(noisy: torch.Tensor, timesteps: torch.Tensor) -> torch.Tensor:
             depth, height, width = noisy.shape[2:]

@@ -35,6 +35,7 @@ data:
     flip_probability: 0.5 # left-right
     zoom_probability: 0.5
     zoom_range: [0.9, 1.1]
+    tell_model: false # label each sample with its augmentation, and sample with none
 
 model:
   block_out_channels: ???
@@ -45,16 +46,25 @@ model:
   dropout: 0.0
   attention_head_dim: 64
   planar_kernels: false # 1x3x3 kernels in the 2D blocks
+  zero_init: false # start the last layer of each branch, and of the model, at zero
+  input_skip: false # add the input to the output, times a learnt function of the noise level
 
 diffusion:
   timesteps: 1000
-  schedule: linear # linear, cosine
-  target: noise # noise, clean, v
-  sampler: ddpm # the exported model's default: ddpm, ddim, dpm++
+  schedule: linear # linear, cosine, straight (rectified flow's)
+  target: noise # noise, clean, v, flow
+  zero_terminal_snr: false # end the schedule in pure noise
+  shift: 1.0 # more noise at the top of the schedule, by this factor. null: by the voxel count.
+  times: uniform # of training: uniform, logit-normal
+  stratified: false # spread the times evenly over each global batch
+  min_snr: null # weigh errors by the signal-to-noise ratio, up to this. 5 is usual.
+  sampler: ddpm # the exported model's default: ddpm, ddim, dpm++, dpm++sde
   sampling_steps: 1000
 
 space:
-  name: voxel
+  name: voxel # voxel, wavelet
+  factors: [2, 2, 2] # wavelet: 2 halves an axis, so [1, 2, 2] is in-plane
+  detail_gain: 2.0 # wavelet: a band of differences along k axes is scaled by this to the k
 
 condition:
   name: none

@@ -11,34 +11,34 @@ from unet3d.conditioning import CONDITIONERS
 from unet3d.config.data import preprocessing
 from unet3d.config.schema import Config, DataConfig, HardwareConfig, TrainConfig
 from unet3d.data.augment import Augmentation
-from unet3d.diffusion.ddpm import make_scheduler
+from unet3d.diffusion.schedules import make_scheduler, shift_for
 from unet3d.models.unet import UNet3DModel
 from unet3d.pipeline import VolumePipeline
 from unet3d.runtime.console import say
 from unet3d.runtime.devices import DTYPES
 from unet3d.runtime.seeding import seed_default_generator
-from unet3d.spaces import SPACES
-from unet3d.structs import Geometry, Shape
+from unet3d.spaces import make_space
+from unet3d.structs import AUGMENTATION_LABELS, Geometry, Shape
 from unet3d.training.compilation import compile_blocks
 from unet3d.training.optimizers import OptimizerSettings
 from unet3d.training.parallel import FullySharded, Replicated, ShardedOptimizer
 from unet3d.training.scaling import LossScale
 from unet3d.training.schedule import LearningRate, scaled_rate
 from unet3d.training.state import Progress, TrainState
+from unet3d.training.step import StepSettings
 
 
 def augmentation(data: DataConfig) -> Augmentation:
-    low, high = data.augment.zoom_range
-    return Augmentation(data.augment.flip_probability, data.augment.zoom_probability, (low, high))
+    return Augmentation(**asdict(data.augment) | {"zoom_range": tuple(data.augment.zoom_range)})
 
 
 def encoded_shape(config: Config) -> Shape:
-    return SPACES[config.space.name]().encoded_shape(preprocessing(config.data).shape)
+    return make_space(asdict(config.space)).encoded_shape(preprocessing(config.data).shape)
 
 
 def unet(config: Config) -> UNet3DModel:
     """The same initial weights on every rank."""
-    space = SPACES[config.space.name]()
+    space = make_space(asdict(config.space))
     depth, height, width = encoded_shape(config)
     seed_default_generator(config.seed, "weights", device=torch.device("cpu"))
     model = UNet3DModel(
@@ -46,6 +46,7 @@ def unet(config: Config) -> UNet3DModel:
         sample_depth=depth,
         in_channels=space.channels + CONDITIONERS[config.condition.name]().extra_channels,
         out_channels=space.channels,
+        label_channels=AUGMENTATION_LABELS * config.data.augment.tell_model,
         **asdict(config.model),
     )
     model.set_fused(config.hardware.fused)
@@ -56,14 +57,17 @@ def unet(config: Config) -> UNet3DModel:
 
 def pipeline(config: Config, model: UNet3DModel, geometry: Geometry) -> VolumePipeline:
     diffusion = config.diffusion
+    shift = diffusion.shift or shift_for(math.prod(encoded_shape(config)))
     return VolumePipeline(
         model,
-        make_scheduler(diffusion.timesteps, diffusion.schedule, diffusion.target),
+        make_scheduler(diffusion.timesteps, diffusion.schedule, diffusion.target, diffusion.zero_terminal_snr, shift),
         **asdict(geometry),
-        space=config.space.name,
+        space=asdict(config.space),
         condition=config.condition.name,
         sampler=diffusion.sampler,
         sampling_steps=diffusion.sampling_steps,
+        times=diffusion.times,
+        min_snr=diffusion.min_snr,
         trained_on="scans" if config.data.root else "phantoms",
     )
 
@@ -102,6 +106,19 @@ def train_state(
         parallel,
         # Gradients that travel in fp16 need the scale as much as ones computed in it.
         LossScale() if precision == "fp16" or wire == torch.float16 else None,
+    )
+
+
+def step_settings(config: Config, rate: LearningRate, precision: str) -> StepSettings:
+    train = config.train
+    return StepSettings(
+        config.seed,
+        train.accumulation,
+        rate,
+        train.max_grad_norm,
+        train.ema_decay,
+        precision,
+        config.diffusion.stratified,
     )
 
 

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 
 from unet3d.conditioning import CONDITIONERS
 from unet3d.data.grid import to_hounsfield
-from unet3d.diffusion.ddpm import GaussianDiffusion
 from unet3d.diffusion.noise import draw_noise
-from unet3d.diffusion.samplers import denoise, make_sampler
+from unet3d.diffusion.objective import Objective
+from unet3d.diffusion.samplers import Sampler
 from unet3d.errors import DivergenceError, InputError
 from unet3d.models.unet import UNet3DModel
 from unet3d.runtime.formats import check_version, read_record
 from unet3d.runtime.seeding import torch_generator
-from unet3d.spaces import SPACES
+from unet3d.spaces import make_space
 from unet3d.structs import Batch, Geometry, Volume
 
 FORMAT_VERSION = 1
@@ -52,10 +52,12 @@ class VolumePipeline(DiffusionPipeline):
         shape: list[int] | tuple[int, ...] | None = None,
         spacing: list[float] | tuple[float, ...] = (1.0, 1.0, 1.0),
         window: list[float] | tuple[float, ...] = (-1000.0, 1000.0),
-        space: str = "voxel",
+        space: dict | None = None,
         condition: str = "none",
         sampler: str = "ddpm",
         sampling_steps: int = 1000,
+        times: str = "uniform",
+        min_snr: float | None = None,
         trained_on: str = "scans",
         format_version: int = FORMAT_VERSION,
     ) -> None:
@@ -67,15 +69,17 @@ class VolumePipeline(DiffusionPipeline):
             shape=list(shape or unet.recorded_shape()),
             spacing=list(spacing),
             window=list(window),
-            space=space,
+            space=space or {"name": "voxel"},
             condition=condition,
             sampler=sampler,
             sampling_steps=sampling_steps,
+            times=times,
+            min_snr=min_snr,
             trained_on=trained_on,
             format_version=format_version,
         )
-        self._diffusion = GaussianDiffusion(scheduler)
-        self._space = SPACES[space]()
+        self._diffusion = Objective(scheduler, times, min_snr)
+        self._space = make_space(self.config["space"])
         self._conditioner = CONDITIONERS[condition]()
 
     @classmethod
@@ -106,8 +110,10 @@ class VolumePipeline(DiffusionPipeline):
         clean = self._space.encode(batch.voxels)
         noisy, timesteps, target = self._diffusion.corrupt(clean, generators, levels)
         model = self.unet if denoiser is None else denoiser
-        prediction = model(self._conditioner.model_input(noisy, batch.condition), timesteps).sample
-        return (prediction.float() - target).square().flatten(1).mean(1)
+        inputs = noisy * self._diffusion.path(timesteps, noisy.device).input_scale
+        prediction = model(inputs, timesteps, batch.condition.get("augmentation")).sample
+        errors = (prediction.float() - target).square().flatten(1).mean(1)
+        return errors * self._diffusion.weights(timesteps)
 
     @torch.no_grad()
     def sample(
@@ -130,23 +136,23 @@ class VolumePipeline(DiffusionPipeline):
         """
         indices = range(indices) if isinstance(indices, int) else indices
         steps = self.config["sampling_steps"] if steps is None else steps
-        solver = make_sampler(sampler or self.config["sampler"], self.scheduler, steps)
+        solver = Sampler(sampler or self.config["sampler"], self.scheduler, steps)
         if not len(indices):
             return []
 
         def estimate_clean(noisy: Tensor, timestep: Tensor) -> Tensor:
-            inputs = self._conditioner.model_input(noisy, {}).to(self.unet.dtype)
+            path = self._diffusion.path(timestep, noisy.device)
+            inputs = (noisy * path.input_scale).to(self.unet.dtype)
             prediction = self.unet(inputs, timestep).sample.float()
             if not prediction.isfinite().all():  # Clipping would hide an overflow.
                 raise DivergenceError(
                     f"The model's output is not finite at timestep {int(timestep)}. If it runs in "
                     "fp16, try fp32; otherwise its weights have diverged."
                 )
-            clean = self._diffusion.clean_estimate(prediction, noisy, timestep)
+            clean = path.clean_estimate(prediction, noisy)
             if on_step is not None:
                 on_step()
-            limit = self._space.limit
-            return clean if limit is None else clean.clamp(-limit, limit)
+            return self._space.clip(clean)
 
         # CPU generators, so that a seed means the same noise on every device.
         generators = [torch_generator(seed, "sample", index) for index in indices]
@@ -156,7 +162,7 @@ class VolumePipeline(DiffusionPipeline):
         self.unet.eval()
         try:
             noise = draw_noise(shape, generators).to(self.unet.device)
-            encoded = denoise(solver, estimate_clean, noise, generators)
+            encoded = solver.denoise(estimate_clean, noise, generators)
         finally:
             self.unet.train(was_training)
         voxels = self._space.decode(encoded, geometry.shape).cpu().numpy()

@@ -15,6 +15,8 @@ Shape = tuple[int, int, int]
 Spacing = tuple[float, float, float]
 Window = tuple[float, float]
 Condition = dict[str, "torch.Tensor"]
+# The length of the condition "augmentation", which the first of a model's labels hold.
+AUGMENTATION_LABELS = 3
 
 
 @dataclass(frozen=True)

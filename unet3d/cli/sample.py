@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--count", type=positive, default=4, help="how many volumes (default: 4)")
     add("--seed", type=int, default=0, help="names the series of samples (default: 0)")
     add("--steps", type=positive, help="sampling steps (default: the model's own)")
-    add("--sampler", choices=("ddpm", "ddim", "dpm++"), help="default: the model's own")
+    add("--sampler", choices=("ddpm", "ddim", "dpm++", "dpm++sde"), help="default: the model's own")
     add("--batch-size", type=positive, default=1, help="volumes at a time (default: 1)")
     add("--device", choices=("auto", "cuda", "cpu"), default="auto")
     add("--precision", choices=("auto", "fp32", "fp16", "bf16"), default="auto")

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from unet3d.config.schema import FORMAT_VERSION, Config, DataConfig
+from unet3d.config.schema import FORMAT_VERSION, Config, DataConfig, DiffusionConfig
 from unet3d.errors import InputError, bullet_list
 from unet3d.models.layout import read_layout
 from unet3d.runtime.formats import check_version
@@ -64,11 +64,16 @@ RULES: dict[str, Rule] = {
     "model.dropout": FRACTION,
     "model.attention_head_dim": POSITIVE,
     "diffusion.timesteps": (lambda value: value >= 2, "2 or more"),
-    "diffusion.schedule": one_of("linear", "cosine"),
-    "diffusion.target": one_of("noise", "clean", "v"),
-    "diffusion.sampler": one_of("ddpm", "ddim", "dpm++"),
+    "diffusion.schedule": one_of("linear", "cosine", "straight"),
+    "diffusion.target": one_of("noise", "clean", "v", "flow"),
+    "diffusion.shift": (lambda value: 0.1 <= value <= 100, "a number from 0.1 to 100, or null"),
+    "diffusion.times": one_of("uniform", "logit-normal"),
+    "diffusion.min_snr": POSITIVE,
+    "diffusion.sampler": one_of("ddpm", "ddim", "dpm++", "dpm++sde"),
     "diffusion.sampling_steps": POSITIVE,
-    "space.name": one_of("voxel"),
+    "space.name": one_of("voxel", "wavelet"),
+    "space.factors": list_of(3, lambda values: set(values) <= {1, 2}, "three of 1 or 2"),
+    "space.detail_gain": POSITIVE,
     "condition.name": one_of("none"),
     "train.steps": POSITIVE,
     "train.epochs": POSITIVE,
@@ -113,6 +118,22 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def _recipe_problems(diffusion: DiffusionConfig) -> Iterator[str]:
+    if not diffusion.zero_terminal_snr and diffusion.schedule != "straight":
+        return
+    cause = "diffusion.zero_terminal_snr" if diffusion.zero_terminal_snr else "diffusion.schedule"
+    if diffusion.target == "noise":
+        yield (
+            f"{cause} ends in pure noise, where predicting the noise says nothing of the volume. "
+            "Use diffusion.target=v."
+        )
+    elif diffusion.min_snr is not None:
+        yield (
+            f"{cause} ends in pure noise, which diffusion.min_snr weighs at 0, so the first "
+            "sampling step would never be trained. Use diffusion.min_snr=null."
+        )
+
+
 def _problems(config: Config) -> Iterator[str]:
     values = flatten(asdict(config))
     for key, (passes, words) in RULES.items():
@@ -121,6 +142,7 @@ def _problems(config: Config) -> Iterator[str]:
     for key in ("diffusion.sampling_steps", "train.preview_steps"):
         if values[key] > config.diffusion.timesteps:
             yield f"{key} is {values[key]}. Use at most diffusion.timesteps."
+    yield from _recipe_problems(config.diffusion)
     if config.run.wandb_project and find_spec("wandb") is None:
         yield 'run.wandb_project is set, but wandb is missing. Run pip install ".[wandb]".'
     hardware = config.hardware

@@ -16,6 +16,7 @@ class AugmentConfig:
     flip_probability: float
     zoom_probability: float
     zoom_range: list[float]
+    tell_model: bool
 
 
 @dataclass
@@ -47,6 +48,8 @@ class ModelConfig:
     dropout: float
     attention_head_dim: int
     planar_kernels: bool
+    zero_init: bool
+    input_skip: bool
 
 
 @dataclass
@@ -54,8 +57,20 @@ class DiffusionConfig:
     timesteps: int
     schedule: str
     target: str
+    zero_terminal_snr: bool
+    shift: float | None
+    times: str
+    stratified: bool
+    min_snr: float | None
     sampler: str
     sampling_steps: int
+
+
+@dataclass
+class SpaceConfig:
+    name: str
+    factors: list[int]
+    detail_gain: float
 
 
 @dataclass
@@ -122,7 +137,7 @@ class Config:
     data: DataConfig
     model: ModelConfig
     diffusion: DiffusionConfig
-    space: NamedConfig
+    space: SpaceConfig
     condition: NamedConfig
     train: TrainConfig
     hardware: HardwareConfig

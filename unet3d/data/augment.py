@@ -1,5 +1,6 @@
 """Left-right flip and zoom, decided by the generator that the caller passes."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,16 +17,32 @@ def _zoom(voxels: torch.Tensor, factor: float) -> torch.Tensor:
 
 
 @dataclass(frozen=True)
+class Change:
+    """What is done to one sample."""
+
+    flip: bool = False
+    zoom: float = 1.0
+
+    def labels(self) -> torch.Tensor:
+        """All zero for no change. Any zoom also blurs, so that has a label of its own."""
+        return torch.tensor([self.flip, self.zoom != 1, 10 * math.log(self.zoom)])
+
+    def __call__(self, voxels: torch.Tensor) -> torch.Tensor:
+        if self.flip:
+            # Width is the patient's left-right axis.
+            voxels = Flip(spatial_axis=2)(voxels).as_subclass(torch.Tensor)
+        if self.zoom != 1 and min(voxels.shape[1:]) > 1:
+            voxels = _zoom(voxels, self.zoom)
+        return voxels
+
+
+@dataclass(frozen=True)
 class Augmentation:
     flip_probability: float = 0.0
     zoom_probability: float = 0.0
     zoom_range: tuple[float, float] = (1.0, 1.0)
+    tell_model: bool = False
 
-    def __call__(self, voxels: torch.Tensor, rng: np.random.Generator) -> torch.Tensor:
+    def draw(self, rng: np.random.Generator) -> Change:
         flip, zoom, factor = rng.random(), rng.random(), rng.uniform(*self.zoom_range)
-        if flip < self.flip_probability:
-            # Width is the patient's left-right axis.
-            voxels = Flip(spatial_axis=2)(voxels).as_subclass(torch.Tensor)
-        if zoom < self.zoom_probability and min(voxels.shape[1:]) > 1:
-            voxels = _zoom(voxels, factor)
-        return voxels
+        return Change(flip < self.flip_probability, factor if zoom < self.zoom_probability else 1.0)

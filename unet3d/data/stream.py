@@ -38,15 +38,19 @@ class SampleStream(Dataset[Batch]):
 
     def __getitem__(self, positions: Sequence[int]) -> Batch:
         cases = [self.case_at(position) for position in positions]
-        volumes = [
-            self.augmentation(
-                torch.from_numpy(case.load()), numpy_generator(self.seed, "augment", position)
-            )
-            for case, position in zip(cases, positions, strict=True)
+        changes = [
+            self.augmentation.draw(numpy_generator(self.seed, "augment", at)) for at in positions
         ]
+        volumes = [
+            change(torch.from_numpy(case.load()))
+            for case, change in zip(cases, changes, strict=True)
+        ]
+        condition = {}
+        if self.augmentation.tell_model:
+            condition["augmentation"] = torch.stack([change.labels() for change in changes])
         names = tuple(cached.name for cached in cases)
         voxels = torch.stack(volumes) if len(volumes) > 1 else volumes[0][None]
-        return Batch(voxels, names, tuple(positions))
+        return Batch(voxels, names, tuple(positions), condition)
 
 
 def rank_positions(start: int, batch_size: int, placement: Placement) -> Iterator[range]:

@@ -1,6 +1,7 @@
 """Run one of diffusers' schedulers from noise to a clean volume."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,48 +10,57 @@ from diffusers.schedulers.scheduling_ddpm import DDPMScheduler
 from diffusers.schedulers.scheduling_dpmsolver_multistep import DPMSolverMultistepScheduler
 from torch import Tensor
 
+from unet3d.diffusion.schedules import betas_of
 from unet3d.errors import InputError
 
-SAMPLERS: dict[str, Any] = {
-    "ddpm": DDPMScheduler,
-    "ddim": DDIMScheduler,
+SAMPLERS: dict[str, Callable[..., Any]] = {
+    "ddpm": partial(DDPMScheduler, clip_sample=False),
+    "ddim": partial(DDIMScheduler, clip_sample=False),
     "dpm++": DPMSolverMultistepScheduler,
+    "dpm++sde": partial(DPMSolverMultistepScheduler, algorithm_type="sde-dpmsolver++"),
 }
-_SCHEDULE_KEYS = ("num_train_timesteps", "beta_start", "beta_end", "beta_schedule", "trained_betas")
+_LEAST_POWER = 2.0**-24  # DPM-Solver takes the logarithm of the signal.
+_CROWDING = 2.0
 
 
-def make_sampler(name: str, trained: DDPMScheduler, steps: int) -> Any:
-    """A scheduler on the training schedule that is fed estimates of the clean volume.
+def choose_timesteps(count: int, steps: int) -> Tensor:
+    """`steps` falling timesteps below `count`, from the last one, and closer at low noise.
 
-    Feeding estimates lets the caller clip them in the same way for every sampler.
+    Soft tissues differ by a few percent of the window, so they form at levels that even steps skip.
     """
-    if name not in SAMPLERS:
-        raise InputError(f"Unknown sampler {name!r}. Use {', '.join(SAMPLERS)}.")
-    count = trained.config["num_train_timesteps"]
-    if not 1 <= steps <= count:
-        raise InputError(f"Cannot sample in {steps} steps. Use 1 to {count}.")
-    settings = {key: trained.config[key] for key in _SCHEDULE_KEYS}
-    if name != "dpm++":
-        settings["clip_sample"] = False
-    # "trailing" starts at the last timestep, the only one that is close to pure noise.
-    sampler = SAMPLERS[name](prediction_type="sample", timestep_spacing="trailing", **settings)
-    sampler.set_timesteps(steps)
-    if len(sampler.timesteps) > steps:  # Rounding in diffusers can append a timestep of -1.
-        timesteps = sampler.timesteps[:steps]
-        if name == "dpm++":
-            sampler.set_timesteps(timesteps=timesteps.tolist())
-        sampler.timesteps = timesteps
-    return sampler
+    ranks = torch.arange(1, steps + 1, dtype=torch.float64)
+    return (ranks - 1 + (count - steps) * (ranks / steps) ** _CROWDING).round().long().flip(0)
 
 
-def denoise(
-    sampler: Any,
-    estimate_clean: Callable[[Tensor, Tensor], Tensor],
-    noisy: Tensor,
-    generators: Sequence[torch.Generator],
-) -> Tensor:
-    """Return the last estimate, which unlike a scheduler's last state holds no residual noise."""
-    for timestep in sampler.timesteps[:-1]:
-        clean = estimate_clean(noisy, timestep)
-        noisy = sampler.step(clean, timestep, noisy, generator=list(generators)).prev_sample
-    return estimate_clean(noisy, sampler.timesteps[-1])
+class Sampler:
+    """Is fed estimates of the clean volume, so that the caller can clip or edit them."""
+
+    def __init__(self, name: str, trained: DDPMScheduler, steps: int) -> None:
+        if name not in SAMPLERS:
+            raise InputError(f"Unknown sampler {name!r}. Use {', '.join(SAMPLERS)}.")
+        count = trained.config["num_train_timesteps"]
+        if not 1 <= steps <= count:
+            raise InputError(f"Cannot sample in {steps} steps. Use 1 to {count}.")
+        self.timesteps = choose_timesteps(count, steps)
+        # A schedule of the chosen levels alone, since DDIMScheduler takes no list of timesteps.
+        power = trained.alphas_cumprod[self.timesteps.flip(0)].double()
+        power = power + _LEAST_POWER * torch.linspace(2, 1, steps)
+        self._scheduler = SAMPLERS[name](
+            steps,
+            trained_betas=betas_of(power),
+            prediction_type="sample",
+            timestep_spacing="trailing",
+        )
+        self._scheduler.set_timesteps(steps)
+
+    def denoise(
+        self,
+        estimate_clean: Callable[[Tensor, Tensor], Tensor],
+        noisy: Tensor,
+        generators: Sequence[torch.Generator],
+    ) -> Tensor:
+        """Return the last estimate, which unlike a scheduler's last state holds no noise."""
+        for timestep, own in zip(self.timesteps[:-1], self._scheduler.timesteps, strict=False):
+            clean = estimate_clean(noisy, timestep)
+            noisy = self._scheduler.step(clean, own, noisy, generator=list(generators)).prev_sample
+        return estimate_clean(noisy, self.timesteps[-1])

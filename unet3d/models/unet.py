@@ -19,6 +19,7 @@ from unet3d.models.layout import BlockKind, read_layout
 from unet3d.runtime.formats import check_version
 
 FORMAT_VERSION = 1
+_LAST_LAYERS = ("conv2", "to_out", "conv_out", "time_gate")
 
 
 @dataclass
@@ -44,6 +45,10 @@ class UNet3DModel(ModelMixin, ConfigMixin):
         dropout: Dropout probability in the ResNet blocks.
         attention_head_dim: Channels a head. A width that it does not divide gets one head.
         planar_kernels: Give 2D blocks 1x3x3 kernels instead of 3x3x3.
+        label_channels: Length of the vector that `forward` takes as `labels`.
+        zero_init: Start the last layer of every residual branch, and of the model, at zero.
+        input_skip: Add each of the first `out_channels` inputs to its output, times a learnt
+            function of the timestep. The blocks then need not carry the noise through.
         format_version: Version of the saved config and weight names. Leave it unset.
     """
 
@@ -64,6 +69,9 @@ class UNet3DModel(ModelMixin, ConfigMixin):
         dropout: float = 0.0,
         attention_head_dim: int = 64,
         planar_kernels: bool = False,
+        label_channels: int = 0,
+        zero_init: bool = False,
+        input_skip: bool = False,
         format_version: int = FORMAT_VERSION,
     ) -> None:
         super().__init__()
@@ -81,7 +89,7 @@ class UNet3DModel(ModelMixin, ConfigMixin):
         self.gradient_checkpointing = False
         self._checkpoint_levels: int | None = None
         self._fused = True
-        self.time_embedding = TimestepEmbedding(max(width // 2, 1), settings.time_channels)
+        self.time_embedding = TimestepEmbedding(max(width // 2, 1), settings.time_channels, label_channels)
         self.conv_in = convolution(in_channels, width, planar=False)
 
         skip_widths = [width]
@@ -106,18 +114,27 @@ class UNet3DModel(ModelMixin, ConfigMixin):
 
         self.norm_out = nn.GroupNorm(norm_num_groups, width)
         self.conv_out = convolution(width, out_channels, planar=False)
+        self.time_gate = nn.Linear(settings.time_channels, out_channels) if input_skip else None
+        if zero_init:
+            for name, parameter in self.named_parameters():
+                if name.split(".")[-2] in _LAST_LAYERS:
+                    nn.init.zeros_(parameter)
 
     def forward(
-        self, sample: Tensor, timestep: Tensor | float, return_dict: bool = True
+        self,
+        sample: Tensor,
+        timestep: Tensor | float,
+        labels: Tensor | None = None,
+        return_dict: bool = True,
     ) -> UNet3DOutput | tuple[Tensor]:
-        """`timestep` is one number, or one for each volume of the batch."""
+        """`timestep` is one number, or one for each volume of the batch. No `labels` means zeros."""
         if sample.ndim != 5 or sample.shape[1] != self.conv_in.in_channels:
             raise InputError(
                 f"Expected a tensor of shape (batch, {self.conv_in.in_channels}, depth, height, "
                 f"width), found {tuple(sample.shape)}."
             )
         timesteps = torch.as_tensor(timestep, device=sample.device).reshape(-1)
-        time = self.time_embedding(timesteps.expand(len(sample)))
+        time = self.time_embedding(timesteps.expand(len(sample)), labels)
 
         width, last_level = self.conv_in.out_channels, len(self.down_blocks) - 1
         features = self.conv_in(sample)
@@ -134,6 +151,9 @@ class UNet3DModel(ModelMixin, ConfigMixin):
             output = norm_act_conv([features], self.norm_out, self.conv_out).contiguous()
         else:
             output = self.conv_out(F.silu(self.norm_out(features)))
+        if self.time_gate is not None:
+            gate = self.time_gate(time)[:, :, None, None, None]
+            output = output + gate * sample[:, : output.shape[1]]
         return UNet3DOutput(sample=output) if return_dict else (output,)
 
     def set_fused(self, fused: bool) -> None:

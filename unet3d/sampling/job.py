@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError
 
 from unet3d.data.formats.nifti import read_nifti, write_nifti
-from unet3d.diffusion.samplers import make_sampler
+from unet3d.diffusion.samplers import Sampler
 from unet3d.errors import InputError, JobError
 from unet3d.pipeline import VolumePipeline
 from unet3d.runtime.console import progress_bar
@@ -75,7 +75,7 @@ def write_samples(
     """Write the volumes and a montage of the first few. Return the montage's path."""
     steps = request.steps or pipeline.config["sampling_steps"]
     sampler = request.sampler or pipeline.config["sampler"]
-    make_sampler(sampler, pipeline.scheduler, steps)  # Refuse bad settings before any writing.
+    Sampler(sampler, pipeline.scheduler, steps)  # Refuse bad settings before any writing.
     group.on_main(lambda: _prepare_folder(request))
     pipeline.to(device)
     mine = group.placement.share(request.count)

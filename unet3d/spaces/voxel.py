@@ -1,13 +1,15 @@
 """Diffusion on the voxels themselves."""
 
+from dataclasses import dataclass
+
 from torch import Tensor
 
 from unet3d.structs import Shape
 
 
+@dataclass(frozen=True)
 class VoxelSpace:
     channels = 1
-    limit: float | None = 1.0
 
     def encoded_shape(self, shape: Shape) -> Shape:
         return shape
@@ -17,3 +19,6 @@ class VoxelSpace:
 
     def decode(self, encoded: Tensor, shape: Shape) -> Tensor:
         return encoded
+
+    def clip(self, encoded: Tensor) -> Tensor:
+        return encoded.clamp(-1, 1)

@@ -31,7 +31,7 @@ def _draw_phantoms(data: DataConfig, heartbeat: Heartbeat) -> Path:
     return folder
 
 
-def _survey(data: DataConfig, heartbeat: Heartbeat) -> Survey:
+def survey_data(data: DataConfig, heartbeat: Heartbeat) -> Survey:
     try:
         root = Path(data.root).expanduser() if data.root else _draw_phantoms(data, heartbeat)
         cache = volume_cache(data)
@@ -40,7 +40,7 @@ def _survey(data: DataConfig, heartbeat: Heartbeat) -> Survey:
         raise InputError(f"{error}. Check data.root and data.cache_dir.") from None
 
 
-def _new_cohort(config: Config, found: Survey) -> Cohort:
+def new_cohort(config: Config, found: Survey) -> Cohort:
     errors = [str(finding) for finding in found.errors]
     if errors and config.data.on_error == "stop":
         raise InputError(
@@ -69,9 +69,9 @@ def _resumed_cohort(run: RunFolder, found: Survey) -> Cohort:
 
 def prepare_cohort(config: Config, run: RunFolder, group: Group, heartbeat: Heartbeat) -> Cohort:
     def prepare() -> dict[str, Any]:
-        found = _survey(config.data, heartbeat)
+        found = survey_data(config.data, heartbeat)
         resumes = run.resume_step is not None
-        return asdict(_resumed_cohort(run, found) if resumes else _new_cohort(config, found))
+        return asdict(_resumed_cohort(run, found) if resumes else new_cohort(config, found))
 
     heartbeat.beat("data")
     placement = group.placement

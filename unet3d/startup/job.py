@@ -31,7 +31,7 @@ from unet3d.training.checkpoint import load_checkpoint
 from unet3d.training.loop import Job, Timetable, train
 from unet3d.training.monitor import Monitor, start_trackers
 from unet3d.training.state import TrainState
-from unet3d.training.step import Stepper, StepSettings
+from unet3d.training.step import Stepper
 from unet3d.training.stopping import Stopping
 from unet3d.training.validation import Validator
 from unet3d.training.weights import read_initial_weights
@@ -162,14 +162,7 @@ def _assemble(
         device.type == "cuda",
         heartbeat,
     )
-    step_settings = StepSettings(
-        config.seed,
-        settings.accumulation,
-        rate,
-        settings.max_grad_norm,
-        settings.ema_decay,
-        precision,
-    )
+    step_settings = build.step_settings(config, rate, precision)
     validator = Validator(
         state.average,
         state.parallel,

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from unet3d.runtime.devices import autocast
 from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.runtime.placement import Placement
-from unet3d.runtime.seeding import seed_default_generator, torch_generator
+from unet3d.runtime.seeding import numpy_generator, seed_default_generator, torch_generator
 from unet3d.structs import Batch
 from unet3d.training.agreement import Agreement, agree
 from unet3d.training.ema import update_average
@@ -26,6 +26,7 @@ class StepSettings:
     max_grad_norm: float | None
     ema_decay: float
     precision: str
+    stratified: bool
 
 
 class Stepper:
@@ -66,12 +67,20 @@ class Stepper:
         self._heartbeat.beat("forward")
         seed_default_generator(seed, "dropout", batch.positions[0], device=device)
         generators = [torch_generator(seed, "noise", at, device=device) for at in batch.positions]
+        levels = self._strata(batch) if self._settings.stratified else None
         with state.parallel.training_pass(reduce) as model:
             with autocast(device, self._settings.precision):
-                losses = state.pipeline.loss(batch.to(device), generators, denoiser=model)
+                losses = state.pipeline.loss(batch.to(device), generators, levels, model)
             self._heartbeat.beat("backward")
             (losses.mean() * (scale / self._settings.accumulation)).backward()
         return losses.detach()
+
+    def _strata(self, batch: Batch) -> Tensor:
+        """One noise level from each of as many equal ranges as the global batch has volumes."""
+        seed, first = self._settings.seed, self._state.progress.position
+        count = len(batch.positions) * self._settings.accumulation * self._placement.world_size
+        places = [at - first + numpy_generator(seed, "level", at).random() for at in batch.positions]
+        return torch.tensor(places) / count
 
     def _advance(self, agreed: Agreement) -> None:
         state, progress = self._state, self._state.progress

@@ -1,0 +1,1 @@
+"""Quality against training time. See docs/recipes.md."""

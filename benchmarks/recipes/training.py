@@ -1,0 +1,69 @@
+"""Train one recipe with the product's own step, and keep samples at fixed times."""
+
+import json
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from accelerate import Accelerator
+
+from benchmarks.contenders import monai_unet
+from unet3d import VolumePipeline, build
+from unet3d.config.data import preprocessing
+from unet3d.config.schema import Config
+from unet3d.data.formats.nifti import write_nifti
+from unet3d.data.stream import SampleStream, rank_positions
+from unet3d.runtime.heartbeat import Heartbeat
+from unet3d.runtime.placement import Placement
+from unet3d.startup.data import new_cohort, survey_data
+from unet3d.training.step import Stepper
+
+SAMPLES = 32
+
+
+def _with_monai_inside(config: Config) -> torch.nn.Module:
+    """MONAI's UNet behind our model's interface. Its DDPM scheduler is the classic recipe's."""
+    model = build.unet(config)
+    for name, _ in list(model.named_children()):
+        delattr(model, name)
+    model.inner = monai_unet(config, "cpu")
+
+    class Shell(type(model)):
+        def forward(self, sample, timestep, labels=None):
+            return SimpleNamespace(sample=self.inner(sample, timestep.expand(len(sample))))
+
+    model.__class__ = Shell
+    return model
+
+
+def write_samples(pipeline: VolumePipeline, folder: Path, steps: int, **options: str) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for index, volume in enumerate(pipeline.sample(SAMPLES, steps=steps, **options)):
+        write_nifti(folder / f"{index:02d}.nii.gz", volume, "SYNTHETIC")
+
+
+def train(config: Config, folder: Path, marks: Sequence[float], monai: bool) -> None:
+    """Times are one thread's CPU seconds: wall time on an idle core, whatever runs beside it."""
+    torch.set_num_threads(1)
+    heartbeat, placement = Heartbeat(), Placement()
+    cohort = new_cohort(config, survey_data(config.data, heartbeat))
+    model = _with_monai_inside(config) if monai else build.unet(config)
+    geometry = cohort.geometry(preprocessing(config.data))
+    state = build.train_state(config, model, geometry, "fp32", Accelerator(cpu=True))
+    rate = build.learning_rate(config.train, state.progress, len(cohort.training), 1)
+    take_step = Stepper(state, build.step_settings(config, rate, "fp32"), placement, heartbeat)
+    stream = SampleStream(cohort.training, build.augmentation(config.data), config.seed)
+    batches = (stream[each] for each in rank_positions(0, config.train.batch_size, placement))
+    spent = 0.0
+    for mark in marks:
+        while spent < mark:
+            began = time.thread_time()
+            take_step(batches, lambda: 0)
+            spent += time.thread_time() - began
+        point = folder / f"{mark:g}"
+        write_samples(state.average, point / "samples", min(config.diffusion.sampling_steps, 50))
+        if not monai:
+            state.average.save_pretrained(point / "model")
+        (point / "point.json").write_text(json.dumps({"steps": state.progress.step}))

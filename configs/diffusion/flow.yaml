@@ -1,0 +1,6 @@
+# Rectified flow, trained mostly at middle noise levels.
+schedule: straight
+target: flow
+times: logit-normal
+sampler: dpm++
+sampling_steps: 20

@@ -1,0 +1,2 @@
+# Haar bands: an eighth of the positions, with eight channels.
+name: wavelet

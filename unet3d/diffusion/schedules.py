@@ -1,0 +1,44 @@
+"""Noise schedules, each stored as a `DDPMScheduler` with the same signal-to-noise ratios."""
+
+import math
+
+import torch
+from diffusers.schedulers.scheduling_ddpm import DDPMScheduler
+from torch import Tensor
+
+TARGETS = {"noise": "epsilon", "clean": "sample", "v": "v_prediction", "flow": "flow_prediction"}
+SCHEDULES = {"linear": "linear", "cosine": "squaredcos_cap_v2", "straight": None}
+# Volumes of up to this size need no shift.
+_UNSHIFTED_VOXELS = 16_384
+
+
+def shift_for(voxels: int) -> float:
+    """Averaging n voxels divides their noise by √n, so layout needs that much more to vanish."""
+    return max(math.sqrt(voxels / _UNSHIFTED_VOXELS), 1.0)
+
+
+def betas_of(power: Tensor) -> list[float]:
+    """The steps whose running product is this share of signal power."""
+    power = power.double()
+    return (1 - power / torch.cat([power.new_ones(1), power[:-1]])).tolist()
+
+
+def make_scheduler(
+    timesteps: int, schedule: str, target: str, zero_terminal_snr: bool = False, shift: float = 1.0
+) -> DDPMScheduler:
+    times = torch.arange(1, timesteps + 1, dtype=torch.float64) / timesteps
+    if SCHEDULES[schedule] is None:  # Rectified flow: (1 - t) * clean + t * noise.
+        power = (1 - times) ** 2 / ((1 - times) ** 2 + times**2)
+    else:
+        named = DDPMScheduler(
+            timesteps,
+            beta_schedule=SCHEDULES[schedule],
+            prediction_type=TARGETS[target],
+            rescale_betas_zero_snr=zero_terminal_snr,
+        )
+        if shift == 1:
+            return named
+        power = named.alphas_cumprod.double()
+    # The shift grows with time. A constant one would lift the lowest level above CT's own noise.
+    power = power / (power + (1 - power) * shift ** (2 * times))
+    return DDPMScheduler(timesteps, trained_betas=betas_of(power), prediction_type=TARGETS[target])

@@ -1,0 +1,55 @@
+"""Diffusion on Haar bands: the same values on a coarser grid with more channels."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from unet3d.structs import Shape
+
+
+@dataclass(frozen=True)
+class WaveletSpace:
+    """The first band is each block's mean. A band of differences along k axes gets gain**k.
+
+    The gains are fixed, not measured, so that weights carry over to another cohort.
+    """
+
+    factors: Sequence[int] = (2, 2, 2)
+    detail_gain: float = 2.0
+
+    @property
+    def channels(self) -> int:
+        return math.prod(self.factors)
+
+    @property
+    def _axes(self) -> list[int]:
+        return [2 + axis for axis, factor in enumerate(self.factors) if factor == 2]
+
+    def encoded_shape(self, shape: Shape) -> Shape:
+        depth, height, width = (-(-n // f) for n, f in zip(shape, self.factors, strict=True))
+        return depth, height, width
+
+    def encode(self, voxels: Tensor) -> Tensor:
+        depth, height, width = (-n % f for n, f in zip(voxels.shape[2:], self.factors, strict=True))
+        bands = F.pad(voxels, (0, width, 0, height, 0, depth), mode="replicate")
+        for axis in self._axes:
+            even, odd = bands.unflatten(axis, (-1, 2)).unbind(axis + 1)
+            bands = torch.cat([(even + odd) / 2, (even - odd) * (self.detail_gain / 2)], dim=1)
+        return bands
+
+    def _inverse(self, bands: Tensor) -> Tensor:
+        for axis in reversed(self._axes):
+            mean, detail = bands.chunk(2, dim=1)
+            detail = detail / self.detail_gain
+            bands = torch.stack([mean + detail, mean - detail], axis + 1).flatten(axis, axis + 1)
+        return bands
+
+    def decode(self, encoded: Tensor, shape: Shape) -> Tensor:
+        return self._inverse(encoded)[:, :, : shape[0], : shape[1], : shape[2]]
+
+    def clip(self, encoded: Tensor) -> Tensor:
+        return self.encode(self._inverse(encoded).clamp(-1, 1))
