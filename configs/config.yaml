@@ -30,6 +30,7 @@ data:
   trust: auto # when a file's qform and sform disagree: auto (refuse), qform, sform
   on_error: stop # stop, skip
   validation_fraction: 0.1
+  limit: null # train on only this many cases, and hold the others out
   cache_dir: null # null: $XDG_CACHE_HOME/unet3d, or ~/.cache/unet3d
   augment:
     flip_probability: 0.5 # left-right
@@ -88,9 +89,10 @@ train:
   keep_checkpoints: 3 # the latest; the best is kept besides
   validate_every: 1000 # 0: never
   validation_cases: 32 # at most
+  quality_samples: 0 # measure this many samples at each validation, and pick the best by them
   preview_every: 5000 # 0: never
   preview_count: 4
-  preview_steps: 50
+  preview_steps: 50 # for quality samples too
   max_skipped_steps: 25 # this many non-finite steps in a row stop the run
 
 hardware:

@@ -11,7 +11,12 @@ from unet3d.conditioning import CONDITIONERS
 from unet3d.config.data import preprocessing
 from unet3d.config.schema import Config, DataConfig, HardwareConfig, TrainConfig
 from unet3d.data.augment import Augmentation
+from unet3d.data.cohort import Cohort
 from unet3d.diffusion.schedules import make_scheduler, shift_for
+from unet3d.errors import InputError
+from unet3d.evaluation.figures import FEWEST_SCANS
+from unet3d.evaluation.quality import QualityMeter
+from unet3d.evaluation.scans import Scan
 from unet3d.models.unet import UNet3DModel
 from unet3d.pipeline import VolumePipeline
 from unet3d.runtime.console import say
@@ -29,7 +34,7 @@ from unet3d.training.step import StepSettings
 
 
 def augmentation(data: DataConfig) -> Augmentation:
-    return Augmentation(**asdict(data.augment) | {"zoom_range": tuple(data.augment.zoom_range)})
+    return Augmentation(**asdict(data.augment))
 
 
 def encoded_shape(config: Config) -> Shape:
@@ -60,7 +65,13 @@ def pipeline(config: Config, model: UNet3DModel, geometry: Geometry) -> VolumePi
     shift = diffusion.shift or shift_for(math.prod(encoded_shape(config)))
     return VolumePipeline(
         model,
-        make_scheduler(diffusion.timesteps, diffusion.schedule, diffusion.target, diffusion.zero_terminal_snr, shift),
+        make_scheduler(
+            diffusion.timesteps,
+            diffusion.schedule,
+            diffusion.target,
+            diffusion.zero_terminal_snr,
+            shift,
+        ),
         **asdict(geometry),
         space=asdict(config.space),
         condition=config.condition.name,
@@ -133,3 +144,14 @@ def learning_rate(
         steps = progress.step + math.ceil(samples_left / global_batch)
     peak = scaled_rate(train.lr, global_batch, train.lr_scaling)
     return LearningRate(peak, train.warmup_steps, steps, train.lr_schedule)
+
+
+def quality_meter(train: TrainConfig, cohort: Cohort, geometry: Geometry) -> QualityMeter | None:
+    if not train.quality_samples:
+        return None
+    real = [Scan.cached(case, geometry) for case in (*cohort.training, *cohort.validation)]
+    if len(real) < FEWEST_SCANS:
+        raise InputError(
+            f"train.quality_samples needs {FEWEST_SCANS} scans, and there are {len(real)}. Use 0."
+        )
+    return QualityMeter(real, geometry.window, train.quality_samples)

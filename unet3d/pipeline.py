@@ -10,12 +10,12 @@ from diffusers.pipelines.pipeline_utils import DiffusionPipeline
 from diffusers.schedulers.scheduling_ddpm import DDPMScheduler
 from torch import Tensor, nn
 
-from unet3d.conditioning import CONDITIONERS
 from unet3d.data.grid import to_hounsfield
+from unet3d.denoiser import Denoiser
 from unet3d.diffusion.noise import draw_noise
 from unet3d.diffusion.objective import Objective
 from unet3d.diffusion.samplers import Sampler
-from unet3d.errors import DivergenceError, InputError
+from unet3d.errors import InputError
 from unet3d.models.unet import UNet3DModel
 from unet3d.runtime.formats import check_version, read_record
 from unet3d.runtime.seeding import torch_generator
@@ -34,10 +34,12 @@ class VolumePipeline(DiffusionPipeline):
         shape: Depth, height and width in voxels. By default, the size recorded in `unet`.
         spacing: Voxel size in mm, in the same order.
         window: The HU values that -1 and 1 stand for.
-        space: What diffusion runs on.
+        space: What diffusion runs on: the `space` section of the config. By default, voxels.
         condition: What the model is told besides the noisy volume.
-        sampler: The default sampler: `ddpm`, `ddim` or `dpm++`.
+        sampler: The default sampler: `ddpm`, `ddim`, `dpm++` or `dpm++sde`.
         sampling_steps: The default number of sampling steps.
+        times: How `loss` draws timesteps: `uniform` or `logit-normal`.
+        min_snr: The cap of min-SNR weighting in `loss`, if it is used.
         trained_on: `phantoms` or `scans`, for the record in each sample's header.
         format_version: Version of the saved folder. Leave it unset.
     """
@@ -78,9 +80,9 @@ class VolumePipeline(DiffusionPipeline):
             trained_on=trained_on,
             format_version=format_version,
         )
-        self._diffusion = Objective(scheduler, times, min_snr)
-        self._space = make_space(self.config["space"])
-        self._conditioner = CONDITIONERS[condition]()
+        self.denoiser = Denoiser(
+            make_space(self.config["space"]), Objective(scheduler, times, min_snr)
+        )
 
     @classmethod
     def from_pretrained(
@@ -104,16 +106,10 @@ class VolumePipeline(DiffusionPipeline):
         batch: Batch,
         generators: Sequence[torch.Generator],
         levels: Tensor | None = None,
-        denoiser: nn.Module | None = None,
+        network: nn.Module | None = None,
     ) -> Tensor:
-        """Return one loss a volume. `denoiser` stands in for `unet`, as a DDP wrapper does."""
-        clean = self._space.encode(batch.voxels)
-        noisy, timesteps, target = self._diffusion.corrupt(clean, generators, levels)
-        model = self.unet if denoiser is None else denoiser
-        inputs = noisy * self._diffusion.path(timesteps, noisy.device).input_scale
-        prediction = model(inputs, timesteps, batch.condition.get("augmentation")).sample
-        errors = (prediction.float() - target).square().flatten(1).mean(1)
-        return errors * self._diffusion.weights(timesteps)
+        """Return one loss a volume. `network` stands in for `unet`, as a DDP wrapper does."""
+        return self.denoiser.loss(network or self.unet, batch, generators, levels)
 
     @torch.no_grad()
     def sample(
@@ -131,7 +127,7 @@ class VolumePipeline(DiffusionPipeline):
             indices: Which samples to generate. A count stands for `range(count)`.
             seed: Names the series of samples.
             steps: Model evaluations. By default, the number stored with the pipeline.
-            sampler: `ddpm`, `ddim` or `dpm++`. By default, the one stored with the pipeline.
+            sampler: By default, the one stored with the pipeline.
             on_step: Called after each model evaluation.
         """
         indices = range(indices) if isinstance(indices, int) else indices
@@ -141,23 +137,15 @@ class VolumePipeline(DiffusionPipeline):
             return []
 
         def estimate_clean(noisy: Tensor, timestep: Tensor) -> Tensor:
-            path = self._diffusion.path(timestep, noisy.device)
-            inputs = (noisy * path.input_scale).to(self.unet.dtype)
-            prediction = self.unet(inputs, timestep).sample.float()
-            if not prediction.isfinite().all():  # Clipping would hide an overflow.
-                raise DivergenceError(
-                    f"The model's output is not finite at timestep {int(timestep)}. If it runs in "
-                    "fp16, try fp32; otherwise its weights have diverged."
-                )
-            clean = path.clean_estimate(prediction, noisy)
+            clean = self.denoiser.estimate(self.unet, noisy, timestep, {})
             if on_step is not None:
                 on_step()
-            return self._space.clip(clean)
+            return clean
 
         # CPU generators, so that a seed means the same noise on every device.
         generators = [torch_generator(seed, "sample", index) for index in indices]
-        geometry = self.geometry
-        shape = (self._space.channels, *self._space.encoded_shape(geometry.shape))
+        geometry, space = self.geometry, self.denoiser.space
+        shape = (space.channels, *space.encoded_shape(geometry.shape))
         was_training = self.unet.training
         self.unet.eval()
         try:
@@ -165,7 +153,7 @@ class VolumePipeline(DiffusionPipeline):
             encoded = solver.denoise(estimate_clean, noise, generators)
         finally:
             self.unet.train(was_training)
-        voxels = self._space.decode(encoded, geometry.shape).cpu().numpy()
+        voxels = space.decode(encoded, geometry.shape).cpu().numpy()
         return [to_hounsfield(each, geometry) for each in voxels]
 
     __call__ = sample

@@ -1,50 +1,92 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
-from unet3d.diffusion.ddpm import TARGETS, GaussianDiffusion, make_scheduler
-from unet3d.diffusion.samplers import SAMPLERS, denoise, make_sampler
+from unet3d.denoiser import Denoiser
+from unet3d.diffusion.objective import Objective
+from unet3d.diffusion.samplers import SAMPLERS, Sampler, choose_timesteps
+from unet3d.diffusion.schedules import TARGETS, make_scheduler
+from unet3d.spaces import make_space
+
+MEAN, DEVIATION = 0.3, 0.15
+SCHEDULES = {
+    "linear": {"schedule": "linear"},
+    "cosine": {"schedule": "cosine"},
+    "shifted": {"schedule": "cosine", "shift": 4},
+    "zero-snr": {"schedule": "linear", "zero_terminal_snr": True},
+    "straight": {"schedule": "straight"},
+}
+USABLE = [
+    (target, schedule)
+    for target in TARGETS
+    for schedule in SCHEDULES
+    if target != "noise" or schedule not in ("zero-snr", "straight")
+]
 
 
-def generators(count):
-    return [torch.Generator().manual_seed(index) for index in range(count)]
+def exact_network(trained, target):
+    """Each target's conditional mean for Gaussian voxels, derived apart from the product."""
+
+    def network(inputs, timestep, labels):
+        power = trained.alphas_cumprod[timestep].double()
+        signal, sigma = power.sqrt(), (1 - power).sqrt()
+        if target == "flow":
+            signal, sigma = signal / (signal + sigma), sigma / (signal + sigma)
+        surprise = (inputs - signal * MEAN) / (signal**2 * DEVIATION**2 + sigma**2)
+        clean, noise = MEAN + signal * DEVIATION**2 * surprise, sigma * surprise
+        v = signal * noise - sigma * clean
+        outputs = {"noise": noise, "clean": clean, "v": v, "flow": noise - clean}
+        return SimpleNamespace(sample=outputs[target])
+
+    return network
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_a_perfect_prediction_gives_back_the_clean_volume(target):
-    diffusion = GaussianDiffusion(make_scheduler(1000, "linear", target))
-    clean = torch.rand(4, 1, 3, 4, 5)
-    noisy, timesteps, expected = diffusion.corrupt(clean, generators(4))
-    estimate = diffusion.clean_estimate(expected, noisy, timesteps)
-    torch.testing.assert_close(estimate, clean, atol=1e-4, rtol=0)
+@pytest.mark.parametrize(("target", "schedule"), USABLE)
+def test_every_sampler_recovers_a_gaussian_from_the_exact_denoiser(target, schedule):
+    trained = make_scheduler(1000, target=target, **SCHEDULES[schedule])
+    denoiser = Denoiser(make_space({"name": "voxel"}), Objective(trained))
+    network, generator = exact_network(trained, target), torch.Generator().manual_seed(9)
+    for name in SAMPLERS:
+        sample = Sampler(name, trained, 120).denoise(
+            lambda noisy, timestep: denoiser.estimate(network, noisy, timestep, {}),
+            torch.randn(1, 1, 10, 20, 20, generator=generator),
+            [generator],
+        )
+        assert sample.mean().item() == pytest.approx(MEAN, abs=0.01), name
+        assert sample.std().item() == pytest.approx(DEVIATION, rel=0.08), name
 
 
-def test_the_classic_recipe_is_diffusers_own():
-    scheduler, clean = make_scheduler(1000, "linear", "noise"), torch.rand(4, 1, 3, 4, 5)
-    noisy, timesteps, noise = GaussianDiffusion(scheduler).corrupt(clean, generators(4))
-    torch.testing.assert_close(noisy, scheduler.add_noise(clean, noise, timesteps))
-
-
-@pytest.mark.parametrize("schedule", ["linear", "cosine"])
-@pytest.mark.parametrize("name", SAMPLERS)
-def test_the_exact_denoiser_recovers_a_gaussian(name, schedule):
-    trained, mean, deviation = make_scheduler(1000, schedule, "noise"), 0.3, 0.5
-
-    def exact(noisy, timestep):
-        power = trained.alphas_cumprod[timestep]
-        gain = power.sqrt() * deviation**2 / (power * deviation**2 + 1 - power)
-        return mean + gain * (noisy - power.sqrt() * mean)
-
-    noise = torch.randn(1, 1, 20, 30, 30, generator=torch.Generator().manual_seed(9))
-    sample = denoise(make_sampler(name, trained, 250), exact, noise, generators(1))
-    assert sample.mean().item() == pytest.approx(mean, abs=0.015)
-    assert sample.std().item() == pytest.approx(deviation, abs=0.02)
-
-
-@pytest.mark.parametrize("name", SAMPLERS)
-def test_every_step_count_gives_that_many_falling_timesteps(name):
-    trained = make_scheduler(1000, "linear", "noise")
-    for steps in [*range(1, 130), 999, 1000]:
-        timesteps = make_sampler(name, trained, steps).timesteps
+def test_every_step_count_gives_that_many_falling_timesteps():
+    for steps in range(1, 1001):
+        timesteps = choose_timesteps(1000, steps)
         assert (len(timesteps), timesteps[0]) == (steps, 999)
         assert (timesteps.diff() < 0).all()
         assert timesteps[-1] >= 0
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_any_step_count_visits_each_timestep_once_and_stays_finite(name, schedule):
+    trained, generator = make_scheduler(1000, target="v", **SCHEDULES[schedule]), torch.Generator()
+    for steps in (1, 2, 3, 49, 1000):
+        seen = []
+
+        def estimate(noisy, timestep, seen=seen):
+            seen.append(int(timestep))
+            return noisy / 2
+
+        sample = Sampler(name, trained, steps).denoise(estimate, torch.ones(1, 1, 2), [generator])
+        assert seen == choose_timesteps(1000, steps).tolist()
+        assert sample.isfinite().all()
+
+
+def test_a_thousand_ddpm_steps_are_diffusers_own():
+    trained = make_scheduler(1000, "linear", "clean")
+    trained.register_to_config(clip_sample=False)
+    start = expected = torch.ones(1, 1, 8)
+    first, second = (torch.Generator().manual_seed(0) for _ in range(2))
+    for timestep in trained.timesteps[:-1]:
+        expected = trained.step(expected / 2, timestep, expected, generator=[first]).prev_sample
+    sample = Sampler("ddpm", trained, 1000).denoise(lambda noisy, _: noisy / 2, start, [second])
+    torch.testing.assert_close(sample, expected / 2, atol=2e-3, rtol=0)

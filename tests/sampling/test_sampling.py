@@ -8,7 +8,7 @@ from PIL import Image
 
 from tests.support.forked import command
 from unet3d import VolumePipeline
-from unet3d.sampling.montage import montage
+from unet3d.pictures.montage import montage
 from unet3d.structs import Volume
 
 

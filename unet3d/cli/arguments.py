@@ -33,3 +33,19 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="a folder with your own configs, such as DIR/experiment/mine.yaml",
     )
+
+
+def _checkpoint(text: str) -> str:
+    if text not in ("latest", "best") and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not latest, best or a step")
+    return text
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    """For the verbs that run a trained model."""
+    add = parser.add_argument
+    add("--seed", type=int, default=0, help="names the series of samples (default: 0)")
+    add("--steps", type=positive, help="sampling steps (default: the model's own)")
+    add("--checkpoint", type=_checkpoint, default="latest", help="latest (default), best or a step")
+    add("--device", choices=("auto", "cuda", "cpu"), default="auto")
+    add("--precision", choices=("auto", "fp32", "fp16", "bf16"), default="auto")

@@ -35,13 +35,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print one JSON object")
 
 
-def _check_outputs(options: argparse.Namespace, page_mark: str) -> None:
+def _check_outputs(options: argparse.Namespace) -> None:
+    from unet3d.pictures.html import is_replaceable
+
     config, page = options.write_config, options.html
     if config and config.suffix not in (".yaml", ".yml"):
         raise InputError(f"--write-config: {config} does not end in .yaml. Rename it.")
     if config and config.exists() and not options.overwrite:
         raise InputError(f"--write-config: {config} exists. Choose another, or pass --overwrite.")
-    if page.exists() and not (page.is_file() and page.read_bytes().startswith(page_mark.encode())):
+    if not is_replaceable(page, "audit"):
         raise InputError(f"--html: {page} exists and is not an audit page. Choose another file.")
     for path in filter(None, (config, page)):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -52,7 +54,7 @@ def run(options: argparse.Namespace) -> int:
     from unet3d.audit.result import run_audit
     from unet3d.config.load import load_config
 
-    _check_outputs(options, page.MARK)
+    _check_outputs(options)
     keys = [override.lstrip("+").partition("=")[0] for override in options.overrides]
     config = load_config(options.overrides, options.config_dir)
     data = replace(config.data, root=str(options.root.absolute()))

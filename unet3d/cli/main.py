@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 import unet3d
-from unet3d.cli import audit, doctor, phantom, plan, sample, train
+from unet3d.cli import audit, doctor, evaluate, phantom, plan, sample, train
 from unet3d.errors import ExitStatus, JobError
 from unet3d.runtime.console import say
 from unet3d.runtime.memory import prefer_huge_pages
@@ -17,6 +17,7 @@ from unet3d.runtime.watchdog.outcome import tell_launcher
 _VERBS = {
     "train": train,
     "sample": sample,
+    "evaluate": evaluate,
     "phantom": phantom,
     "audit": audit,
     "plan": plan,

@@ -6,6 +6,7 @@ import tempfile
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -179,3 +180,13 @@ def read_stored(path: Path) -> dict[str, Any]:
         ) from None
     check_version(path, version, FORMAT_VERSION)
     return defaults() | stored
+
+
+def stored_config(path: Path) -> Config:
+    tree: dict[str, Any] = {}
+    for key, value in read_stored(path).items():
+        *sections, name = key.split(".")
+        branch = reduce(lambda node, section: node.setdefault(section, {}), sections, tree)
+        # A path may hold `${`, which is no interpolation here.
+        branch[name] = re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+    return _to_dataclasses(OmegaConf.create(tree))

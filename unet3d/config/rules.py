@@ -54,6 +54,7 @@ RULES: dict[str, Rule] = {
     "data.trust": one_of("auto", "qform", "sform"),
     "data.on_error": one_of("stop", "skip"),
     "data.validation_fraction": FRACTION,
+    "data.limit": POSITIVE,
     "data.augment.flip_probability": PROBABILITY,
     "data.augment.zoom_probability": PROBABILITY,
     "data.augment.zoom_range": list_of(
@@ -93,6 +94,7 @@ RULES: dict[str, Rule] = {
     "train.keep_checkpoints": POSITIVE,
     "train.validate_every": NOT_NEGATIVE,
     "train.validation_cases": POSITIVE,
+    "train.quality_samples": (lambda value: value == 0 or value >= 4, "0, or 4 or more"),
     "train.preview_every": NOT_NEGATIVE,
     "train.preview_count": POSITIVE,
     "train.preview_steps": POSITIVE,

@@ -34,6 +34,7 @@ class DataConfig:
     trust: str
     on_error: str
     validation_fraction: float
+    limit: int | None
     cache_dir: str | None
     augment: AugmentConfig
 
@@ -98,6 +99,7 @@ class TrainConfig:
     keep_checkpoints: int
     validate_every: int
     validation_cases: int
+    quality_samples: int
     preview_every: int
     preview_count: int
     preview_steps: int

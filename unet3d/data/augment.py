@@ -1,6 +1,7 @@
 """Left-right flip and zoom, decided by the generator that the caller passes."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,9 +41,10 @@ class Change:
 class Augmentation:
     flip_probability: float = 0.0
     zoom_probability: float = 0.0
-    zoom_range: tuple[float, float] = (1.0, 1.0)
+    zoom_range: Sequence[float] = (1.0, 1.0)
     tell_model: bool = False
 
     def draw(self, rng: np.random.Generator) -> Change:
-        flip, zoom, factor = rng.random(), rng.random(), rng.uniform(*self.zoom_range)
+        low, high = self.zoom_range
+        flip, zoom, factor = rng.random(), rng.random(), rng.uniform(low, high)
         return Change(flip < self.flip_probability, factor if zoom < self.zoom_probability else 1.0)

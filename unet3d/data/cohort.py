@@ -41,16 +41,20 @@ def read_split(path: Path) -> dict[str, dict[str, str]]:
     return {side: record[side] for side in ("training", "validation")}
 
 
+def cohort_changes(split: dict[str, dict[str, str]], cases: Sequence[CachedCase]) -> list[str]:
+    digests = {cached.name: cached.digest for cached in cases}
+    return [
+        f"{name} has changed" if name in digests else f"{name} is missing"
+        for side in split.values()
+        for name, digest in side.items()
+        if digests.get(name) != digest
+    ]
+
+
 def restore_cohort(split: dict[str, dict[str, str]], cases: Sequence[CachedCase]) -> Cohort:
     """The cohort that a run began with, in its order. It must still be there, unchanged."""
     by_name = {cached.name: cached for cached in cases}
-    differences = [
-        f"{name} has changed" if name in by_name else f"{name} is missing"
-        for side in split.values()
-        for name, digest in side.items()
-        if name not in by_name or by_name[name].digest != digest
-    ]
-    if differences:
+    if differences := cohort_changes(split, cases):
         raise InputError(
             f"Cannot resume: the data differs from the run's.\n{bullet_list(differences)}\n"
             "Restore these files, or start a new run.dir with train.init_from set to this run."

@@ -53,6 +53,11 @@ class SampleStream(Dataset[Batch]):
         return Batch(voxels, names, tuple(positions), condition)
 
 
+def plain_batch(case: CachedCase) -> Batch:
+    """One case with no augmentation, for validation and evaluation."""
+    return Batch(torch.from_numpy(case.load())[None], (case.name,), (0,))
+
+
 def rank_positions(start: int, batch_size: int, placement: Placement) -> Iterator[range]:
     """The positions of this rank's batches, from `start` on."""
     stride = batch_size * placement.world_size

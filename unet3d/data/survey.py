@@ -40,6 +40,10 @@ class Survey:
     def errors(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.fatal]
 
+    def group_names(self) -> dict[str, str]:
+        """Each case's patient, or whatever else it shares with its duplicates."""
+        return {case.name: key for key, group in self.groups.items() for case in group}
+
 
 def _thread_count(cases: Sequence[Case]) -> int:
     largest = max(

@@ -89,7 +89,9 @@ class UNet3DModel(ModelMixin, ConfigMixin):
         self.gradient_checkpointing = False
         self._checkpoint_levels: int | None = None
         self._fused = True
-        self.time_embedding = TimestepEmbedding(max(width // 2, 1), settings.time_channels, label_channels)
+        self.time_embedding = TimestepEmbedding(
+            max(width // 2, 1), settings.time_channels, label_channels
+        )
         self.conv_in = convolution(in_channels, width, planar=False)
 
         skip_widths = [width]
@@ -127,12 +129,13 @@ class UNet3DModel(ModelMixin, ConfigMixin):
         labels: Tensor | None = None,
         return_dict: bool = True,
     ) -> UNet3DOutput | tuple[Tensor]:
-        """`timestep` is one number, or one for each volume of the batch. No `labels` means zeros."""
+        """`timestep` is one number, or one for each volume. `labels` are zeros by default."""
         if sample.ndim != 5 or sample.shape[1] != self.conv_in.in_channels:
             raise InputError(
                 f"Expected a tensor of shape (batch, {self.conv_in.in_channels}, depth, height, "
                 f"width), found {tuple(sample.shape)}."
             )
+        sample = sample.to(self.conv_in.weight.dtype)
         timesteps = torch.as_tensor(timestep, device=sample.device).reshape(-1)
         time = self.time_embedding(timesteps.expand(len(sample)), labels)
 

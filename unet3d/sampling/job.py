@@ -3,18 +3,16 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import diffusers.utils.logging
 import torch
-from safetensors import SafetensorError
 
 from unet3d.data.formats.nifti import read_nifti, write_nifti
 from unet3d.diffusion.samplers import Sampler
-from unet3d.errors import InputError, JobError
+from unet3d.errors import InputError
+from unet3d.pictures.montage import montage, save_picture
 from unet3d.pipeline import VolumePipeline
 from unet3d.runtime.console import progress_bar
 from unet3d.runtime.devices import autocast
 from unet3d.runtime.group import Group
-from unet3d.sampling.montage import montage, save_picture
 
 _PICTURED = 6
 
@@ -31,28 +29,6 @@ class SampleRequest:
 
     def path(self, index: int) -> Path:
         return self.out / f"sample_{self.seed}_{index:04d}.nii.gz"
-
-
-def find_export(path: Path) -> Path:
-    """Accept a run folder or its `model` folder."""
-    for folder in (path, path / "model"):
-        if (folder / "model_index.json").is_file():
-            return folder
-    raise InputError(
-        f"{path} holds no exported model. Give a run folder that has reached its first "
-        "checkpoint, or the `model` folder inside one."
-    )
-
-
-def load_pipeline(path: Path) -> VolumePipeline:
-    folder = find_export(path)
-    diffusers.utils.logging.disable_progress_bar()
-    try:
-        return VolumePipeline.from_pretrained(folder, use_safetensors=True)
-    except JobError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
-        raise InputError(f"{folder} is damaged or incomplete: {error} Copy it again.") from None
 
 
 def _prepare_folder(request: SampleRequest) -> None:

@@ -34,4 +34,6 @@ def make_space(settings: Mapping[str, Any]) -> Space:
     if settings["name"] not in SPACES:
         raise InputError(f"Unknown space {settings['name']!r}. Use {', '.join(SPACES)}.")
     kind = SPACES[settings["name"]]
-    return kind(**{each.name: settings[each.name] for each in fields(kind) if each.name in settings})
+    return kind(
+        **{each.name: settings[each.name] for each in fields(kind) if each.name in settings}
+    )

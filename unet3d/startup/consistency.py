@@ -27,6 +27,7 @@ _FIXED_FOR_A_RUN = (
     "space.",
     "condition.",
     "train.optimizer",
+    "train.quality_samples",
 )
 # The data may move. What it holds is compared case by case.
 _FREE_ON_RESUME = (

@@ -56,7 +56,8 @@ def new_cohort(config: Config, found: Survey) -> Cohort:
     )
     if not training:
         raise InputError(f"{config.data.root} leaves no usable case to train on.")
-    return Cohort(training, validation, errors)
+    limit = config.data.limit or len(training)
+    return Cohort(training[:limit], [*validation, *training[limit:]], errors)
 
 
 def _resumed_cohort(run: RunFolder, found: Survey) -> Cohort:

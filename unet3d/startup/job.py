@@ -171,6 +171,7 @@ def _assemble(
         precision,
         settings.preview_count,
         settings.preview_steps,
+        build.quality_meter(settings, cohort, state.average.geometry),
         placement,
         heartbeat,
     )

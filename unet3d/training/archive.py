@@ -18,6 +18,15 @@ from unet3d.training.state import TrainState
 from unet3d.training.tensors import Named
 
 
+def checkpoint_path(run_dir: Path, step: int) -> Path:
+    return run_dir / "checkpoints" / f"step-{step:08d}"
+
+
+def checkpoint_steps(run_dir: Path) -> list[int]:
+    matches = (re.fullmatch(r"step-(\d{8,})", path.name) for path in run_dir.glob("checkpoints/*"))
+    return sorted(int(match[1]) for match in matches if match)
+
+
 @dataclass(frozen=True)
 class Archive:
     """Only rank 0 uses it, while it holds the run folder's lock."""
@@ -26,20 +35,15 @@ class Archive:
     keep: int
     heartbeat: Heartbeat
 
-    @property
-    def _folder(self) -> Path:
-        return self.run_dir / "checkpoints"
-
     def path(self, step: int) -> Path:
-        return self._folder / f"step-{step:08d}"
+        return checkpoint_path(self.run_dir, step)
 
     def steps(self) -> list[int]:
-        matches = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self._folder.glob("*"))
-        return sorted(int(match[1]) for match in matches if match)
+        return checkpoint_steps(self.run_dir)
 
     def newest_whole(self) -> int | None:
         """The step to resume from. Newer, damaged checkpoints are set aside, not deleted."""
-        for folder in (self.run_dir, self._folder):
+        for folder in (self.run_dir, self.run_dir / "checkpoints"):
             remove_partials(folder)
         damaged: dict[Path, str] = {}
         for step in reversed(self.steps()):

@@ -65,6 +65,10 @@ def find_damage(folder: Path) -> str | None:
     return None
 
 
+def read_progress(folder: Path) -> Progress:
+    return Progress(**read_record(folder / _RECORD, FORMAT_VERSION)["progress"])
+
+
 def load_checkpoint(folder: Path, state: TrainState) -> None:
     record = read_record(folder / _RECORD, FORMAT_VERSION)
     files = [folder / name for name in record["crc32"]]

@@ -53,18 +53,17 @@ def train(job: Job) -> None:
         agreed, seconds = job.take_step(job.batches, job.stopping.code)
         step = progress.step
 
-        validation_loss = None
-        if timetable.is_due(timetable.validate_every, step):
-            validation_loss = job.validator.loss()
+        due = timetable.is_due(timetable.validate_every, step)
+        validation = job.validator.validate() if due else {}
         job.heartbeat.beat("log")
         if monitor:
-            monitor.log(agreed, seconds, validation_loss, suspects(agreed, job.stream, progress))
+            monitor.log(agreed, seconds, validation, suspects(agreed, job.stream, progress))
         job.stopping.check_divergence(agreed, job.stream, progress, timetable.steps)
 
         checkpoint_owed |= timetable.is_due(timetable.checkpoint_every, step)
         if not agreed.finite and step < timetable.steps:
             continue  # These weights may be the cause: let them push out no good checkpoint.
-        is_best = validation_loss is not None and progress.note_validation(validation_loss)
+        is_best = progress.note_validation(validation)
         if checkpoint_owed or is_best or any(agreed.stop_codes):
             _checkpoint(job)
             checkpoint_owed = False

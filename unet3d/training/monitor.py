@@ -14,10 +14,10 @@ import torch
 from accelerate.tracking import GeneralTracker, TensorBoardTracker, WandBTracker
 from PIL import Image
 
+from unet3d.pictures.montage import save_picture
 from unet3d.runtime.atomic import write_text
 from unet3d.runtime.console import progress_bar, say
 from unet3d.runtime.seeding import derive_seed
-from unet3d.sampling.montage import save_picture
 from unet3d.training.agreement import Agreement
 from unet3d.training.state import TrainState
 
@@ -69,7 +69,7 @@ class Monitor:
         self._shown: dict[str, float] = {}
 
     def log(
-        self, agreed: Agreement, seconds: float, validation_loss: float | None, suspects: list[str]
+        self, agreed: Agreement, seconds: float, validation: dict[str, float], suspects: list[str]
     ) -> None:
         state, step = self._state, self._state.progress.step
         values = {
@@ -78,9 +78,9 @@ class Monitor:
             "grad_norm": agreed.grad_norm,
             "volumes_per_second": len(agreed.losses) / seconds,
             "peak_memory_gib": _peak_memory_gib(state.parallel.device),
+            **validation,
         }
-        if validation_loss is not None:
-            values["val_loss"] = self._shown["val_loss"] = validation_loss
+        self._shown |= validation
         finite = {name: value for name, value in values.items() if math.isfinite(value)}
         # JSON has no NaN, so a value that is not finite is written as null.
         line = {"step": step, **dict.fromkeys(values), **finite, "samples": state.progress.position}

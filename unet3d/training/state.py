@@ -17,9 +17,10 @@ class Progress:
     best_step: int | None = None
     best_loss: float | None = None
 
-    def note_validation(self, loss: float) -> bool:
-        """Return whether this step is the best so far."""
-        if loss < (float("inf") if self.best_loss is None else self.best_loss):
+    def note_validation(self, results: dict[str, float]) -> bool:
+        """Return whether this step is the best so far: by quality if measured, else by loss."""
+        loss = results.get("quality", results.get("val_loss"))
+        if loss is not None and loss < (float("inf") if self.best_loss is None else self.best_loss):
             self.best_step, self.best_loss = self.step, loss
         return self.best_step == self.step
 

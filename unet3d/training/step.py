@@ -79,7 +79,9 @@ class Stepper:
         """One noise level from each of as many equal ranges as the global batch has volumes."""
         seed, first = self._settings.seed, self._state.progress.position
         count = len(batch.positions) * self._settings.accumulation * self._placement.world_size
-        places = [at - first + numpy_generator(seed, "level", at).random() for at in batch.positions]
+        places = [
+            at - first + numpy_generator(seed, "level", at).random() for at in batch.positions
+        ]
         return torch.tensor(places) / count
 
     def _advance(self, agreed: Agreement) -> None:

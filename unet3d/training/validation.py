@@ -1,4 +1,4 @@
-"""Validation loss and previews. Every rank takes a share and joins the one closing sum."""
+"""Validation and previews. Every rank takes a share and joins the closing sums."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,14 +10,16 @@ from PIL import Image
 
 from unet3d.data.cache import CachedCase
 from unet3d.data.grid import centred_affine
+from unet3d.data.stream import plain_batch
+from unet3d.evaluation.quality import QualityMeter
+from unet3d.pictures.montage import montage
 from unet3d.pipeline import VolumePipeline
 from unet3d.runtime.devices import autocast
 from unet3d.runtime.group import sum_over_ranks
 from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.runtime.placement import Placement
 from unet3d.runtime.seeding import torch_generator
-from unet3d.sampling.montage import montage
-from unet3d.structs import Batch, Volume
+from unet3d.structs import Volume
 from unet3d.training.parallel import Replicated
 
 _NOISE_LEVELS = (0.125, 0.375, 0.625, 0.875)
@@ -32,22 +34,36 @@ class Validator:
     precision: str
     preview_count: int
     preview_steps: int
+    quality: QualityMeter | None
     placement: Placement
     heartbeat: Heartbeat
 
-    def loss(self) -> float | None:
-        """The mean loss over the held-out cases, if any, on the same noise every time."""
-        if not self.cases:
-            return None
+    def validate(self) -> dict[str, float]:
+        """`val_loss` if there are held-out cases, `quality` if asked for. Always the same noise."""
+        if not self.cases and self.quality is None:
+            return {}
         self.heartbeat.beat("validate")
         with self.parallel.ready_to_run(self.pipeline.unet), torch.no_grad():
-            return self._mean_loss()
+            results = {"val_loss": self._mean_loss()} if self.cases else {}
+            if self.quality is not None:
+                samples = self._samples(self.quality.samples, "validate")
+                results["quality"] = self._agreed_quality(self.quality, samples)
+        return results
 
     def preview(self) -> Image.Image:
         """A montage of the same few samples every time."""
         self.heartbeat.beat("preview")
         with self.parallel.ready_to_run(self.pipeline.unet):
-            return self._montage()
+            samples = self._samples(self.preview_count, "preview")
+        geometry = self.pipeline.geometry
+        affine = centred_affine(geometry.shape, geometry.spacing)
+        return montage([Volume(voxels[None], affine) for voxels in samples], geometry.window)
+
+    def _agreed_quality(self, meter: QualityMeter, samples: list[np.ndarray]) -> float:
+        """The mean over ranks, whose rounding may differ: the loop branches on it."""
+        own = meter(samples, lambda: self.heartbeat.beat("validate"))
+        total = sum_over_ranks(torch.tensor(own, device=self.parallel.device))
+        return total.item() / self.placement.world_size
 
     def _mean_loss(self) -> float:
         device = self.parallel.device
@@ -56,7 +72,7 @@ class Validator:
         for index in self.placement.share(len(items)):
             cached, level = items[index]
             self.heartbeat.beat("validate", cached.describe())
-            batch = Batch(torch.from_numpy(cached.load())[None], (cached.name,), (index,))
+            batch = plain_batch(cached)
             generator = torch_generator(self.seed, "validation", cached.name, str(level))
             with autocast(device, self.precision):
                 loss = self.pipeline.loss(batch.to(device), [generator], torch.tensor([level]))
@@ -64,18 +80,20 @@ class Validator:
         self.heartbeat.beat("validate")
         return sum_over_ranks(losses).mean().item()
 
-    def _montage(self) -> Image.Image:
-        device, geometry = self.parallel.device, self.pipeline.geometry
-        volumes = torch.zeros(self.preview_count, 1, *geometry.shape, device=device)
-        for index in self.placement.share(self.preview_count):
+    def _samples(self, count: int, phase: str) -> list[np.ndarray]:
+        device, shape = self.parallel.device, self.pipeline.geometry.shape
+        own = {}
+        for index in self.placement.share(count):
             with autocast(device, self.precision):
                 (volume,) = self.pipeline.sample(
                     [index],
                     seed=self.seed,
                     steps=self.preview_steps,
-                    on_step=lambda: self.heartbeat.beat("preview"),
+                    on_step=lambda: self.heartbeat.beat(phase),
                 )
-            volumes[index] = torch.from_numpy(volume.voxels.astype(np.float32))
-        affine = centred_affine(geometry.shape, geometry.spacing)
-        gathered = sum_over_ranks(volumes).cpu().numpy()
-        return montage([Volume(voxels, affine) for voxels in gathered], geometry.window)
+            own[index] = torch.from_numpy(volume.voxels[0])
+        # One at a time, so that the device never holds them all.
+        parts = (
+            own.get(index, torch.zeros(shape)).to(device, torch.float32) for index in range(count)
+        )
+        return [sum_over_ranks(part).short().cpu().numpy() for part in parts]

@@ -1,0 +1,35 @@
+"""Train recipes for equal times, or report on those that have been trained."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks.recipes.entries import COMMON, DATA, RECIPES
+from benchmarks.recipes.training import train
+from unet3d.config.load import load_config
+
+MARKS = (10, 20, 40, 80, 200, 400)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("recipes", nargs="*", metavar="RECIPE", help=f"{', '.join(RECIPES)}. None: report.")
+    add("--data", nargs="+", choices=DATA, default=list(DATA))
+    add("--seeds", nargs="+", type=int, default=[0])
+    add("--seconds", type=int, choices=MARKS, default=40)
+    add("--out", type=Path, default=Path("runs/benchmarks/recipes"))
+    options = parser.parse_args()
+    marks = [mark for mark in MARKS if mark <= options.seconds]
+    for name in options.recipes:
+        for data in options.data:
+            for seed in options.seeds:
+                config = load_config([*COMMON, *DATA[data], *RECIPES[name], f"seed={seed}"])
+                train(config, options.out / data / name / str(seed), marks, name == "monai")
+    if not options.recipes:
+        from benchmarks.recipes.report import report
+
+        report(options.out, options.data)
+
+
+if __name__ == "__main__":
+    main()

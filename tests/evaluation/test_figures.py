@@ -1,0 +1,97 @@
+import numpy as np
+import pytest
+from scipy import ndimage
+
+from unet3d.evaluation import figures, statistics
+from unet3d.evaluation.descriptors import describe, stack
+from unet3d.evaluation.features import RandomFeatures
+
+WINDOW = (-1000, 1000)
+
+
+def described(volumes):
+    extractor = RandomFeatures()
+    return stack(describe(np.clip(each, *WINDOW).round(), WINDOW, extractor) for each in volumes)
+
+
+def measure(real, synthetic):
+    real, synthetic = described(real), described(synthetic)
+    return figures.fidelity(real, synthetic, WINDOW) | figures.diversity(real, synthetic)
+
+
+FAULTS = {
+    "blur": lambda v, rng: ndimage.gaussian_filter(v.astype(float), (0, 0, 0.7, 0.7)),
+    "shuffled slices": lambda v, rng: np.stack([rng.permutation(each) for each in v]),
+    "HU shift": lambda v, rng: v + 90,
+    "noise": lambda v, rng: v + rng.normal(0, 20, v.shape),
+    "collapse": lambda v, rng: v[:1].repeat(len(v), axis=0),
+}
+
+
+@pytest.mark.parametrize(
+    ("fault", "catchers", "unmoved"),
+    [
+        ("blur", ["spectrum", "kid_axial"], []),
+        (
+            "shuffled slices",
+            ["continuity", "kid_coronal", "kid_sagittal"],
+            ["histogram", "spectrum"],
+        ),
+        ("HU shift", ["histogram", "tissues"], ["continuity", "similarity"]),
+        ("noise", ["spectrum"], ["coverage"]),
+        ("collapse", ["coverage", "similarity"], []),
+    ],
+)
+def test_each_fault_worsens_the_figures_meant_to_catch_it(phantoms, fault, catchers, unmoved):
+    real, unseen = phantoms[:20], phantoms[20:40]
+    before, after = (
+        measure(real, unseen),
+        measure(real, FAULTS[fault](unseen, np.random.default_rng(0))),
+    )
+    for key in catchers:
+        assert after[key].beyond_floor, key
+        assert not before[key].samples.low <= after[key].samples.value <= before[key].samples.high
+    assert [key for key in unmoved if after[key].beyond_floor > before[key].beyond_floor] == []
+
+
+def test_twenty_unseen_real_scans_seldom_leave_the_floor_and_intervals_hold_the_truth(phantoms):
+    everything, rng, beyond, missed = described(phantoms), np.random.default_rng(0), [], []
+    for _ in range(30):
+        pair = rng.permutation(len(phantoms))[:40].reshape(2, 20)
+        real, unseen = ({key: rows[at] for key, rows in everything.items()} for at in pair)
+        found = figures.fidelity(real, unseen, WINDOW)
+        missed += [not each.samples.low <= 0 <= each.samples.high for each in found.values()]
+        beyond += [each.beyond_floor for each in (found | figures.diversity(real, unseen)).values()]
+    assert np.mean(beyond) < 0.06
+    assert np.mean(missed) < 0.08
+
+
+def test_kid_is_unbiased_on_few_volumes_whose_slices_are_alike():
+    rng = np.random.default_rng(0)
+
+    def volumes(offset):
+        return offset + rng.normal(size=(8, 1, 60)) + 0.1 * rng.normal(size=(8, 4, 60))
+
+    def pooled(offset):
+        real, synthetic = volumes(0), volumes(offset)
+        return statistics.kid(real, synthetic)[0].value
+
+    same, apart = ([pooled(offset) for _ in range(200)] for offset in (0, 0.5))
+    assert abs(np.mean(same)) < 3 * np.std(same) / len(same) ** 0.5
+    assert np.mean(apart) > 0.5
+
+
+def test_known_differences_come_out_in_their_units():
+    rng = np.random.default_rng(0)
+    real, noisier = (rng.normal(40, sigma, (6, 4, 64, 64)) for sigma in (10, 20))
+    assert measure(real, real + 35)["histogram"].samples.value == pytest.approx(35, abs=0.5)
+    assert measure(real, noisier)["spectrum"].samples.value == pytest.approx(6.02, abs=0.3)
+
+
+@pytest.mark.parametrize("shape", [(1, 32, 48), (2, 32, 48), (10, 1, 48), (3, 3, 3)])
+def test_thin_volumes_and_four_scans_give_finite_figures(phantoms, shape):
+    cut = phantoms[:8, -shape[0] :, : shape[1], : shape[2]]
+    found = measure(cut[:4], cut[4:])
+    assert ("continuity" in found) == (shape[0] > 1)
+    for each in found.values():
+        assert np.isfinite([*vars(each.samples).values(), *vars(each.floor).values()]).all()

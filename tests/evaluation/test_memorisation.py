@@ -1,0 +1,89 @@
+from itertools import cycle
+
+import numpy as np
+import pytest
+import torch
+from scipy import ndimage
+
+from unet3d.config.data import preprocessing, volume_cache
+from unet3d.config.load import load_config
+from unet3d.data.augment import Change
+from unet3d.data.survey import survey
+from unet3d.evaluation.memorisation import Screen
+from unet3d.evaluation.scans import RealScans, Scan
+from unet3d.structs import Geometry
+
+GEOMETRY = Geometry((10, 32, 48), (9.6, 8.0, 8.0), (-1000, 1000))
+
+
+def scans(volumes, prefix):
+    return [Scan.held(f"{prefix}{index}", each) for index, each in enumerate(volumes)]
+
+
+def disguised(volume, rng):
+    """Flipped, zoomed, shifted by parts of voxels and noised, all at once."""
+    change = Change(rng.random() < 0.5, rng.uniform(0.9, 1.1))
+    changed = change(torch.from_numpy(volume[None]).float())[0].numpy()
+    moved = ndimage.shift(
+        changed, rng.uniform(-0.08, 0.08, 3) * volume.shape, order=1, mode="nearest"
+    )
+    return moved + rng.normal(0, 30, volume.shape)
+
+
+def share_found(screen, training, count):
+    rng, found = np.random.default_rng(0), []
+    for _, scan in zip(range(count), cycle(training)):
+        match = screen.match(Scan.held("copy", disguised(scan.load(), rng)))
+        found.append(screen.flags(match) and match.nearest == scan.name)
+    return np.mean(found)
+
+
+@pytest.fixture(scope="module")
+def screen(phantoms):
+    return Screen(RealScans(GEOMETRY, scans(phantoms[:50], "t"), scans(phantoms[50:59], "v")))
+
+
+def test_planted_copies_are_found_and_unseen_scans_pass_at_the_stated_rate(phantoms, screen):
+    found = share_found(screen, scans(phantoms[:50], "t"), 100)
+    flagged = sum(screen.flags(screen.match(each)) for each in scans(phantoms[60:], "u"))
+    print(f"found {found:.0%}; flagged {flagged} of 100 at a stated {screen.rate:.0%}")
+    assert found >= 0.95
+    assert 0.04 < screen.rate <= 0.05
+    assert flagged <= 5
+    assert (screen.beyond_chance(flagged, 100), screen.beyond_chance(30, 100)) == (False, True)
+
+
+def test_a_blurred_average_is_no_copy(phantoms, screen):
+    assert not screen.flags(screen.match(Scan.held("mean", phantoms[:50].mean(axis=0))))
+
+
+def test_planted_copies_of_real_patients_are_found(real_ct):
+    data = load_config(["data.shape=[12,32,32]"]).data
+    cases = survey(real_ct / "cohort" / "imagesTr", preprocessing(data), volume_cache(data)).cached
+    real = [
+        Scan.cached(case, Geometry((12, 32, 32), (1, 1, 1), (-1000, 1000)))
+        for case in cases.values()
+    ]
+    screen = Screen(RealScans(GEOMETRY, real[:20]))
+    found = share_found(screen, real[:20], 60)
+    flagged = sum(screen.flags(screen.match(each)) for each in real[20:])
+    print(f"found {found:.0%}; flagged {flagged} of 16 at a stated {screen.rate:.1%}")
+    assert found >= 0.95
+    assert flagged <= 1
+
+
+def test_a_patient_scanned_twice_neither_sets_the_threshold_nor_hides_a_copy(phantoms):
+    twice = [
+        Scan(f"{index}{visit}", lambda each=each: each, str(index))
+        for index, each in enumerate(phantoms[:8])
+        for visit in "ab"
+    ]
+    screen = Screen(RealScans(GEOMETRY, twice))
+    assert screen.threshold > 0.3
+    assert screen.flags(screen.match(Scan.held("copy", phantoms[0])))
+
+
+def test_without_unseen_scans_nothing_is_flagged_and_no_rate_is_claimed(phantoms):
+    screen = Screen(RealScans(GEOMETRY, scans(phantoms[:2], "t")))
+    match = screen.match(Scan.held("copy", phantoms[1]))
+    assert (screen.rate, screen.flags(match), match.nearest) == (None, False, "t1")

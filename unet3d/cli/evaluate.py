@@ -1,0 +1,84 @@
+"""Report whether samples look real, vary and copy no patient, and why if they are noise."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from unet3d.cli.arguments import add_model_arguments, positive, user_path
+from unet3d.errors import InputError
+from unet3d.runtime.atomic import write_text
+from unet3d.runtime.console import printable, say
+
+if TYPE_CHECKING:
+    from unet3d.evaluation.report import Study
+
+_PAGE, _RECORD = "evaluation.html", "evaluation.json"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("run", type=user_path, nargs="?", metavar="RUN", help="a run folder")
+    add("--synthetic", type=user_path, metavar="DIR", help="samples (default: generate from RUN)")
+    add("--real", type=user_path, metavar="DIR", help="the training scans (default: RUN's)")
+    add("--held-out", type=user_path, metavar="DIR", help="without RUN: scans never trained on")
+    add("--window", type=int, nargs=2, metavar=("LOW", "HIGH"), help="without RUN (default: ±1000)")
+    add("--count", type=positive, default=32, help="samples to generate (default: 32)")
+    add_model_arguments(parser)
+    add("--extractor", metavar="MODEL", help="a pretrained image model for KID, by name or folder")
+    add("--out", type=user_path, metavar="DIR", help=f"gets {_PAGE} and {_RECORD} (default: RUN)")
+    add("--json", action="store_true", help="print one JSON object")
+
+
+def _check(options: argparse.Namespace) -> None:
+    if options.run is None and not (options.real and options.synthetic):
+        raise InputError("Give a run folder, or both --real DIR and --synthetic DIR.")
+    if options.run is not None and (options.window or options.held_out):
+        raise InputError("A run has its own window and held-out scans. Drop --window, --held-out.")
+    if options.window and not -32768 <= options.window[0] < options.window[1] <= 32767:
+        raise InputError(f"--window is {options.window}. Use LOW HIGH in HU, low below high.")
+
+
+def _study(options: argparse.Namespace) -> "Study":
+    from unet3d.runtime.devices import capability_of, choose_device, choose_precision
+    from unet3d.runtime.placement import Placement
+    from unet3d.startup.finished import FinishedRun
+    from unet3d.startup.study import study_of_folders, study_of_run
+
+    if options.run is None:
+        low, high = options.window or (-1000, 1000)
+        return study_of_folders(options.real, options.held_out, options.synthetic, (low, high))
+    device = choose_device(options.device, Placement())
+    return study_of_run(
+        FinishedRun(options.run, options.checkpoint, options.real),
+        options.synthetic,
+        options.count,
+        options.seed,
+        options.steps,
+        device,
+        choose_precision(options.precision, [capability_of(device)]),
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    _check(options)
+    from unet3d.evaluation import page
+    from unet3d.evaluation.features import PretrainedFeatures, RandomFeatures
+    from unet3d.evaluation.report import evaluate
+    from unet3d.pictures.html import is_replaceable
+
+    out = options.out or options.run or Path()
+    orphan = (out / _RECORD).exists() and not (out / _PAGE).exists()
+    if orphan or not is_replaceable(out / _PAGE, "evaluate"):
+        taken = out / (_RECORD if orphan else _PAGE)
+        raise InputError(f"{taken} exists and is not part of a report. Choose another --out.")
+    if options.out:
+        out.mkdir(parents=True, exist_ok=True)
+    extractor = PretrainedFeatures(options.extractor) if options.extractor else RandomFeatures()
+    report = evaluate(_study(options), extractor)
+    record = report.as_json()
+    print(json.dumps(record) if options.json else printable(str(report)), flush=True)
+    write_text(out / _PAGE, page.render(report))
+    write_text(out / _RECORD, json.dumps(record, indent=1) + "\n")
+    say(f"Report: {out / _PAGE}")
+    return 0

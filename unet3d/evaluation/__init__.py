@@ -1,0 +1,1 @@
+"""Whether samples look real, vary, and copy no patient; and if they are noise, why."""

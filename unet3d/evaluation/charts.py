@@ -1,0 +1,75 @@
+"""The report's charts."""
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from PIL import Image
+
+from unet3d.evaluation.denoising import Denoising
+from unet3d.evaluation.descriptors import HISTOGRAM_BINS, region_size
+from unet3d.evaluation.report import Report
+from unet3d.evaluation.statistics import column_means
+
+_MERGED_BINS = 4
+
+
+def _axes(title: str, x: str, y: str) -> Axes:
+    figure = Figure((6.2, 3.4), dpi=100, layout="constrained")
+    return figure.add_subplot(title=title, xlabel=x, ylabel=y)
+
+
+def _picture(axes: Axes) -> Image.Image:
+    axes.legend(frameon=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    assert isinstance(axes.figure, Figure)
+    canvas = FigureCanvasAgg(axes.figure)
+    canvas.draw()
+    return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
+
+
+def _mean_with_band(axes: Axes, x: np.ndarray, rows: np.ndarray, label: str, style: str) -> None:
+    values, low, high = np.array([(e.value, e.low, e.high) for e in column_means(rows)]).T
+    axes.plot(x, values, style, label=label)
+    axes.fill_between(x, low, high, alpha=0.2)
+
+
+def histogram(report: Report) -> Image.Image:
+    axes = _axes("Histogram", "HU", "Share of voxels")
+    edges = np.linspace(*report.study.real.geometry.window, HISTOGRAM_BINS // _MERGED_BINS + 1)
+    for side, described in report.described.items():
+        shares = described["histogram"].reshape(-1, len(edges) - 1, _MERGED_BINS).sum(axis=2)
+        _mean_with_band(axes, (edges[1:] + edges[:-1]) / 2, shares, side, "-")
+    axes.set(yscale="log", ylim=(1e-5, 1))
+    return _picture(axes)
+
+
+def spectrum(report: Report) -> Image.Image:
+    geometry = report.study.real.geometry
+    axes = _axes("Noise power spectrum", "Cycles per mm, in-plane", "dB above 1 HU²")
+    millimetres = region_size(geometry.shape) * np.mean(geometry.spacing[1:])
+    for side, described in report.described.items():
+        rings = np.arange(1, described["spectrum"].shape[1] + 1)
+        _mean_with_band(axes, rings / millimetres, described["spectrum"], side, "o-")
+    return _picture(axes)
+
+
+def ratios(report: Report) -> Image.Image:
+    axes = _axes("Nearness to a training scan", "Distance ratio (a copy is near 0)", "Scans")
+    bins = np.linspace(0, 1, 41).tolist()
+    for label, matches in {
+        "unseen real": report.screen.calibration,
+        "synthetic": report.matches,
+    }.items():
+        axes.hist([min(each.ratio, 1) for each in matches], bins, alpha=0.6, label=label)
+    if report.screen.threshold is not None:
+        axes.axvline(report.screen.threshold, color="black", linestyle="--", label="threshold")
+    return _picture(axes)
+
+
+def errors(denoising: Denoising) -> Image.Image:
+    axes = _axes("Error after one denoising step", "Timestep", "Root mean square, HU")
+    for name, curve in denoising.curves.items():
+        axes.plot(denoising.timesteps, curve, "o-", label=name)
+    axes.set_ylim(bottom=0)
+    return _picture(axes)

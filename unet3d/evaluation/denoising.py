@@ -1,0 +1,108 @@
+"""How well a model removes noise at each level, in one step."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unet3d.data.grid import to_hounsfield
+from unet3d.denoiser import Denoiser, Network
+from unet3d.diffusion.noise import draw_noise
+from unet3d.pipeline import VolumePipeline
+from unet3d.runtime.console import progress_bar
+from unet3d.runtime.seeding import torch_generator
+from unet3d.structs import Batch, Shape
+
+LEVELS = (0.05, 0.15, 0.3, 0.5, 0.7, 0.85)
+TRAINING, VALIDATION, RAW, LINEAR = "training", "validation", "raw weights", "linear filter"
+_FEWEST_FOR_A_FILTER = 8
+
+
+@dataclass(frozen=True)
+class Denoising:
+    """Each curve holds a root-mean-square error in HU for each of `timesteps`.
+
+    Raw weights and the linear filter are measured on the training scans.
+    """
+
+    timesteps: list[int]
+    curves: dict[str, list[float]]
+    original: np.ndarray
+    noisy: list[np.ndarray]
+    reconstructed: list[np.ndarray]
+
+
+@dataclass(frozen=True)
+class _LinearFilter:
+    """The best that knows only the mean volume and each channel's variance about it."""
+
+    mean: Tensor
+    variance: Tensor
+
+    @classmethod
+    def fit(cls, cleans: Tensor) -> "_LinearFilter":
+        variance = cleans.var(dim=0, keepdim=True).mean((2, 3, 4), keepdim=True)
+        return cls(cleans.mean(dim=0, keepdim=True), variance)
+
+    def estimate(self, noisy: Tensor, signal: Tensor, sigma: Tensor) -> Tensor:
+        gain = signal * self.variance / (signal**2 * self.variance + sigma**2)
+        return self.mean + gain * (noisy - signal * self.mean)
+
+
+def _one_step(
+    denoiser: Denoiser, model: Network | _LinearFilter, batch: Batch, timestep: int, shape: Shape
+) -> list[Tensor]:
+    """The original, noisy and reconstructed voxels."""
+    clean, step = denoiser.clean(batch), torch.tensor([timestep])
+    noise = draw_noise(clean.shape[1:], [torch_generator("diagnosis", *batch.names, timestep)])
+    path = denoiser.objective.path(step, clean.device)
+    noisy = path.noisy(clean, noise.to(clean.device))
+    if isinstance(model, _LinearFilter):
+        estimate = denoiser.space.clip(model.estimate(noisy, path.signal, path.sigma))
+    else:
+        estimate = denoiser.estimate(model, noisy, step, batch.condition)
+    return [denoiser.space.decode(each, shape) for each in (clean, noisy, estimate)]
+
+
+@torch.no_grad()
+def measure_denoising(
+    pipeline: VolumePipeline, raw: Network | None, batches: Mapping[str, Sequence[Batch]]
+) -> Denoising:
+    """`batches` holds single training and validation scans, on the pipeline's device."""
+    denoiser, geometry, training = pipeline.denoiser, pipeline.geometry, batches[TRAINING]
+    timesteps = [int(level * len(pipeline.scheduler)) for level in LEVELS]
+    trials: dict[str, tuple[Network | _LinearFilter, Sequence[Batch]]] = {
+        side: (pipeline.unet, each) for side, each in batches.items() if each
+    }
+    if raw is not None:
+        trials[RAW] = (raw, training)
+    if len(training) >= _FEWEST_FOR_A_FILTER:
+        trials[LINEAR] = (
+            _LinearFilter.fit(torch.cat(list(map(denoiser.clean, training)))),
+            training,
+        )
+
+    half_window = (geometry.window[1] - geometry.window[0]) / 2
+    curves: dict[str, list[float]] = {name: [] for name in trials}
+    with progress_bar("Denoising", len(timesteps) * len(trials), "level") as bar:
+        for name, (model, scans) in trials.items():
+            for timestep in timesteps:
+                steps = (_one_step(denoiser, model, b, timestep, geometry.shape) for b in scans)
+                errors = [(got - clean).square().mean().item() for clean, _, got in steps]
+                curves[name].append(half_window * float(np.sqrt(np.mean(errors))))
+                bar.update()
+
+    shown = (batches[VALIDATION] or training)[0]
+    originals, noisy, reconstructed = zip(
+        *(
+            [
+                to_hounsfield(each[0].cpu().numpy(), geometry).voxels[0]
+                for each in _one_step(denoiser, pipeline.unet, shown, timestep, geometry.shape)
+            ]
+            for timestep in timesteps
+        ),
+        strict=True,
+    )
+    return Denoising(timesteps, curves, originals[0], list(noisy), list(reconstructed))

@@ -1,0 +1,77 @@
+"""Fidelity and diversity: each figure beside its floor, real against real."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from unet3d.evaluation import statistics
+from unet3d.evaluation.descriptors import HISTOGRAM_BINS, PLANES, Descriptors
+from unet3d.evaluation.statistics import Estimate
+from unet3d.structs import Window
+
+FEWEST_SCANS = 4
+MOST_SCANS = 256
+
+
+@dataclass(frozen=True)
+class Figure:
+    title: str
+    samples: Estimate
+    floor: Estimate
+    beyond_floor: bool
+
+
+def _distance(title: str, estimates: tuple[Estimate, Estimate]) -> Figure:
+    return Figure(title, *estimates, estimates[0].value > estimates[1].high)
+
+
+def fidelity(real: Descriptors, synthetic: Descriptors, window: Window) -> dict[str, Figure]:
+    """Volumes of one slice have no continuity, and those of one row no spectrum."""
+    bin_width = (window[1] - window[0]) / HISTOGRAM_BINS
+    titles = {
+        "histogram": "Histogram distance (HU)",
+        "tissues": "Voxels in another tissue class (%)",
+        "spectrum": "Noise spectrum difference (dB)",
+        "continuity": "Difference in the step between slices (HU)",
+    }
+
+    def in_units(described: Descriptors) -> Descriptors:
+        return {
+            "histogram": described["histogram"].cumsum(axis=1) * bin_width,
+            "tissues": described["tissues"] * 100 / 2,
+            "spectrum": described["spectrum"] / max(described["spectrum"].shape[1], 1),
+            "continuity": described["continuity"],
+        }
+
+    first, second = in_units(real), in_units(synthetic)
+    figures = {
+        key: _distance(title, statistics.mean_distance(first[key], second[key]))
+        for key, title in titles.items()
+        if first[key].size
+    }
+    for plane in PLANES:
+        estimates = statistics.kid(real[plane], synthetic[plane])
+        figures[f"kid_{plane}"] = _distance(f"KID, {plane}", estimates)
+    return figures
+
+
+def diversity(real: Descriptors, synthetic: Descriptors) -> dict[str, Figure]:
+    covered, floor = statistics.coverage(real["layout"], synthetic["layout"])
+    alike, usual = map(statistics.similarity, (synthetic["layout"], real["layout"]))
+    return {
+        "coverage": Figure(
+            "Coverage (higher is better)", covered, floor, covered.value < floor.low
+        ),
+        "similarity": Figure("Correlation between volumes", alike, usual, alike.low > usual.high),
+    }
+
+
+def quality(figures: Mapping[str, Figure]) -> float:
+    """The geometric mean of how many times each fidelity figure exceeds its floor. 1 is best."""
+    logarithms = [
+        # KID is a squared distance.
+        math.log(max(each.samples.value / max(each.floor.high, 1e-6), 1))
+        / (2 if key.startswith("kid") else 1)
+        for key, each in figures.items()
+    ]
+    return math.exp(sum(logarithms) / len(logarithms))

@@ -1,0 +1,153 @@
+"""Measure everything, and hold the result."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from unet3d.evaluation import figures, statistics
+from unet3d.evaluation.denoising import Denoising
+from unet3d.evaluation.descriptors import TISSUES, Descriptors, describe, stack
+from unet3d.evaluation.features import Extractor
+from unet3d.evaluation.figures import FEWEST_SCANS, MOST_SCANS, Figure
+from unet3d.evaluation.memorisation import Match, Screen
+from unet3d.evaluation.scans import RealScans, Scan, evenly
+from unet3d.evaluation.statistics import Estimate
+from unet3d.evaluation.verdict import Verdict, training_verdicts, window_verdicts
+from unet3d.runtime.console import progress_bar
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Study:
+    """What is evaluated. `source` says in words where the samples come from."""
+
+    source: str
+    real: RealScans
+    synthetic: Sequence[Scan]
+    zoom_range: Sequence[float] = (1.0, 1.0)
+    denoising: Denoising | None = None
+
+
+def show(estimate: Estimate) -> str:
+    value, low, high = (f"{float(f'{each:.3g}'):g}" for each in asdict(estimate).values())
+    return f"{value} ({low} to {high})"
+
+
+@dataclass(frozen=True)
+class Report:
+    study: Study
+    extractor: str
+    described: dict[str, Descriptors]  # "real" and "synthetic"
+    screen: Screen
+    matches: list[Match]  # Most like a copy first.
+    fidelity: dict[str, Figure] = field(default_factory=dict)
+    diversity: dict[str, Figure] = field(default_factory=dict)
+
+    @property
+    def quality(self) -> float | None:
+        return figures.quality(self.fidelity) if self.fidelity else None
+
+    @property
+    def flagged(self) -> list[Match]:
+        return list(filter(self.screen.flags, self.matches))
+
+    def tissues(self) -> dict[str, dict[str, Estimate]]:
+        return {
+            side: dict(zip(TISSUES, statistics.column_means(100 * each["tissues"]), strict=True))
+            for side, each in self.described.items()
+        }
+
+    def screen_summary(self) -> str:
+        if self.screen.rate is None:
+            return "No sample can be flagged: there is no unseen scan to set a threshold with."
+        return (
+            f"{len(self.flagged)} of {len(self.matches)} samples are flagged as possible copies. "
+            f"Of unseen real scans, at most {self.screen.rate:.1%} would be."
+        )
+
+    def verdicts(self) -> list[Verdict]:
+        found: list[Verdict] = []
+        if (denoising := self.study.denoising) is not None:
+            histogram = self.described["real"]["histogram"].mean(axis=0)
+            found += window_verdicts(histogram, self.study.real.geometry.window)
+            found += training_verdicts(denoising.curves, self.quality)
+        if self.screen.beyond_chance(len(self.flagged), len(self.matches)):
+            text = "Memorising: more samples match a training scan than chance explains."
+            found.append(Verdict("memorising", f"{text} Treat them as patient data."))
+        if self.diversity and self.diversity["similarity"].beyond_floor:
+            text = "Little variety: the samples are more alike than real scans are."
+            found.append(Verdict("little-variety", text))
+        return found
+
+    def headlines(self) -> list[str]:
+        beyond = sum(each.beyond_floor for each in self.fidelity.values())
+        quality = f"Fidelity and diversity need {FEWEST_SCANS} real scans and as many samples."
+        if self.quality is not None:
+            quality = (
+                f"Quality {self.quality:.2f}, where 1 is best: {beyond} of {len(self.fidelity)} "
+                "fidelity figures are beyond what real scans show among themselves."
+            )
+        return [*(each.text for each in self.verdicts()), quality, self.screen_summary()]
+
+    def as_json(self) -> dict[str, Any]:
+        study, screen, denoising = self.study, self.screen, self.study.denoising
+        return {
+            "format_version": FORMAT_VERSION,
+            "source": study.source,
+            "geometry": asdict(study.real.geometry),
+            "counts": {
+                "training": len(study.real.training),
+                "held_out": len(study.real.held_out),
+                "synthetic": len(study.synthetic),
+            },
+            "extractor": self.extractor,
+            "verdicts": list(map(asdict, self.verdicts())),
+            "quality": self.quality,
+            "fidelity": {key: asdict(each) for key, each in self.fidelity.items()},
+            "diversity": {key: asdict(each) for key, each in self.diversity.items()},
+            "tissue_percent": {
+                side: {name: asdict(each) for name, each in shares.items()}
+                for side, shares in self.tissues().items()
+            },
+            "memorisation": {
+                "threshold": screen.threshold,
+                "rate": screen.rate,
+                "calibration_scans": len(screen.calibration),
+                "flagged": len(self.flagged),
+                "matches": [asdict(m) | {"flagged": screen.flags(m)} for m in self.matches],
+            },
+            "denoising": denoising
+            and {"timesteps": denoising.timesteps, "error_hu": denoising.curves},
+        }
+
+    def __str__(self) -> str:
+        rows = [("", "Samples", "Floor", "")] + [
+            (each.title, show(each.samples), show(each.floor), "beyond" * each.beyond_floor)
+            for each in (self.fidelity | self.diversity).values()
+        ]
+        table = ["{:<43} {:<27} {:<27} {}".format(*row).rstrip() for row in rows]
+        return "\n".join([*(table if self.fidelity else ()), *self.headlines()])
+
+
+def evaluate(study: Study, extractor: Extractor) -> Report:
+    window, real = study.real.geometry.window, [*study.real.training, *study.real.held_out]
+    described = {}
+    for side, scans in {"real": real, "synthetic": study.synthetic}.items():
+        chosen, rows = evenly(len(scans), MOST_SCANS), []
+        with progress_bar(f"Measuring {side} scans", len(chosen), "scan") as bar:
+            for index in chosen:
+                rows.append(describe(scans[index].load(), window, extractor))
+                bar.update()
+        described[side] = stack(rows)
+    screen, matches = Screen(study.real, study.zoom_range), []
+    with progress_bar("Screening for copies", len(study.synthetic), "scan") as bar:
+        for scan in study.synthetic:
+            matches.append(screen.match(scan))
+            bar.update()
+    matches.sort(key=lambda match: match.ratio)
+    report = Report(study, extractor.name, described, screen, matches)
+    if min(len(real), len(study.synthetic)) >= FEWEST_SCANS:
+        report.fidelity.update(figures.fidelity(described["real"], described["synthetic"], window))
+        report.diversity.update(figures.diversity(described["real"], described["synthetic"]))
+    return report

@@ -1,0 +1,46 @@
+"""The scans under evaluation. Each is read when it is needed, so a cohort need not fit in RAM."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from unet3d.data.cache import CachedCase
+from unet3d.data.grid import to_hounsfield
+from unet3d.structs import Geometry
+
+
+@dataclass(frozen=True)
+class Scan:
+    name: str
+    load: Callable[[], np.ndarray]  # (depth, height, width) in whole HU, within the window.
+    group: str | None = None  # Shared by one patient's scans, and by duplicates.
+
+    @classmethod
+    def held(cls, name: str, hounsfield: np.ndarray) -> "Scan":
+        return cls(name, lambda: hounsfield)
+
+    @classmethod
+    def cached(cls, case: CachedCase, geometry: Geometry, group: str | None = None) -> "Scan":
+        return cls(case.name, lambda: to_hounsfield(case.load(), geometry).voxels[0], group)
+
+
+@dataclass(frozen=True)
+class RealScans:
+    geometry: Geometry
+    training: Sequence[Scan]
+    held_out: Sequence[Scan] = ()
+
+
+def evenly(count: int, most: int) -> list[int]:
+    """Up to `most` of `count` indices, spread over them all."""
+    taken = min(count, most)
+    return [(2 * each + 1) * count // (2 * taken) for each in range(taken)]
+
+
+def shrunk(volume: np.ndarray, most: Sequence[int]) -> np.ndarray:
+    """Averaged down to at most this shape."""
+    depth, height, width = map(min, volume.shape, most)
+    return F.adaptive_avg_pool3d(torch.from_numpy(volume)[None], (depth, height, width))[0].numpy()

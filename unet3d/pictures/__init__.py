@@ -1,0 +1,1 @@
+"""Pictures of volumes, and the HTML pages that hold them."""
