@@ -24,6 +24,7 @@ data:
   window: [-1000, 1000] # HU
   crop: null # body, mask, or a mask label's name or number
   crop_margin: 10.0 # mm around the crop, when resizing
+  labels: null # the mask labels that a condition uses, by name or number. null: all.
   hu_slope: 1.0 # HU = value * hu_slope + hu_intercept, for files that are not in HU
   hu_intercept: 0.0
   check_hu: true # refuse scans whose values do not look like HU
@@ -68,7 +69,10 @@ space:
   detail_gain: 2.0 # wavelet: a band of differences along k axes is scaled by this to the k
 
 condition:
-  name: none
+  name: none # none, mask, joint, class, inpaint. See docs/conditioning.md.
+  drop_probability: 0.1 # how often training hides the condition, which guidance needs
+  guidance: 1.0 # the exported model's default. 1: none.
+  regions: random # inpaint: train on random regions, on labels, or on both
 
 train:
   steps: 100000
@@ -85,6 +89,7 @@ train:
   max_grad_norm: 1.0 # null: no clipping
   ema_decay: 0.9999
   init_from: null # a run, an exported model, a checkpoint or a state_dict file
+  freeze: [] # parts of the model to keep as they are, such as [down_blocks, mid_block]
   checkpoint_every: 1000
   keep_checkpoints: 3 # the latest; the best is kept besides
   validate_every: 1000 # 0: never

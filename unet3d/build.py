@@ -7,7 +7,8 @@ from dataclasses import asdict
 import torch
 from accelerate import Accelerator
 
-from unet3d.conditioning import CONDITIONERS
+from unet3d.conditioning import make_conditioner
+from unet3d.conditioning.none import Conditioner
 from unet3d.config.data import preprocessing
 from unet3d.config.schema import Config, DataConfig, HardwareConfig, TrainConfig
 from unet3d.data.augment import Augmentation
@@ -23,7 +24,7 @@ from unet3d.runtime.console import say
 from unet3d.runtime.devices import DTYPES
 from unet3d.runtime.seeding import seed_default_generator
 from unet3d.spaces import make_space
-from unet3d.structs import AUGMENTATION_LABELS, Geometry, Shape
+from unet3d.structs import AUGMENTATION_LABELS, Geometry, Shape, Vocabulary, encoded_shape
 from unet3d.training.compilation import compile_blocks
 from unet3d.training.optimizers import OptimizerSettings
 from unet3d.training.parallel import FullySharded, Replicated, ShardedOptimizer
@@ -31,27 +32,47 @@ from unet3d.training.scaling import LossScale
 from unet3d.training.schedule import LearningRate, scaled_rate
 from unet3d.training.state import Progress, TrainState
 from unet3d.training.step import StepSettings
+from unet3d.training.weights import freeze
+
+_ASSUMED_LABELS = 8
+_FRAMING = ("spacing", "crop", "crop_margin", "check_hu", "trust")
 
 
 def augmentation(data: DataConfig) -> Augmentation:
     return Augmentation(**asdict(data.augment))
 
 
-def encoded_shape(config: Config) -> Shape:
-    return make_space(asdict(config.space)).encoded_shape(preprocessing(config.data).shape)
+def input_shape(config: Config) -> Shape:
+    """The grid that the network is trained on."""
+    return encoded_shape(config.data.shape, make_space(asdict(config.space)).factors)
 
 
-def unet(config: Config) -> UNet3DModel:
+def conditioner(config: Config, vocabulary: Vocabulary | None = None) -> Conditioner:
+    """Without the data's vocabulary, a stand-in of about the right size serves for planning."""
+    if vocabulary is None:
+        count = 1 + (len(config.data.labels) if config.data.labels else _ASSUMED_LABELS)
+        names = list(map(str, range(count)))
+        vocabulary = Vocabulary(dict(zip(names, range(count), strict=True)), classes=names)
+    return make_conditioner(asdict(config.condition), vocabulary, make_space(asdict(config.space)))
+
+
+def plain_channels(config: Config) -> int:
+    """The input channels that this model would have without its condition."""
+    return conditioner(config).space.channels
+
+
+def unet(config: Config, vocabulary: Vocabulary | None = None) -> UNet3DModel:
     """The same initial weights on every rank."""
-    space = make_space(asdict(config.space))
-    depth, height, width = encoded_shape(config)
+    told, (depth, height, width) = conditioner(config, vocabulary), input_shape(config)
+    channels = told.space.channels + told.generated_channels
+    labelled = config.data.augment.tell_model or told.vector_length
     seed_default_generator(config.seed, "weights", device=torch.device("cpu"))
     model = UNet3DModel(
         sample_size=height if height == width else [height, width],
         sample_depth=depth,
-        in_channels=space.channels + CONDITIONERS[config.condition.name]().extra_channels,
-        out_channels=space.channels,
-        label_channels=AUGMENTATION_LABELS * config.data.augment.tell_model,
+        in_channels=channels + told.plane_channels,
+        out_channels=channels,
+        label_channels=AUGMENTATION_LABELS + told.vector_length if labelled else 0,
         **asdict(config.model),
     )
     model.set_fused(config.hardware.fused)
@@ -60,9 +81,12 @@ def unet(config: Config) -> UNet3DModel:
     return model
 
 
-def pipeline(config: Config, model: UNet3DModel, geometry: Geometry) -> VolumePipeline:
-    diffusion = config.diffusion
-    shift = diffusion.shift or shift_for(math.prod(encoded_shape(config)))
+def pipeline(config: Config, model: UNet3DModel, cohort: Cohort) -> VolumePipeline:
+    diffusion, geometry = config.diffusion, cohort.geometry(preprocessing(config.data))
+    framing = {key: getattr(config.data, key) for key in _FRAMING}
+    shift = diffusion.shift or shift_for(
+        math.prod(encoded_shape(geometry.shape, conditioner(config).space.factors))
+    )
     return VolumePipeline(
         model,
         make_scheduler(
@@ -74,7 +98,9 @@ def pipeline(config: Config, model: UNet3DModel, geometry: Geometry) -> VolumePi
         ),
         **asdict(geometry),
         space=asdict(config.space),
-        condition=config.condition.name,
+        condition=asdict(config.condition),
+        vocabulary=asdict(cohort.vocabulary),
+        framing=framing | {"crop_label": cohort.crop_label},
         sampler=diffusion.sampler,
         sampling_steps=diffusion.sampling_steps,
         times=diffusion.times,
@@ -92,9 +118,10 @@ def wire_dtype(hardware: HardwareConfig, precision: str, on_gpu: bool) -> torch.
 
 
 def train_state(
-    config: Config, model: UNet3DModel, geometry: Geometry, precision: str, accelerator: Accelerator
+    config: Config, model: UNet3DModel, cohort: Cohort, precision: str, accelerator: Accelerator
 ) -> TrainState:
     train, hardware, device = config.train, config.hardware, accelerator.device
+    freeze(model, train.freeze, needs_input=conditioner(config).plane_channels > 0)
     average = copy.deepcopy(model).requires_grad_(False).eval()
     average.to("cpu" if hardware.cpu_offload else device)
     if hardware.compile and (reason := compile_blocks(model, device)):
@@ -111,8 +138,8 @@ def train_state(
     betas = (train.betas[0], train.betas[1])
     settings = OptimizerSettings(train.optimizer, train.lr, betas, train.weight_decay)
     return TrainState(
-        pipeline(config, model, geometry),
-        pipeline(config, average, geometry),
+        pipeline(config, model, cohort),
+        pipeline(config, average, cohort),
         parallel.make_optimizer(settings),
         parallel,
         # Gradients that travel in fp16 need the scale as much as ones computed in it.

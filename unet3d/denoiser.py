@@ -1,4 +1,4 @@
-"""How a network is called and judged: the space and the objective around it."""
+"""How a network is called and judged: the space, the objective and the condition around it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,29 +7,65 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from unet3d.conditioning.none import Conditioner
 from unet3d.diffusion.objective import Objective
 from unet3d.errors import DivergenceError
-from unet3d.spaces import Space
-from unet3d.structs import Batch, Condition
+from unet3d.structs import AUGMENTATION_LABELS, Batch, Condition, Space
 
 # A `UNet3DModel`, or a wrapper of one such as DDP's.
 Network = Callable[..., Any]
 
 
 @dataclass(frozen=True)
+class Hints:
+    """A condition as the network takes it. It is the same at every sampling step."""
+
+    planes: list[Tensor]
+    vector: list[Tensor]
+    augmentation: Tensor | None = None
+
+    def times(self, kept: Tensor) -> "Hints":
+        """Drop the condition of the volumes whose factor is 0."""
+        planes = [each * kept.view(-1, 1, 1, 1, 1) for each in self.planes]
+        return Hints(planes, [each * kept.view(-1, 1) for each in self.vector], self.augmentation)
+
+    def labels(self) -> Tensor | None:
+        if not self.vector:
+            return self.augmentation
+        none = self.vector[0].new_zeros(len(self.vector[0]), AUGMENTATION_LABELS)
+        return torch.cat(
+            [none if self.augmentation is None else self.augmentation, *self.vector], 1
+        )
+
+
+@dataclass(frozen=True)
 class Denoiser:
+    """The volume's channels come first in every tensor, then those that the condition adds."""
+
     space: Space
     objective: Objective
+    conditioner: Conditioner
+
+    @property
+    def channels(self) -> int:
+        return self.space.channels + self.conditioner.generated_channels
 
     def clean(self, batch: Batch) -> Tensor:
         """What is noised in training, and what sampling ends with."""
-        return self.space.encode(batch.voxels)
+        encoded = self.space.encode(batch.voxels)
+        return torch.cat([encoded, *self.conditioner.generated(batch.condition)], dim=1)
 
-    def _predict(
-        self, network: Network, noisy: Tensor, timesteps: Tensor, condition: Condition
-    ) -> Tensor:
-        inputs = noisy * self.objective.path(timesteps, noisy.device).input_scale
-        return network(inputs, timesteps, condition.get("augmentation")).sample.float()
+    def split(self, channels: Tensor) -> tuple[Tensor, Tensor]:
+        return channels[:, : self.space.channels], channels[:, self.space.channels :]
+
+    def hints(self, condition: Condition) -> Hints:
+        planes, vector = self.conditioner.planes(condition), self.conditioner.vector(condition)
+        return Hints(planes, vector, condition.get("augmentation"))
+
+    def _predict(self, network: Network, noisy: Tensor, timesteps: Tensor, hints: Hints) -> Tensor:
+        scaled = noisy * self.objective.path(timesteps, noisy.device).input_scale
+        inputs = torch.cat([scaled, *hints.planes], dim=1)
+        return network(inputs, timesteps, hints.labels()).sample.float()
 
     def loss(
         self,
@@ -37,20 +73,30 @@ class Denoiser:
         batch: Batch,
         generators: Sequence[torch.Generator],
         levels: Tensor | None,
+        training: bool,
     ) -> Tensor:
         noisy, timesteps, target = self.objective.corrupt(self.clean(batch), generators, levels)
-        prediction = self._predict(network, noisy, timesteps, batch.condition)
-        return (prediction - target).square().flatten(1).mean(1) * self.objective.weights(timesteps)
+        hints = self.hints(self.conditioner.draw(batch, generators))
+        if training and self.conditioner.needs:
+            draws = torch.cat([torch.rand(1, generator=g, device=g.device) for g in generators])
+            hints = hints.times(draws.to(noisy.device) >= self.conditioner.drop_probability)
+        errors = (self._predict(network, noisy, timesteps, hints) - target).square()
+        # The volume weighs as much as all its labels, however many they are.
+        parts = [each.flatten(1).mean(1) for each in self.split(errors) if each.numel()]
+        return torch.stack(parts).mean(0) * self.objective.weights(timesteps)
 
     def estimate(
-        self, network: Network, noisy: Tensor, timestep: Tensor, condition: Condition
+        self, network: Network, noisy: Tensor, timestep: Tensor, hints: Hints, guidance: float = 1.0
     ) -> Tensor:
         """The clean volume that the network sees in `noisy`, within the window."""
-        prediction = self._predict(network, noisy, timestep, condition)
+        prediction = self._predict(network, noisy, timestep, hints)
+        if guidance != 1:
+            untold = self._predict(network, noisy, timestep, hints.times(noisy.new_zeros(1)))
+            prediction = untold + guidance * (prediction - untold)
         if not prediction.isfinite().all():  # Clipping would hide an overflow.
             raise DivergenceError(
                 f"The model's output is not finite at timestep {int(timestep)}. If it runs in "
                 "fp16, try fp32; otherwise its weights have diverged."
             )
-        path = self.objective.path(timestep, noisy.device)
-        return self.space.clip(path.clean_estimate(prediction, noisy))
+        clean = self.objective.path(timestep, noisy.device).clean_estimate(prediction, noisy)
+        return torch.cat([self.space.clip(each) for each in self.split(clean) if each.numel()], 1)

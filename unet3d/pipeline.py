@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,18 +11,22 @@ from diffusers.pipelines.pipeline_utils import DiffusionPipeline
 from diffusers.schedulers.scheduling_ddpm import DDPMScheduler
 from torch import Tensor, nn
 
-from unet3d.data.grid import to_hounsfield
+from unet3d.conditioning import make_conditioner
+from unet3d.data.preprocess import Preprocessing
+from unet3d.data.prompts import Placed, Prompt
+from unet3d.data.stream import collate
+from unet3d.data.vocabulary import show_labels
 from unet3d.denoiser import Denoiser
-from unet3d.diffusion.noise import draw_noise
 from unet3d.diffusion.objective import Objective
-from unet3d.diffusion.samplers import Sampler
 from unet3d.errors import InputError
+from unet3d.generation import Generation
 from unet3d.models.unet import UNet3DModel
 from unet3d.runtime.formats import check_version, read_record
-from unet3d.runtime.seeding import torch_generator
+from unet3d.runtime.seeding import numpy_generator
 from unet3d.spaces import make_space
-from unet3d.structs import Batch, Geometry, Volume
+from unet3d.structs import Batch, Geometry, Sample, Vocabulary
 
+File = str | os.PathLike[str]
 FORMAT_VERSION = 1
 
 
@@ -35,7 +40,9 @@ class VolumePipeline(DiffusionPipeline):
         spacing: Voxel size in mm, in the same order.
         window: The HU values that -1 and 1 stand for.
         space: What diffusion runs on: the `space` section of the config. By default, voxels.
-        condition: What the model is told besides the noisy volume.
+        condition: What the model is told: the `condition` section of the config.
+        vocabulary: Its `labels` by name, the `ignored` label values, and its `classes`.
+        framing: How scans were put on the grid: `spacing`, `crop` and so on. By default, resized.
         sampler: The default sampler: `ddpm`, `ddim`, `dpm++` or `dpm++sde`.
         sampling_steps: The default number of sampling steps.
         times: How `loss` draws timesteps: `uniform` or `logit-normal`.
@@ -55,7 +62,9 @@ class VolumePipeline(DiffusionPipeline):
         spacing: list[float] | tuple[float, ...] = (1.0, 1.0, 1.0),
         window: list[float] | tuple[float, ...] = (-1000.0, 1000.0),
         space: dict | None = None,
-        condition: str = "none",
+        condition: dict | None = None,
+        vocabulary: dict | None = None,
+        framing: dict | None = None,
         sampler: str = "ddpm",
         sampling_steps: int = 1000,
         times: str = "uniform",
@@ -72,7 +81,9 @@ class VolumePipeline(DiffusionPipeline):
             spacing=list(spacing),
             window=list(window),
             space=space or {"name": "voxel"},
-            condition=condition,
+            condition=condition or {"name": "none"},
+            vocabulary=vocabulary or {},
+            framing=framing or {},
             sampler=sampler,
             sampling_steps=sampling_steps,
             times=times,
@@ -80,14 +91,14 @@ class VolumePipeline(DiffusionPipeline):
             trained_on=trained_on,
             format_version=format_version,
         )
-        self.denoiser = Denoiser(
-            make_space(self.config["space"]), Objective(scheduler, times, min_snr)
-        )
+        encoding, known = make_space(self.config["space"]), Vocabulary(**self.config["vocabulary"])
+        # JSON does not keep the labels' order.
+        known = replace(known, labels=dict(sorted(known.labels.items(), key=lambda each: each[1])))
+        conditioner = make_conditioner(self.config["condition"], known, encoding)
+        self.denoiser = Denoiser(encoding, Objective(scheduler, times, min_snr), conditioner)
 
     @classmethod
-    def from_pretrained(
-        cls, pretrained_model_name_or_path: str | os.PathLike[str], **kwargs: Any
-    ) -> Self:
+    def from_pretrained(cls, pretrained_model_name_or_path: File, **kwargs: Any) -> Self:
         index = Path(pretrained_model_name_or_path) / "model_index.json"
         if index.is_file():
             # Before diffusers imports the classes that the file names.
@@ -109,9 +120,10 @@ class VolumePipeline(DiffusionPipeline):
         network: nn.Module | None = None,
     ) -> Tensor:
         """Return one loss a volume. `network` stands in for `unet`, as a DDP wrapper does."""
-        return self.denoiser.loss(network or self.unet, batch, generators, levels)
+        return self.denoiser.loss(
+            network or self.unet, batch, generators, levels, self.unet.training
+        )
 
-    @torch.no_grad()
     def sample(
         self,
         indices: int | Sequence[int] = 1,
@@ -119,41 +131,75 @@ class VolumePipeline(DiffusionPipeline):
         seed: int = 0,
         steps: int | None = None,
         sampler: str | None = None,
+        mask: File | None = None,
+        category: str | None = None,
+        scan: File | None = None,
+        region: File | None = None,
+        strength: float = 1.0,
+        guidance: float | None = None,
+        deformation: float = 0.0,
         on_step: Callable[[], object] | None = None,
-    ) -> list[Volume]:
-        """Generate one batch of int16 HU volumes, each a function of `seed` and its index.
+    ) -> list[Sample]:
+        """Generate one batch of volumes in HU, each a function of `seed` and its index.
+
+        A sample has `voxels`, `affine` and, from a mask or joint model, `labels`. It lies on the
+        grid of `scan`, or else of `mask`, or else of the model.
 
         Args:
             indices: Which samples to generate. A count stands for `range(count)`.
             seed: Names the series of samples.
-            steps: Model evaluations. By default, the number stored with the pipeline.
+            steps: Sampling steps. By default, the number stored with the pipeline.
             sampler: By default, the one stored with the pipeline.
-            on_step: Called after each model evaluation.
+            mask: The label map to follow, for a model trained with `condition=mask`.
+            category: The class, for a model trained with `condition=class`.
+            scan: A scan to inpaint or to vary.
+            region: A mask of what may change in `scan`.
+            strength: How far to move from `scan`: near 0 keeps it, and 1 starts from noise.
+            guidance: Classifier-free guidance; 1 is none. By default, the stored one.
+            deformation: Deform `mask` smoothly by about this many mm.
+            on_step: Called after each step.
         """
         indices = range(indices) if isinstance(indices, int) else indices
-        steps = self.config["sampling_steps"] if steps is None else steps
-        solver = Sampler(sampler or self.config["sampler"], self.scheduler, steps)
-        if not len(indices):
+        generation = self.generation(seed, steps, sampler, guidance, strength)
+        mask, scan, region = (None if each is None else Path(each) for each in (mask, scan, region))
+        prompt = Prompt(mask, scan, region, category, deformation)
+        placed = [self.place(prompt, generation, index) for index in indices]
+        if not placed:
             return []
-
-        def estimate_clean(noisy: Tensor, timestep: Tensor) -> Tensor:
-            clean = self.denoiser.estimate(self.unet, noisy, timestep, {})
-            if on_step is not None:
-                on_step()
-            return clean
-
-        # CPU generators, so that a seed means the same noise on every device.
-        generators = [torch_generator(seed, "sample", index) for index in indices]
-        geometry, space = self.geometry, self.denoiser.space
-        shape = (space.channels, *space.encoded_shape(geometry.shape))
-        was_training = self.unet.training
-        self.unet.eval()
-        try:
-            noise = draw_noise(shape, generators).to(self.unet.device)
-            encoded = solver.denoise(estimate_clean, noise, generators)
-        finally:
-            self.unet.train(was_training)
-        voxels = space.decode(encoded, geometry.shape).cpu().numpy()
-        return [to_hounsfield(each, geometry) for each in voxels]
+        samples = generation(indices, collate([each.condition for each in placed]), on_step or str)
+        return [each.finish(sample) for each, sample in zip(placed, samples, strict=True)]
 
     __call__ = sample
+
+    # The rest serves the package's own commands, and is not public.
+
+    def generation(
+        self,
+        seed: int,
+        steps: int | None = None,
+        sampler: str | None = None,
+        guidance: float | None = None,
+        strength: float = 1.0,
+    ) -> Generation:
+        return Generation(
+            self.unet,
+            self.scheduler,
+            self.denoiser,
+            self.geometry,
+            seed,
+            self.config["sampling_steps"] if steps is None else steps,
+            sampler or self.config["sampler"],
+            self.denoiser.conditioner.guidance if guidance is None else guidance,
+            strength,
+        )
+
+    def place(self, prompt: Prompt, generation: Generation, index: int) -> Placed:
+        conditioner, geometry = self.denoiser.conditioner, self.geometry
+        if problem := conditioner.mismatch(prompt.given(), generation.strength):
+            known = conditioner.vocabulary
+            listed = show_labels(known.labels) or ", ".join(known.classes)
+            trained = f"condition={self.config['condition']['name']}{listed and ': '}{listed}"
+            raise InputError(f"{problem}. The model was trained with {trained}.")
+        settings = Preprocessing(geometry.shape, geometry.window, **self.config["framing"])
+        rng = numpy_generator(generation.seed, "deformation", index)
+        return Placed(prompt, settings, conditioner.vocabulary, rng)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     import numpy as np
@@ -41,6 +41,55 @@ class Volume:
 
     voxels: np.ndarray
     affine: np.ndarray
+
+
+@dataclass(frozen=True)
+class Sample(Volume):
+    """A generated scan in HU, with its label map on the same grid if the model knows one."""
+
+    labels: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The labels and classes that a model is trained with. Their order is that of its inputs."""
+
+    labels: dict[str, int] = field(default_factory=dict)  # By rising value, background first.
+    ignored: list[int] = field(
+        default_factory=list
+    )  # Values in the masks that count as background.
+    classes: list[str] = field(default_factory=list)
+
+
+class Space(Protocol):
+    """What diffusion runs on. Planes are whatever else lies on the voxel grid, such as masks."""
+
+    @property
+    def channels(self) -> int: ...
+
+    @property
+    def factors(self) -> Sequence[int]:
+        """How many voxels one encoded position spans, along each axis."""
+
+    @property
+    def channels_per_plane(self) -> int: ...
+
+    def encode(self, voxels: torch.Tensor) -> torch.Tensor: ...
+
+    def decode(self, encoded: torch.Tensor, shape: Shape) -> torch.Tensor: ...
+
+    def fold(self, planes: torch.Tensor) -> torch.Tensor:
+        """Bring planes onto the encoded grid."""
+
+    def unfold(self, folded: torch.Tensor, shape: Shape) -> torch.Tensor: ...
+
+    def clip(self, encoded: torch.Tensor) -> torch.Tensor:
+        """Bring an estimate back among the values that stand for voxels in [-1, 1]."""
+
+
+def encoded_shape(shape: Sequence[int], factors: Sequence[int]) -> Shape:
+    depth, height, width = (-(-size // each) for size, each in zip(shape, factors, strict=True))
+    return depth, height, width
 
 
 @dataclass(frozen=True)

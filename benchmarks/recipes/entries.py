@@ -23,8 +23,27 @@ COMMON = [
     "train.lr=1e-3",
 ]
 _MUON = ["train.optimizer=muon", "train.lr=4e-3", "train.betas=[0.9,0.99]"]
+_FAST = [
+    *_MUON,
+    "diffusion=fast",
+    "space=wavelet",
+    "model=small-wavelet",
+    "model.zero_init=true",
+    "model.input_skip=true",
+    "data.augment.tell_model=true",
+]
+# The two baselines, the winner, and the winner with one choice changed.
 RECIPES: dict[str, list[str]] = {
     "classic": [],
     "monai": [],
-    "muon": _MUON,
+    "fast": _FAST,
+    "voxel": [*_FAST, "space=voxel", "model=small"],
+    "adamw": [*_FAST, "train.optimizer=adamw", "train.lr=3e-3"],
+    "flow": [*_FAST, "diffusion=flow", "diffusion.stratified=true"],
+    "clean": [*_FAST, "diffusion.target=clean"],
+    "noise": [*_FAST, "diffusion.target=noise", "diffusion.schedule=linear"],
+    "zero-snr": [*_FAST, "diffusion.schedule=linear", "diffusion.zero_terminal_snr=true"],
+    "min-snr": [*_FAST, "diffusion.min_snr=5"],
+    "equal-bands": [*_FAST, "space.detail_gain=1"],
+    "default-init": [*_FAST, "model.zero_init=false", "model.input_skip=false"],
 }

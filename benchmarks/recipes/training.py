@@ -11,7 +11,6 @@ from accelerate import Accelerator
 
 from benchmarks.contenders import monai_unet
 from unet3d import VolumePipeline, build
-from unet3d.config.data import preprocessing
 from unet3d.config.schema import Config
 from unet3d.data.formats.nifti import write_nifti
 from unet3d.data.stream import SampleStream, rank_positions
@@ -48,10 +47,9 @@ def train(config: Config, folder: Path, marks: Sequence[float], monai: bool) -> 
     """Times are one thread's CPU seconds: wall time on an idle core, whatever runs beside it."""
     torch.set_num_threads(1)
     heartbeat, placement = Heartbeat(), Placement()
-    cohort = new_cohort(config, survey_data(config.data, heartbeat))
+    cohort = new_cohort(config, survey_data(config, heartbeat))
     model = _with_monai_inside(config) if monai else build.unet(config)
-    geometry = cohort.geometry(preprocessing(config.data))
-    state = build.train_state(config, model, geometry, "fp32", Accelerator(cpu=True))
+    state = build.train_state(config, model, cohort, "fp32", Accelerator(cpu=True))
     rate = build.learning_rate(config.train, state.progress, len(cohort.training), 1)
     take_step = Stepper(state, build.step_settings(config, rate, "fp32"), placement, heartbeat)
     stream = SampleStream(cohort.training, build.augmentation(config.data), config.seed)

@@ -1,15 +1,22 @@
 # @package _global_
 # Minutes on a CPU.
 defaults:
-  - override /model: small
-  - override /diffusion: clean
+  - override /model: small-wavelet
+  - override /diffusion: fast
+  - override /space: wavelet
 
+data:
+  augment:
+    tell_model: true
+model:
+  zero_init: true
+  input_skip: true
 train:
   steps: 1600
-  batch_size: 2
+  batch_size: 4
   optimizer: muon
   lr: 4.0e-3
-  warmup_steps: 40
+  warmup_steps: 30
   betas: [0.9, 0.99]
   checkpoint_every: 400
   validate_every: 400

@@ -2,13 +2,13 @@ import re
 from dataclasses import asdict
 
 import pytest
-from unet3d.diffusion.ddpm import SCHEDULES, TARGETS
 
 from tests.support.forked import command
 from unet3d.conditioning import CONDITIONERS
 from unet3d.config.load import CONFIG_DIR, defaults, load_config, read_stored, to_yaml
 from unet3d.config.rules import RULES, flatten
 from unet3d.diffusion.samplers import SAMPLERS
+from unet3d.diffusion.schedules import SCHEDULES, TARGETS
 from unet3d.errors import InputError
 from unet3d.spaces import SPACES
 

@@ -95,7 +95,7 @@ def test_flips_are_left_right_and_zooms_keep_their_range():
     ball = torch.zeros(1, 40, 60, 60)
     ball[0, 10:30, 10:40, 10:40] = 1
     augment, rng = Augmentation(0.5, 0.5, (0.9, 1.1)), np.random.default_rng(0)
-    results = [augment(ball, rng)[0].numpy() for _ in range(200)]
+    results = [augment.draw(rng)(ball)[0].numpy() for _ in range(200)]
     centres = np.array([ndimage.center_of_mass(each) for each in results])
     scales = np.cbrt([each.sum() / ball.sum().item() for each in results])
     assert (centres[:, 2] > 29.5).mean() == pytest.approx(0.5, abs=0.1)
@@ -108,7 +108,7 @@ def test_flips_are_left_right_and_zooms_keep_their_range():
 @pytest.mark.parametrize("shape", [(1, 26, 31, 40), (1, 1, 1, 9)])
 def test_the_zoom_is_monais_trilinear_one(shape, factor):
     voxels, rng = torch.rand(shape), np.random.default_rng(0)
-    zoomed = Augmentation(0, 1, (factor, factor))(voxels, rng)
+    zoomed = Augmentation(0, 1, (factor, factor)).draw(rng)(voxels)
     if 1 in shape[1:]:
         assert zoomed.shape == shape
     else:

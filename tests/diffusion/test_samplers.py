@@ -3,11 +3,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from unet3d.conditioning.none import Conditioner
 from unet3d.denoiser import Denoiser
 from unet3d.diffusion.objective import Objective
 from unet3d.diffusion.samplers import SAMPLERS, Sampler, choose_timesteps
 from unet3d.diffusion.schedules import TARGETS, make_scheduler
-from unet3d.spaces import make_space
+from unet3d.spaces.voxel import VoxelSpace
+from unet3d.structs import Vocabulary
 
 MEAN, DEVIATION = 0.3, 0.15
 SCHEDULES = {
@@ -45,11 +47,12 @@ def exact_network(trained, target):
 @pytest.mark.parametrize(("target", "schedule"), USABLE)
 def test_every_sampler_recovers_a_gaussian_from_the_exact_denoiser(target, schedule):
     trained = make_scheduler(1000, target=target, **SCHEDULES[schedule])
-    denoiser = Denoiser(make_space({"name": "voxel"}), Objective(trained))
+    space = VoxelSpace()
+    denoiser = Denoiser(space, Objective(trained), Conditioner(space, Vocabulary()))
     network, generator = exact_network(trained, target), torch.Generator().manual_seed(9)
     for name in SAMPLERS:
         sample = Sampler(name, trained, 120).denoise(
-            lambda noisy, timestep: denoiser.estimate(network, noisy, timestep, {}),
+            lambda noisy, timestep: denoiser.estimate(network, noisy, timestep, denoiser.hints({})),
             torch.randn(1, 1, 10, 20, 20, generator=generator),
             [generator],
         )

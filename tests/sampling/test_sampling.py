@@ -33,7 +33,7 @@ def test_the_model_folder_alone_gives_marked_int16_hu_with_true_geometry(smoke_r
     assert Image.open(tmp_path / "out" / "montage_0.png").width > 400
 
 
-@pytest.mark.parametrize("sampler", ["ddpm", "ddim", "dpm++"])
+@pytest.mark.parametrize("sampler", ["ddpm", "dpm++sde"])
 def test_a_sample_depends_on_its_seed_and_index_only(smoke_run, tmp_path, sampler):
     def sample(name, *options, ranks=1):
         words = ("sample", smoke_run, "--count=3", f"--sampler={sampler}", "--device=cpu")
@@ -64,7 +64,9 @@ def test_bad_requests_are_refused_and_nothing_is_overwritten(smoke_run, tmp_path
     command("sample", smoke_run, *out, "--count=0").require(2, "--count")
     assert not (tmp_path / "out").exists()
     command("sample", smoke_run, *out).require(0)
-    command("sample", smoke_run, *out).require(2, "--overwrite")
+    command("sample", smoke_run, *out, "--steps=2").require(2, "another steps", "--overwrite")
+    (tmp_path / "out" / "records" / "sample_0_0001.json").unlink()
+    command("sample", smoke_run, *out).require(2, "has no record", "--overwrite")
     command("sample", smoke_run, *out, "--overwrite").require(0)
 
 
@@ -89,3 +91,28 @@ def test_the_montage_shows_the_patients_right_on_the_left_and_the_front_on_top()
     voxels[0, :, 4:, 4:] = 1000  # Anterior and right.
     axial = np.array(montage([Volume(voxels, np.eye(4))], (-1000, 1000), size=64))[4:68, 4:68]
     assert [axial[16, 16], axial[16, 48], axial[48, 16]] == [255, 0, 0]
+
+
+def test_the_same_command_finishes_a_cut_job_on_any_number_of_ranks(smoke_run, tmp_path):
+    words = ("sample", smoke_run, "--count=5", "--out", tmp_path)
+    command(*words).require(0)
+    whole, files = read_all(tmp_path), sorted(tmp_path.glob("*.nii.gz"))
+    for lost in (files[1], files[4], tmp_path / "records" / "sample_0_0004.json"):
+        lost.unlink()
+    stamps = [files[index].stat().st_mtime_ns for index in (0, 2, 3)]
+    command(*words, ranks=2).require(0, "3 were already done")
+    np.testing.assert_array_equal(read_all(tmp_path), whole)
+    assert [files[index].stat().st_mtime_ns for index in (0, 2, 3)] == stamps
+
+
+def test_a_checkpoint_can_stand_in_for_the_export(smoke_run, tmp_path):
+    def sample(checkpoint):
+        out = tmp_path / checkpoint
+        command("sample", smoke_run, "--count=1", "--checkpoint", checkpoint, "--out", out).require(
+            0
+        )
+        return read_all(out)
+
+    np.testing.assert_array_equal(sample("best"), sample("latest"))
+    assert (sample("4") != read_all(tmp_path / "latest")).any()
+    command("sample", smoke_run, "--checkpoint=5", "--out", tmp_path).require(2, "[4, 8, 10]")

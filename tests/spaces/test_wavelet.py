@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from unet3d.spaces.wavelet import WaveletSpace
+from unet3d.structs import encoded_shape
 
 
 @pytest.mark.parametrize("factors", [(2, 2, 2), (1, 2, 2), (2, 1, 1), (1, 1, 1)])
@@ -12,7 +13,7 @@ def test_any_size_comes_back_exactly(factors):
     for shape in product((1, 4, 5), (2, 7), (3, 6)):
         voxels = torch.rand(2, 1, *shape, generator=generator, dtype=torch.float64)
         bands = space.encode(voxels)
-        assert bands.shape == (2, space.channels, *space.encoded_shape(shape))
+        assert bands.shape == (2, space.channels, *encoded_shape(shape, factors))
         torch.testing.assert_close(space.decode(bands, shape), voxels, atol=1e-14, rtol=0)
 
 

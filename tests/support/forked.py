@@ -10,7 +10,14 @@ from tests.support.paths import free_port
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["unet3d.startup.job", "unet3d.sampling.job", "torch._dynamo", "tests.support.faults"]
+    [
+        "unet3d.startup.job",
+        "unet3d.sampling.job",
+        "unet3d.startup.study",
+        "unet3d.evaluation.page",
+        "torch._dynamo",
+        "tests.support.faults",
+    ]
 )
 SMOKE = ("experiment=smoke", "hardware=cpu", "hardware.preflight=false")
 

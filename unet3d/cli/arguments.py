@@ -11,6 +11,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def not_negative(text: str) -> float:
+    if not re.fullmatch(r"\d{1,6}\.?\d*|\.\d+", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more")
+    return float(text)
+
+
 def gibibytes(text: str) -> float:
     """Cards are sold in GB and built in GiB, so both mean GiB."""
     found = re.fullmatch(r"(\d+\.?\d*) *(g|gb|gib)?", text.lower())

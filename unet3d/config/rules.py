@@ -49,6 +49,7 @@ RULES: dict[str, Rule] = {
         2, lambda pair: -32768 <= pair[0] < pair[1] <= 32767, "[low,high] in HU, low below high"
     ),
     "data.crop_margin": NOT_NEGATIVE,
+    "data.labels": (lambda names: 0 < len(set(names)) == len(names), "different labels, or null"),
     "data.hu_slope": POSITIVE,
     "data.hu_intercept": (math.isfinite, "a number"),
     "data.trust": one_of("auto", "qform", "sform"),
@@ -75,7 +76,10 @@ RULES: dict[str, Rule] = {
     "space.name": one_of("voxel", "wavelet"),
     "space.factors": list_of(3, lambda values: set(values) <= {1, 2}, "three of 1 or 2"),
     "space.detail_gain": POSITIVE,
-    "condition.name": one_of("none"),
+    "condition.name": one_of("none", "mask", "joint", "class", "inpaint"),
+    "condition.drop_probability": FRACTION,
+    "condition.guidance": (lambda value: 0 <= value <= 100, "a number from 0 to 100"),
+    "condition.regions": one_of("random", "labels", "both"),
     "train.steps": POSITIVE,
     "train.epochs": POSITIVE,
     "train.batch_size": POSITIVE,
@@ -145,6 +149,13 @@ def _problems(config: Config) -> Iterator[str]:
         if values[key] > config.diffusion.timesteps:
             yield f"{key} is {values[key]}. Use at most diffusion.timesteps."
     yield from _recipe_problems(config.diffusion)
+    condition = config.condition
+    guidable = condition.drop_probability and condition.name not in ("none", "joint")
+    if condition.guidance != 1 and not guidable:
+        yield (
+            "condition.guidance needs a mask, class or inpaint condition, and a "
+            "condition.drop_probability above 0. Use 1."
+        )
     if config.run.wandb_project and find_spec("wandb") is None:
         yield 'run.wandb_project is set, but wandb is missing. Run pip install ".[wandb]".'
     hardware = config.hardware

@@ -28,6 +28,7 @@ class DataConfig:
     window: list[float]
     crop: str | None
     crop_margin: float
+    labels: list[str] | None
     hu_slope: float
     hu_intercept: float
     check_hu: bool
@@ -75,8 +76,11 @@ class SpaceConfig:
 
 
 @dataclass
-class NamedConfig:
+class ConditionConfig:
     name: str
+    drop_probability: float
+    guidance: float
+    regions: str
 
 
 @dataclass
@@ -95,6 +99,7 @@ class TrainConfig:
     max_grad_norm: float | None
     ema_decay: float
     init_from: str | None
+    freeze: list[str]
     checkpoint_every: int
     keep_checkpoints: int
     validate_every: int
@@ -140,7 +145,7 @@ class Config:
     model: ModelConfig
     diffusion: DiffusionConfig
     space: SpaceConfig
-    condition: NamedConfig
+    condition: ConditionConfig
     train: TrainConfig
     hardware: HardwareConfig
     watchdog: WatchdogConfig

@@ -1,4 +1,4 @@
-"""Left-right flip and zoom, decided by the generator that the caller passes."""
+"""Left-right flip, zoom and deformation, decided by the generator that the caller passes."""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from monai.transforms.spatial.array import Flip, Zoom
+from scipy import ndimage
+
+from unet3d.data.grid import spacing_of
+from unet3d.structs import Volume
+
+_CONTROL_POINTS = 4
 
 
 def _zoom(voxels: torch.Tensor, factor: float) -> torch.Tensor:
@@ -36,6 +42,14 @@ class Change:
             voxels = _zoom(voxels, self.zoom)
         return voxels
 
+    def of_mask(self, labels: torch.Tensor) -> torch.Tensor:
+        if self.flip:
+            labels = labels.flip(-1)
+        if self.zoom != 1 and min(labels.shape[1:]) > 1:
+            zoom = Zoom(self.zoom, mode="nearest-exact", padding_mode="edge")
+            labels = zoom(labels).as_subclass(torch.Tensor).to(labels.dtype)
+        return labels
+
 
 @dataclass(frozen=True)
 class Augmentation:
@@ -48,3 +62,23 @@ class Augmentation:
         low, high = self.zoom_range
         flip, zoom, factor = rng.random(), rng.random(), rng.uniform(low, high)
         return Change(flip < self.flip_probability, factor if zoom < self.zoom_probability else 1.0)
+
+
+def deform(mask: Volume, millimetres: float, rng: np.random.Generator) -> Volume:
+    """Move the labels smoothly, by about this much along each axis."""
+    if not millimetres:
+        return mask
+    labels, unit = mask.voxels[0], np.eye(_CONTROL_POINTS)
+    # Each axis's cubic weights of the control points, so that one slice is computed at a time.
+    depth, height, width = (
+        ndimage.zoom(unit, (size / _CONTROL_POINTS, 1), order=3, mode="nearest")
+        for size in labels.shape
+    )
+    steps = rng.normal(0, millimetres, (3, *[_CONTROL_POINTS] * 3))
+    steps /= np.reshape(spacing_of(mask.affine), (3, 1, 1, 1))
+    moved, places = np.empty_like(labels), np.indices((1, *labels.shape[1:]))[:, 0]
+    for index, weights in enumerate(depth):
+        places[0] = index
+        sources = places + height @ np.tensordot(weights, steps, (0, 1)) @ width.T
+        moved[index] = ndimage.map_coordinates(labels, sources, order=0, mode="nearest")
+    return Volume(moved[None], mask.affine)

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from unet3d.data.formats import files_of, reading
 from unet3d.data.grid import spacing_of
-from unet3d.data.masks import mask_file
+from unet3d.data.masks import mask_files
 from unet3d.data.preprocess import Preprocessing, preprocess
 from unet3d.data.profile import Profile
 from unet3d.errors import InputError
@@ -36,6 +36,8 @@ class CachedCase:
     mask_path: str | None
     spacing: list[float]
     digest: str
+    label_values: list[int] = field(default_factory=list)
+    category: str | None = None
 
     def describe(self) -> str:
         return f"{self.source}, cached as {self.path}"
@@ -87,8 +89,9 @@ class Cache:
 
     def path_for(self, case: Case, settings: Preprocessing) -> Path:
         with reading(case.image):
-            mask = mask_file(case, settings.crop)
-            files = [*(case.slices or files_of(case.image)), *(files_of(mask) if mask else ())]
+            masks = mask_files(case, [*settings.crop_structures, *settings.structures])
+            files = [*(case.slices or files_of(case.image))]
+            files += [file for mask in masks for file in files_of(mask)]
             return self._record_path(files, vars(settings))
 
     def find(self, case: Case, path: Path) -> tuple[CachedCase, Profile] | None:
@@ -103,6 +106,7 @@ class Cache:
         record = {
             "spacing": list(spacing_of(result.image.affine)),
             "digest": result.digest,
+            "label_values": result.label_values,
             "profile": asdict(result.profile),
         }
         return _entry(case, path, self._store(path, record, arrays))
@@ -112,6 +116,13 @@ def _entry(case: Case, path: Path, record: dict[str, Any]) -> tuple[CachedCase, 
     stem = str(path.absolute()).removesuffix(".json")
     mask = f"{stem}.mask.npy" if ".mask.npy" in record["sizes"] else None
     cached = CachedCase(
-        case.name, str(case.image), f"{stem}.npy", mask, record["spacing"], record["digest"]
+        case.name,
+        str(case.image),
+        f"{stem}.npy",
+        mask,
+        record["spacing"],
+        record["digest"],
+        record["label_values"],
+        case.category,
     )
     return cached, Profile(**record["profile"])

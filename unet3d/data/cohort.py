@@ -1,16 +1,17 @@
 """A cohort that is ready to train on, and its record in the run folder."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from unet3d.data.cache import CachedCase
 from unet3d.data.preprocess import Preprocessing
+from unet3d.data.vocabulary import knows_class
 from unet3d.errors import InputError, bullet_list
 from unet3d.runtime.formats import read_record, write_record
-from unet3d.structs import Geometry
+from unet3d.structs import Geometry, Vocabulary
 
 FORMAT_VERSION = 1
 
@@ -20,11 +21,18 @@ class Cohort:
     training: Sequence[CachedCase]
     validation: Sequence[CachedCase]
     skipped: Sequence[str] = ()  # The findings of the cases that were left out.
+    vocabulary: Vocabulary = field(default_factory=Vocabulary)
+    crop_label: int | None = None
 
     def geometry(self, settings: Preprocessing) -> Geometry:
         """Resized scans differ in spacing; samples get the training cases' median."""
         depth, height, width = np.median([each.spacing for each in self.training], axis=0).tolist()
         return Geometry(settings.shape, (depth, height, width), settings.window)
+
+    def examples(self, cases: Sequence[CachedCase]) -> list[CachedCase]:
+        """Those that the model can be told about: a held-out class may be unknown to it."""
+        vocabulary = self.vocabulary
+        return [c for c in cases if not vocabulary.classes or knows_class(c.category, vocabulary)]
 
     def digests(self) -> dict[str, dict[str, str]]:
         sides = {"training": self.training, "validation": self.validation}

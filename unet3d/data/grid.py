@@ -25,6 +25,14 @@ def to_ras(volume: Volume) -> Volume:
     return Volume(turned.T[None], affine)
 
 
+def from_ras(voxels: np.ndarray, affine: np.ndarray) -> np.ndarray:
+    """Undo what `to_ras` does to the voxels of a volume with this affine."""
+    back = nib.orientations.ornt_transform(
+        nib.io_orientation(np.eye(4)), nib.io_orientation(affine)
+    )
+    return nib.apply_orientation(voxels[0].T, back).T[None]
+
+
 def centred_affine(shape: Shape, spacing: Spacing, centre: np.ndarray | float = 0.0) -> np.ndarray:
     """The RAS grid of this shape and spacing whose middle lies at `centre`."""
     steps = np.array(spacing[::-1], dtype=float)
@@ -38,9 +46,12 @@ def normalise(hounsfield: np.ndarray, window: Window) -> np.ndarray:
     return (np.clip(hounsfield, low, high) - low) * (2 / (high - low)) - 1
 
 
+def denormalise(voxels: np.ndarray, window: Window) -> np.ndarray:
+    low, high = window
+    return np.rint((np.clip(voxels, -1, 1) + 1) * ((high - low) / 2) + low).astype(np.int16)
+
+
 def to_hounsfield(voxels: np.ndarray, geometry: Geometry) -> Volume:
     """Turn (channel, depth, height, width) in [-1, 1] into int16 HU on the model's grid."""
-    low, high = geometry.window
-    hounsfield = (np.clip(voxels, -1, 1) + 1) * ((high - low) / 2) + low
     affine = centred_affine(geometry.shape, geometry.spacing)
-    return Volume(np.rint(hounsfield).astype(np.int16), affine)
+    return Volume(denormalise(voxels, geometry.window), affine)

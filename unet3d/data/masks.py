@@ -1,6 +1,6 @@
 """Read a case's label mask, and find the labels that `data.crop` names."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +8,9 @@ import numpy as np
 from unet3d.data.checks import check_grid, value_range
 from unet3d.data.findings import UnusableError
 from unet3d.data.formats import read_volume, stem_of
+from unet3d.data.framing import box_around
 from unet3d.data.grid import to_ras
+from unet3d.data.resample import resample_labels
 from unet3d.errors import InputError
 from unet3d.structs import Case, Volume
 
@@ -31,21 +33,47 @@ def crop_label(crop: str | None, labels: Mapping[str, int], cases: list[Case]) -
     return by_name[crop.casefold()]
 
 
-def mask_file(case: Case, crop: str | None) -> Path | None:
-    """Of a folder of structures, only the one that the crop names is read."""
+def mask_files(case: Case, names: Sequence[str]) -> list[Path]:
+    """The label map, or from a folder of structures those that are named."""
     if case.mask is None or not case.mask.is_dir():
-        return case.mask
-    if crop in (None, BODY):
-        return None
+        return [case.mask] if case.mask else []
     structures = {stem_of(path): path for path in sorted(case.mask.iterdir())}
-    if crop not in structures:
-        found = f"has no mask named {crop!r}"
-        raise UnusableError("no-crop", case.mask, found, "Set data.crop to a structure's file name")
-    return structures[crop]
+    for name in names:
+        if name not in structures:
+            fix = "Give data.crop and data.labels the file names of structures"
+            raise UnusableError("no-structure", case.mask, f"has no mask named {name!r}", fix)
+    return [structures[name] for name in names]
+
+
+def merge_structures(paths: Sequence[Path], trust: str) -> Volume:
+    """Number them from 1. Where they overlap, the later one wins."""
+    merged = read_mask(paths[0], trust)
+    labels = (merged.voxels > 0).astype(np.uint16)
+    depth, height, width = labels.shape[1:]
+    for value, path in enumerate(paths[1:], 2):
+        placed = resample_labels(read_mask(path, trust), merged.affine, (depth, height, width))
+        labels[placed.voxels > 0] = value
+    return Volume(labels, merged.affine)
+
+
+def label_values(mask: Volume) -> list[int]:
+    counts = sum(np.bincount(plane.ravel(), minlength=2**16) for plane in mask.voxels[0])
+    return np.flatnonzero(counts).tolist()
+
+
+def check_overlap(subject: object, mask: Volume, scan: Volume) -> None:
+    labelled = mask.voxels[0] > 0
+    if box_around(labelled if labelled.any() else ~labelled, mask.affine, scan) is None:
+        fix = "Check that it is this scan's mask, and that it was saved with the scan's affine"
+        raise UnusableError("bad-mask", subject, "lies outside its scan", fix)
 
 
 def read_mask(path: Path, trust: str) -> Volume:
-    """Return whole, unsigned labels in RAS."""
+    return to_ras(read_stored_mask(path, trust))
+
+
+def read_stored_mask(path: Path, trust: str) -> Volume:
+    """Return whole, unsigned labels on the file's own axes."""
     stored = read_volume(path, trust=trust)
     check_grid(path, stored)
     voxels = stored.voxels
@@ -60,4 +88,4 @@ def read_mask(path: Path, trust: str) -> Volume:
     labels = (np.rint(voxels) if is_float else voxels).astype(
         np.uint8 if high < 255.5 else np.uint16
     )
-    return to_ras(Volume(labels, stored.affine))
+    return Volume(labels, stored.affine)

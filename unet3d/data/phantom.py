@@ -1,5 +1,6 @@
 """A procedural CT of the male pelvis, in HU, with its label mask. No patient is in it."""
 
+import json
 from collections.abc import Iterator
 from enum import IntEnum
 from pathlib import Path
@@ -9,6 +10,7 @@ from scipy import ndimage
 
 from unet3d.data.formats.nifti import write_nifti
 from unet3d.data.grid import AIR_HU, centred_affine
+from unet3d.runtime.atomic import write_text
 from unet3d.runtime.seeding import numpy_generator
 from unet3d.structs import Shape, Volume
 
@@ -139,7 +141,11 @@ def phantom_paths(folder: Path, index: int) -> tuple[Path, Path]:
 
 
 def write_phantoms(folder: Path, indices: list[int], seed: int, shape: Shape) -> Iterator[Path]:
-    """Write `imagesTr` and `labelsTr`, yielding each image's path once its case is whole."""
+    """Write a Decathlon layout, yielding each image's path once its case is whole."""
+    if not (folder / "dataset.json").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        names = {tissue.name.lower(): tissue.value for tissue in Tissue}
+        write_text(folder / "dataset.json", json.dumps({"labels": names}, indent=1) + "\n")
     for index in indices:
         image_path, labels_path = phantom_paths(folder, index)
         image, labels = draw_phantom(seed, index, shape)

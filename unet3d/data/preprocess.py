@@ -29,12 +29,18 @@ class Preprocessing:
     hu_intercept: float = 0.0
     check_hu: bool = True
     trust: str = "auto"
+    structures: tuple[str, ...] = ()  # The labels to read from a folder with one mask each.
+
+    @property
+    def crop_structures(self) -> tuple[str, ...]:
+        return () if self.crop is None or self.crop == masks.BODY else (self.crop,)
 
 
 @dataclass(frozen=True)
 class Preprocessed:
     image: Volume
     mask: Volume | None
+    label_values: list[int]  # In the source, where even the smallest label shows.
     profile: Profile
     digest: str  # Of the source, so that it is the same on every machine.
 
@@ -45,14 +51,7 @@ def _digest(stored: Volume) -> str:
     return f"{checksum:08x}{grid:08x}"
 
 
-def _check_overlap(subject: object, mask: Volume, scan: Volume) -> None:
-    labelled = mask.voxels[0] > 0
-    if box_around(labelled if labelled.any() else ~labelled, mask.affine, scan) is None:
-        fix = "Check that it is this scan's mask, and that it was saved with the scan's affine"
-        raise UnusableError("bad-mask", subject, "lies outside its scan", fix)
-
-
-def _region(case: Case, scan: Volume, mask: Volume | None, settings: Preprocessing) -> Box:
+def _region(subject: object, scan: Volume, mask: Volume | None, settings: Preprocessing) -> Box:
     if settings.crop is None:
         return Box.whole(scan)
     box = None
@@ -64,8 +63,32 @@ def _region(case: Case, scan: Volume, mask: Volume | None, settings: Preprocessi
     if box is None:
         lacks = "no mask" if mask is None and settings.crop != masks.BODY else "no such voxels"
         found = f"cannot be cropped to {settings.crop!r}: it has {lacks}"
-        raise UnusableError("no-crop", case.image, found, "Change data.crop, or leave it out")
+        raise UnusableError("no-crop", subject, found, "Change data.crop, or leave it out")
     return box if settings.spacing else box.grown(scan, settings.crop_margin)
+
+
+def frame(
+    subject: object, scan: Volume, mask: Volume | None, settings: Preprocessing, is_ct: bool = True
+) -> tuple[np.ndarray, Box]:
+    """The affine of the model's grid in this scan, and the part of the scan that it is aimed at."""
+    no_body = settings.crop == masks.BODY and not is_ct
+    region = Box.whole(scan) if no_body else _region(subject, scan, mask, settings)
+    return target_affine(scan, region, settings.shape, settings.spacing), region
+
+
+def _read_masks(
+    case: Case, scan: Volume, settings: Preprocessing
+) -> tuple[Volume | None, Volume | None]:
+    """The case's labels, and the mask to crop to. They differ only in a folder of structures."""
+    trust, in_folder = settings.trust, case.mask is not None and case.mask.is_dir()
+    crop = labels = None
+    if paths := masks.mask_files(case, settings.crop_structures):
+        crop = labels = masks.read_mask(paths[0], trust)
+        masks.check_overlap(paths[0], crop, scan)
+    if in_folder and settings.structures:
+        labels = masks.merge_structures(masks.mask_files(case, settings.structures), trust)
+        masks.check_overlap(case.mask, labels, scan)
+    return labels, crop
 
 
 def preprocess(case: Case, settings: Preprocessing) -> Preprocessed:
@@ -78,15 +101,12 @@ def preprocess(case: Case, settings: Preprocessing) -> Preprocessed:
     if (slope, intercept) != (1, 0):
         scan = Volume(scan.voxels.astype(np.float32) * slope + intercept, scan.affine)
 
-    mask = None
-    if path := masks.mask_file(case, settings.crop):
-        mask = masks.read_mask(path, settings.trust)
-        _check_overlap(path, mask, scan)
-    region = _region(case, scan, mask, settings)
-    affine = target_affine(scan, region, settings.shape, settings.spacing)
+    mask, crop = _read_masks(case, scan, settings)
+    affine, region = frame(case.image, scan, crop, settings)
     return Preprocessed(
         image=resample(scan, affine, settings.shape, settings.window),
         mask=mask and resample_labels(mask, affine, settings.shape),
+        label_values=masks.label_values(mask) if mask else [],
         profile=profile_of(scan, sample, region.extent(scan)),
         digest=_digest(stored) + (_digest(mask) if mask else ""),
     )

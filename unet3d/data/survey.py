@@ -35,10 +35,31 @@ class Survey:
     profiles: dict[str, Profile]
     groups: dict[str, list[Case]]
     findings: list[Finding]
+    crop_label: int | None = None
 
     @property
     def errors(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.fatal]
+
+    def requiring(self, reads: Sequence[str]) -> "Survey":
+        """Without the cases that lack the "mask" or the "class" that a condition reads."""
+        lacking = {}
+        for name, case in self.cached.items():
+            if "mask" in reads and case.mask_path is None:
+                fix = "Give it one. For a folder of structures, name them in data.labels"
+                lacking[name] = Finding("needs-mask", case.source, "has no mask", fix)
+            elif "class" in reads and case.category is None:
+                fix = "Point data.root at a manifest, and fill in its class column"
+                lacking[name] = Finding("needs-class", case.source, "has no class", fix)
+        groups = {
+            key: [c for c in each if c.name not in lacking] for key, each in self.groups.items()
+        }
+        return replace(
+            self,
+            cached={name: case for name, case in self.cached.items() if name not in lacking},
+            groups={key: each for key, each in groups.items() if each},
+            findings=[*self.findings, *lacking.values()],
+        )
 
     def group_names(self) -> dict[str, str]:
         """Each case's patient, or whatever else it shares with its duplicates."""
@@ -96,6 +117,10 @@ def survey(
 ) -> Survey:
     """`on_case` is told each file as the wait for it begins."""
     listing = list_cohort(root, cache, on_case)
+    if any(case.mask and case.mask.is_dir() for case in listing.cases):
+        listing.labels = {name: value for value, name in enumerate(settings.structures, 1)}
+    else:  # They choose among a label map's values later, so the cache need not know them.
+        settings = replace(settings, structures=())
     settings = replace(
         settings, crop_label=crop_label(settings.crop, listing.labels, listing.cases)
     )
@@ -118,4 +143,4 @@ def survey(
             findings.append(conflict)
             for case in groups.pop(key):
                 del cached[case.name], profiles[case.name]
-    return Survey(listing, cached, profiles, groups, findings)
+    return Survey(listing, cached, profiles, groups, findings, settings.crop_label)

@@ -35,12 +35,17 @@ def choose_timesteps(count: int, steps: int) -> Tensor:
 class Sampler:
     """Is fed estimates of the clean volume, so that the caller can clip or edit them."""
 
-    def __init__(self, name: str, trained: DDPMScheduler, steps: int) -> None:
+    def __init__(
+        self, name: str, trained: DDPMScheduler, steps: int, strength: float = 1.0
+    ) -> None:
+        """A `strength` below 1 starts that far up the schedule."""
         if name not in SAMPLERS:
             raise InputError(f"Unknown sampler {name!r}. Use {', '.join(SAMPLERS)}.")
         count = trained.config["num_train_timesteps"]
         if not 1 <= steps <= count:
             raise InputError(f"Cannot sample in {steps} steps. Use 1 to {count}.")
+        count = max(round(count * strength), 1)
+        steps = min(steps, count)
         self.timesteps = choose_timesteps(count, steps)
         # A schedule of the chosen levels alone, since DDIMScheduler takes no list of timesteps.
         power = trained.alphas_cumprod[self.timesteps.flip(0)].double()

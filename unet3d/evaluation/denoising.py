@@ -60,10 +60,12 @@ def _one_step(
     path = denoiser.objective.path(step, clean.device)
     noisy = path.noisy(clean, noise.to(clean.device))
     if isinstance(model, _LinearFilter):
-        estimate = denoiser.space.clip(model.estimate(noisy, path.signal, path.sigma))
+        estimate = model.estimate(noisy, path.signal, path.sigma)
     else:
-        estimate = denoiser.estimate(model, noisy, step, batch.condition)
-    return [denoiser.space.decode(each, shape) for each in (clean, noisy, estimate)]
+        condition = denoiser.conditioner.draw(batch, [torch_generator("diagnosis", *batch.names)])
+        estimate = denoiser.estimate(model, noisy, step, denoiser.hints(condition))
+    volumes = (denoiser.split(each)[0] for each in (clean, noisy, estimate))
+    return [denoiser.space.decode(each, shape).clamp(-1, 1) for each in volumes]
 
 
 @torch.no_grad()

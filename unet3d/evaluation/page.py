@@ -59,6 +59,22 @@ def _fidelity(report: Report) -> Iterator[str]:
         yield f"<h2>Diversity</h2>{_figures(report.diversity)}"
 
 
+def _agreement(report: Report) -> Iterator[str]:
+    rows = [
+        row(
+            [
+                name,
+                *map(show, sides.values()),
+                f"{sides['synthetic'].value - sides['real'].value:+.0f}",
+            ]
+        )
+        for name, sides in report.by_label.items()
+    ]
+    if rows:
+        yield "<h2>Agreement with the labels</h2>"
+        yield table(["Mean HU under", "Real", "Samples", "Difference"], rows)
+
+
 def _memorisation(report: Report) -> Iterator[str]:
     real = report.study.real
     yield (
@@ -109,6 +125,7 @@ def render(report: Report) -> str:
         f"<ul>{''.join(f'<li>{text(line)}</li>' for line in report.headlines())}</ul>",
         *_samples(report),
         *_fidelity(report),
+        *_agreement(report),
         *_memorisation(report),
         *(_denoising(study.denoising, real.geometry) if study.denoising else ()),
     ]

@@ -1,10 +1,11 @@
 """Measure everything, and hold the result."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from unet3d.evaluation import figures, statistics
+from unet3d.evaluation.agreement import hu_by_label
 from unet3d.evaluation.denoising import Denoising
 from unet3d.evaluation.descriptors import TISSUES, Descriptors, describe, stack
 from unet3d.evaluation.features import Extractor
@@ -27,6 +28,7 @@ class Study:
     synthetic: Sequence[Scan]
     zoom_range: Sequence[float] = (1.0, 1.0)
     denoising: Denoising | None = None
+    synthetic_labels: Mapping[str, int] | None = None  # If numbered unlike the real ones.
 
 
 def show(estimate: Estimate) -> str:
@@ -41,6 +43,7 @@ class Report:
     described: dict[str, Descriptors]  # "real" and "synthetic"
     screen: Screen
     matches: list[Match]  # Most like a copy first.
+    by_label: dict[str, dict[str, Estimate]]  # Mean HU, by label and side.
     fidelity: dict[str, Figure] = field(default_factory=dict)
     diversity: dict[str, Figure] = field(default_factory=dict)
 
@@ -110,6 +113,10 @@ class Report:
                 side: {name: asdict(each) for name, each in shares.items()}
                 for side, shares in self.tissues().items()
             },
+            "hu_by_label": {
+                name: {side: asdict(each) for side, each in sides.items()}
+                for name, sides in self.by_label.items()
+            },
             "memorisation": {
                 "threshold": screen.threshold,
                 "rate": screen.rate,
@@ -127,7 +134,11 @@ class Report:
             for each in (self.fidelity | self.diversity).values()
         ]
         table = ["{:<43} {:<27} {:<27} {}".format(*row).rstrip() for row in rows]
-        return "\n".join([*(table if self.fidelity else ()), *self.headlines()])
+        labels = [
+            f"{name}: {sides['synthetic'].value:.0f} HU, real {sides['real'].value:.0f}"
+            for name, sides in self.by_label.items()
+        ]
+        return "\n".join([*(table if self.fidelity else ()), *labels, *self.headlines()])
 
 
 def evaluate(study: Study, extractor: Extractor) -> Report:
@@ -146,7 +157,10 @@ def evaluate(study: Study, extractor: Extractor) -> Report:
             matches.append(screen.match(scan))
             bar.update()
     matches.sort(key=lambda match: match.ratio)
-    report = Report(study, extractor.name, described, screen, matches)
+    generated = hu_by_label(study.synthetic, study.synthetic_labels or study.real.labels)
+    usual = hu_by_label(real, study.real.labels if generated else {})
+    by_label = {n: {"real": usual[n], "synthetic": generated[n]} for n in usual if n in generated}
+    report = Report(study, extractor.name, described, screen, matches, by_label)
     if min(len(real), len(study.synthetic)) >= FEWEST_SCANS:
         report.fidelity.update(figures.fidelity(described["real"], described["synthetic"], window))
         report.diversity.update(figures.diversity(described["real"], described["synthetic"]))

@@ -1,7 +1,7 @@
 """The scans under evaluation. Each is read when it is needed, so a cohort need not fit in RAM."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -17,14 +17,17 @@ class Scan:
     name: str
     load: Callable[[], np.ndarray]  # (depth, height, width) in whole HU, within the window.
     group: str | None = None  # Shared by one patient's scans, and by duplicates.
+    load_labels: Callable[[], np.ndarray | None] = lambda: None  # With a channel axis.
 
     @classmethod
-    def held(cls, name: str, hounsfield: np.ndarray) -> "Scan":
-        return cls(name, lambda: hounsfield)
+    def held(cls, name: str, hounsfield: np.ndarray, labels: np.ndarray | None = None) -> "Scan":
+        return cls(name, lambda: hounsfield, None, lambda: labels)
 
     @classmethod
     def cached(cls, case: CachedCase, geometry: Geometry, group: str | None = None) -> "Scan":
-        return cls(case.name, lambda: to_hounsfield(case.load(), geometry).voxels[0], group)
+        return cls(
+            case.name, lambda: to_hounsfield(case.load(), geometry).voxels[0], group, case.load_mask
+        )
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class RealScans:
     geometry: Geometry
     training: Sequence[Scan]
     held_out: Sequence[Scan] = ()
+    labels: Mapping[str, int] = field(default_factory=dict)
 
 
 def evenly(count: int, most: int) -> list[int]:

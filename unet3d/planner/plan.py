@@ -116,9 +116,11 @@ class Planner:
         self._costs: dict[str, PassCost] = {}
 
     def _cost(self, config: Config, precision: str) -> PassCost:
-        hardware, shape = config.hardware, [config.train.batch_size, *build.encoded_shape(config)]
+        hardware, shape = config.hardware, [config.train.batch_size, *build.input_shape(config)]
         recompute = [hardware.gradient_checkpointing, hardware.checkpoint_levels, hardware.fused]
-        key = json.dumps([asdict(config.model), shape, precision, recompute])
+        key = json.dumps(
+            [asdict(config.model), asdict(config.condition), shape, precision, recompute]
+        )
         if key not in self._costs:
             with nullcontext() if self.target.capability is None else as_on_a_gpu():
                 self._costs[key] = count_pass(lambda: build.unet(config), shape, precision)

@@ -1,75 +1,131 @@
-"""Write numbered samples from an exported model, on one process or several."""
+"""Write samples on one process or several. The same command again finishes what is missing."""
 
+import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from unet3d.data.formats.nifti import read_nifti, write_nifti
-from unet3d.diffusion.samplers import Sampler
-from unet3d.errors import InputError
+from unet3d.data.formats.nifti import read_nifti
+from unet3d.data.grid import to_ras
+from unet3d.data.stream import collate
+from unet3d.evaluation.memorisation import Screen
+from unet3d.evaluation.scans import Scan
+from unet3d.generation import Generation
 from unet3d.pictures.montage import montage, save_picture
 from unet3d.pipeline import VolumePipeline
-from unet3d.runtime.console import progress_bar
+from unet3d.runtime.console import progress_bar, say
 from unet3d.runtime.devices import autocast
 from unet3d.runtime.group import Group
+from unet3d.sampling.orders import Order
+from unet3d.sampling.shelf import Shelf
+from unet3d.structs import Sample
 
 _PICTURED = 6
 
 
+def _file_record(path: Path | None) -> dict[str, str] | None:
+    if path is None:
+        return None
+    with path.open("rb") as file:
+        return {"name": path.name, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+
+
 @dataclass(frozen=True)
-class SampleRequest:
-    out: Path
-    count: int
-    seed: int
-    steps: int | None
-    sampler: str | None
+class SamplingJob:
+    pipeline: VolumePipeline
+    generation: Generation
+    shelf: Shelf
+    screen: Screen | None  # Samples that it flags are withheld.
     batch_size: int
+    precision: str
     overwrite: bool
 
-    def path(self, index: int) -> Path:
-        return self.out / f"sample_{self.seed}_{index:04d}.nii.gz"
+    @cached_property
+    def _weights_digest(self) -> str:
+        digest = hashlib.sha256()
+        for tensor in self.pipeline.unet.state_dict().values():
+            digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
+        return digest.hexdigest()
 
+    def _request(self, order: Order) -> dict[str, Any]:
+        """All that decides a sample."""
+        settings, prompt = ("seed", "sampler", "steps", "guidance", "strength"), order.prompt
+        return {
+            "model": self._weights_digest,
+            "index": order.index,
+            **{key: getattr(self.generation, key) for key in settings},
+            **{key: _file_record(getattr(prompt, key)) for key in ("mask", "scan", "region")},
+            "class": prompt.category,
+            "deformation": prompt.deformation,
+            "screened": self.screen is not None,
+        }
 
-def _prepare_folder(request: SampleRequest) -> None:
-    taken = [path for path in map(request.path, range(request.count)) if path.exists()]
-    if taken and not request.overwrite:
-        raise InputError(f"{taken[0]} exists. Choose another --out or --seed, or pass --overwrite.")
-    try:
-        request.out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"--out: cannot create {request.out}: {error.strerror}.") from None
-
-
-def write_samples(
-    pipeline: VolumePipeline,
-    request: SampleRequest,
-    group: Group,
-    device: torch.device,
-    precision: str,
-) -> Path:
-    """Write the volumes and a montage of the first few. Return the montage's path."""
-    steps = request.steps or pipeline.config["sampling_steps"]
-    sampler = request.sampler or pipeline.config["sampler"]
-    Sampler(sampler, pipeline.scheduler, steps)  # Refuse bad settings before any writing.
-    group.on_main(lambda: _prepare_folder(request))
-    pipeline.to(device)
-    mine = group.placement.share(request.count)
-    batches = [mine[at : at + request.batch_size] for at in range(0, len(mine), request.batch_size)]
-    source = pipeline.config["trained_on"]
-    with progress_bar("Sampling", len(batches) * steps, "step", group.placement.is_main) as bar:
-        for indices in batches:
-            with autocast(device, precision):
-                volumes = pipeline.sample(
-                    indices, seed=request.seed, steps=steps, sampler=sampler, on_step=bar.update
+    def _pending(self, orders: Sequence[Order]) -> list[Order]:
+        """Every input is read first, so that a bad one costs no sampling time."""
+        pending, notices = [], set[str]()
+        for order in orders:
+            if self.overwrite or not self.shelf.is_done(order, self._request(order)):
+                notices.update(
+                    self.pipeline.place(order.prompt, self.generation, order.index).notices
                 )
-            for index, volume in zip(indices, volumes, strict=True):
-                note = f"seed={request.seed} index={index} {sampler}/{steps} from {source}"
-                write_nifti(request.path(index), volume, f"SYNTHETIC unet3d {note}")
+                pending.append(order)
+        for notice in sorted(notices):
+            say(f"Warning: {notice}")
+        return pending
 
-    group.gather("written")
-    picture = request.out / f"montage_{request.seed}.png"
-    if group.placement.is_main:
-        first = [read_nifti(request.path(index)) for index in range(min(request.count, _PICTURED))]
-        save_picture(montage(first, pipeline.geometry.window), picture)
-    return picture
+    def _record(self, order: Order, sample: Sample) -> dict[str, Any]:
+        record = {"request": self._request(order), "trained_on": self.pipeline.config["trained_on"]}
+        if self.screen is not None:
+            match = self.screen.match(Scan.held(order.stem, sample.voxels[0]))
+            # Without the nearest scan's name: records travel with the samples.
+            record |= {"withheld": self.screen.flags(match), "distance_ratio": match.ratio}
+        return record
+
+    def _write(self, orders: Sequence[Order], show: bool) -> None:
+        generation, size = self.generation, self.batch_size
+        batches = [orders[at : at + size] for at in range(0, len(orders), size)]
+        with progress_bar("Sampling", len(batches) * generation.evaluations, "step", show) as bar:
+            for batch in batches:
+                placed = [
+                    self.pipeline.place(each.prompt, generation, each.index) for each in batch
+                ]
+                condition = collate([each.condition for each in placed])
+                with autocast(self.pipeline.device, self.precision):
+                    samples = generation([each.index for each in batch], condition, bar.update)
+                for order, place, sample in zip(batch, placed, samples, strict=True):
+                    note = (
+                        f"seed={generation.seed} index={order.index} {generation.sampler}/"
+                        f"{generation.steps} from {self.pipeline.config['trained_on']}"
+                    )
+                    self.shelf.write(order, place.finish(sample), self._record(order, sample), note)
+
+    def run(self, orders: Sequence[Order], group: Group) -> str:
+        """Return a summary."""
+        placement, shelf = group.placement, self.shelf
+        mine = [orders[at] for at in placement.share(len(orders))]
+        shares = group.together(lambda: [each.stem for each in self._pending(mine)])
+        stems = {stem for share in shares for stem in share}
+        pending = [order for order in orders if order.stem in stems]
+        group.on_main(lambda: shelf.open(orders))
+        mine = [pending[at] for at in placement.share(len(pending))]
+        group.together(lambda: self._write(mine, placement.is_main))
+        return group.on_main(lambda: self._close(orders, len(orders) - len(pending)))
+
+    def _close(self, orders: Sequence[Order], found: int) -> str:
+        self.shelf.close()
+        written = [path for path in map(self.shelf.scan_path, orders) if path.exists()]
+        summary = f"{len(written)} volumes are in {self.shelf.folder}."
+        if found:
+            summary += f" {found} were already done."
+        if self.screen is not None:
+            summary += f" {len(orders) - len(written)} were withheld as possible copies."
+        if written:
+            picture = self.shelf.folder / f"montage_{self.generation.seed}.png"
+            first = [to_ras(read_nifti(path)) for path in written[:_PICTURED]]
+            save_picture(montage(first, self.pipeline.geometry.window), picture)
+            summary += f" Picture: {picture}"
+        return summary

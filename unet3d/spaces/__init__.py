@@ -2,29 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Any, Protocol
-
-from torch import Tensor
+from typing import Any
 
 from unet3d.errors import InputError
 from unet3d.spaces.voxel import VoxelSpace
 from unet3d.spaces.wavelet import WaveletSpace
-from unet3d.structs import Shape
-
-
-class Space(Protocol):
-    @property
-    def channels(self) -> int: ...
-
-    def encoded_shape(self, shape: Shape) -> Shape: ...
-
-    def encode(self, voxels: Tensor) -> Tensor: ...
-
-    def decode(self, encoded: Tensor, shape: Shape) -> Tensor: ...
-
-    def clip(self, encoded: Tensor) -> Tensor:
-        """Bring an estimate back among the values that stand for voxels in [-1, 1]."""
-
+from unet3d.structs import Space
 
 SPACES: dict[str, Any] = {"voxel": VoxelSpace, "wavelet": WaveletSpace}
 

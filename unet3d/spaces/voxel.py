@@ -10,9 +10,8 @@ from unet3d.structs import Shape
 @dataclass(frozen=True)
 class VoxelSpace:
     channels = 1
-
-    def encoded_shape(self, shape: Shape) -> Shape:
-        return shape
+    factors = (1, 1, 1)
+    channels_per_plane = 1
 
     def encode(self, voxels: Tensor) -> Tensor:
         return voxels
@@ -22,3 +21,5 @@ class VoxelSpace:
 
     def clip(self, encoded: Tensor) -> Tensor:
         return encoded.clamp(-1, 1)
+
+    fold, unfold = encode, decode

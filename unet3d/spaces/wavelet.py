@@ -29,10 +29,6 @@ class WaveletSpace:
     def _axes(self) -> list[int]:
         return [2 + axis for axis, factor in enumerate(self.factors) if factor == 2]
 
-    def encoded_shape(self, shape: Shape) -> Shape:
-        depth, height, width = (-(-n // f) for n, f in zip(shape, self.factors, strict=True))
-        return depth, height, width
-
     def encode(self, voxels: Tensor) -> Tensor:
         depth, height, width = (-n % f for n, f in zip(voxels.shape[2:], self.factors, strict=True))
         bands = F.pad(voxels, (0, width, 0, height, 0, depth), mode="replicate")
@@ -53,3 +49,5 @@ class WaveletSpace:
 
     def clip(self, encoded: Tensor) -> Tensor:
         return self.encode(self._inverse(encoded).clamp(-1, 1))
+
+    channels_per_plane, fold, unfold = channels, encode, decode

@@ -27,6 +27,7 @@ _FIXED_FOR_A_RUN = (
     "space.",
     "condition.",
     "train.optimizer",
+    "train.freeze",
     "train.quality_samples",
 )
 # The data may move. What it holds is compared case by case.
@@ -34,6 +35,7 @@ _FREE_ON_RESUME = (
     "data.root",
     "data.cache_dir",
     "data.on_error",
+    "condition.guidance",
     "diffusion.sampler",
     "diffusion.sampling_steps",
 )

@@ -14,11 +14,12 @@ from unet3d.config.schema import Config
 from unet3d.data.cohort import Cohort, cohort_changes, read_split, restore_cohort
 from unet3d.data.survey import Survey
 from unet3d.errors import InputError, bullet_list
+from unet3d.evaluation.memorisation import Screen
 from unet3d.evaluation.scans import RealScans, Scan
 from unet3d.pipeline import VolumePipeline
 from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.sampling.loading import find_export, load_pipeline
-from unet3d.startup.data import survey_data
+from unet3d.startup.data import described, survey_data
 from unet3d.training.archive import checkpoint_path, checkpoint_steps
 from unet3d.training.checkpoint import find_damage, read_progress
 
@@ -86,7 +87,7 @@ class FinishedRun:
         root = self.config.data.root
         if root is not None and not Path(root).expanduser().exists():
             raise InputError(f"The run's scans are not at {root}. Say where they are with --real.")
-        return survey_data(self.config.data, Heartbeat())
+        return survey_data(self.config, Heartbeat())
 
     @cached_property
     def cohort(self) -> Cohort:
@@ -96,7 +97,7 @@ class FinishedRun:
                 f"The data differs from the run's.\n{bullet_list(changes)}\n"
                 "Restore these files, or say where the run's scans are with --real."
             )
-        return restore_cohort(split, cases)
+        return described(restore_cohort(split, cases), self.config, self.survey)
 
     def real_scans(self) -> RealScans:
         cohort, groups = self.cohort, self.survey.group_names()
@@ -105,4 +106,13 @@ class FinishedRun:
             [Scan.cached(case, geometry, groups[case.name]) for case in side]
             for side in (cohort.training, cohort.validation)
         )
-        return RealScans(geometry, training, held_out)
+        return RealScans(geometry, training, held_out, cohort.vocabulary.labels)
+
+    def screen(self) -> Screen:
+        screen = Screen(self.real_scans(), self.config.data.augment.zoom_range)
+        if screen.threshold is None:
+            raise InputError(
+                f"{self.folder} has too few scans to tell a copy from a new sample, and none held "
+                "out. Treat every sample as patient data."
+            )
+        return screen

@@ -9,7 +9,6 @@ import torch.distributed as dist
 from accelerate import Accelerator, DistributedDataParallelKwargs
 
 from unet3d import build
-from unet3d.config.data import preprocessing
 from unet3d.config.load import to_yaml
 from unet3d.config.schema import Config
 from unet3d.data import loader
@@ -47,12 +46,12 @@ def run_training(config: Config, watchdog: Watchdog) -> None:
     device = choose_device(config.hardware.device, placement)
     consistency.require_same("config or code", group.gather(consistency.identity(config, device)))
     run = open_run_folder(config, group, watchdog)
-    model = build.unet(config)
-    if config.train.init_from and run.resume_step is None:
-        heartbeat.beat("load", config.train.init_from)
-        source = Path(config.train.init_from).expanduser()
-        model.load_state_dict(read_initial_weights(source, model))
     cohort = prepare_cohort(config, run, group, heartbeat)
+    heartbeat.beat("load", config.train.init_from or "")
+    model = build.unet(config, cohort.vocabulary)
+    if config.train.init_from and run.resume_step is None:
+        source, channels = Path(config.train.init_from).expanduser(), build.plain_channels(config)
+        model.load_state_dict(read_initial_weights(source, model, channels))
 
     heartbeat.beat("preflight")
     check_machine(config, run.path, model.num_parameters(), device, group)
@@ -65,8 +64,7 @@ def run_training(config: Config, watchdog: Watchdog) -> None:
     accelerator = _start_accelerator(config, group, device)
 
     heartbeat.beat("load")
-    geometry = cohort.geometry(preprocessing(config.data))
-    state = build.train_state(config, model, geometry, precision, accelerator)
+    state = build.train_state(config, model, cohort, precision, accelerator)
     if run.resume_step is not None:
         load_checkpoint(run.archive.path(run.resume_step), state)
     if config.hardware.compile:
@@ -152,7 +150,9 @@ def _assemble(
         trackers = start_trackers(run.path, progress.step, config.run.wandb_project)
         monitor = stack.enter_context(closing(Monitor(run.path, state, rate.total_steps, trackers)))
 
-    stream = SampleStream(cohort.training, build.augmentation(config.data), config.seed)
+    stream = SampleStream(
+        cohort.training, build.augmentation(config.data), config.seed, cohort.vocabulary
+    )
     batches = loader.batches(
         stream,
         progress.position,
@@ -166,7 +166,8 @@ def _assemble(
     validator = Validator(
         state.average,
         state.parallel,
-        cohort.validation[: settings.validation_cases],
+        cohort.examples(cohort.validation)[: settings.validation_cases],
+        cohort.training,
         config.seed,
         precision,
         settings.preview_count,

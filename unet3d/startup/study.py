@@ -12,11 +12,15 @@ from unet3d.config.load import load_config
 from unet3d.config.schema import DataConfig
 from unet3d.data.cohort import Cohort
 from unet3d.data.formats import read_volume
-from unet3d.data.grid import normalise, to_hounsfield, to_ras
+from unet3d.data.grid import denormalise, normalise, to_ras
 from unet3d.data.layouts import list_cohort
-from unet3d.data.preprocess import preprocess
+from unet3d.data.layouts.listing import Listing
+from unet3d.data.masks import read_mask
+from unet3d.data.preprocess import Preprocessing, preprocess
+from unet3d.data.resample import resample_labels
 from unet3d.data.stream import plain_batch
 from unet3d.data.survey import survey
+from unet3d.data.vocabulary import name_labels
 from unet3d.errors import InputError, bullet_list
 from unet3d.evaluation.denoising import TRAINING, VALIDATION, measure_denoising
 from unet3d.evaluation.report import Study
@@ -24,35 +28,41 @@ from unet3d.evaluation.scans import RealScans, Scan, evenly
 from unet3d.runtime.console import progress_bar, say
 from unet3d.runtime.devices import autocast
 from unet3d.startup.finished import FinishedRun
-from unet3d.structs import Case, Geometry, Window
+from unet3d.structs import Case, Window
 
 _DIAGNOSED = 16
 
 
-def _list_samples(folder: Path, data: DataConfig) -> list[Case]:
+def _list_samples(folder: Path, data: DataConfig) -> Listing:
     listing = list_cohort(folder, volume_cache(data))
     if errors := [str(finding) for finding in listing.findings if finding.fatal]:
         raise InputError(f"--synthetic: {folder} has problems:\n{bullet_list(errors)}")
-    return listing.cases
+    return listing
 
 
-def _read_sample(case: Case, data: DataConfig, geometry: Geometry) -> np.ndarray:
+def _read_sample(case: Case, settings: Preprocessing) -> tuple[np.ndarray, np.ndarray | None]:
     """On the grid as it is, or else prepared like a real scan. Noise is let through."""
-    voxels = to_ras(read_volume(case.image, case.slices)).voxels
-    if voxels.shape[1:] == geometry.shape and np.isfinite(voxels).all():
-        voxels = normalise(voxels.astype(np.float32), geometry.window)
+    scan = to_ras(read_volume(case.image, case.slices))
+    if scan.voxels.shape[1:] == settings.shape and np.isfinite(scan.voxels).all():
+        voxels = normalise(scan.voxels.astype(np.float32), settings.window)
+        mask = case.mask and resample_labels(
+            read_mask(case.mask, "auto"), scan.affine, settings.shape
+        )
     else:
-        settings = replace(preprocessing(data), hu_slope=1, hu_intercept=0, check_hu=False)
-        voxels = preprocess(case, settings).image.voxels
-    return to_hounsfield(voxels, geometry).voxels[0]
+        prepared = preprocess(case, replace(settings, hu_slope=1, hu_intercept=0, check_hu=False))
+        voxels, mask = prepared.image.voxels, prepared.mask
+    return denormalise(voxels, settings.window)[0], mask.voxels if mask else None
 
 
-def _samples_in(folder: Path, data: DataConfig, geometry: Geometry) -> list[Scan]:
-    cases = _list_samples(folder, data)
-    return [Scan(case.name, partial(_read_sample, case, data, geometry)) for case in cases]
+def _samples_in(listing: Listing, settings: Preprocessing) -> list[Scan]:
+    def scan(case: Case) -> Scan:
+        read = partial(_read_sample, case, settings)
+        return Scan(case.name, lambda: read()[0], None, lambda: read()[1])
+
+    return list(map(scan, listing.cases))
 
 
-def _real_in(folder: Path, data: DataConfig, prefix: str = "") -> tuple[list[Scan], Geometry]:
+def _real_in(folder: Path, data: DataConfig, prefix: str = "") -> RealScans:
     settings = preprocessing(data)
     found = survey(folder, settings, volume_cache(data))
     for finding in found.errors:
@@ -61,18 +71,21 @@ def _real_in(folder: Path, data: DataConfig, prefix: str = "") -> tuple[list[Sca
         raise InputError(f"{folder} holds no usable scan. See `unet3d audit`.")
     cases, groups = list(found.cached.values()), found.group_names()
     geometry = Cohort(cases, ()).geometry(settings)
-    return [Scan.cached(case, geometry, prefix + groups[case.name]) for case in cases], geometry
+    scans = [Scan.cached(case, geometry, prefix + groups[case.name]) for case in cases]
+    return RealScans(geometry, scans, (), name_labels(cases, found.listing.labels))
 
 
 def study_of_folders(real: Path, held_out: Path | None, synthetic: Path, window: Window) -> Study:
     """Real scans are resized whole to the first sample's shape."""
     data = replace(load_config().data, window=list(window))
-    first = _list_samples(synthetic, data)[0]
+    listing = _list_samples(synthetic, data)
+    first = listing.cases[0]
     data.shape = list(to_ras(read_volume(first.image, first.slices)).voxels.shape[1:])
-    training, geometry = _real_in(real, data)
-    unseen = _real_in(held_out, data, "held out: ")[0] if held_out else []
-    scans = RealScans(geometry, training, unseen)
-    return Study(str(synthetic), scans, _samples_in(synthetic, data, geometry))
+    scans = _real_in(real, data)
+    if held_out:
+        scans = replace(scans, held_out=_real_in(held_out, data, "held out: ").training)
+    samples = _samples_in(listing, preprocessing(data))
+    return Study(str(synthetic), scans, samples, synthetic_labels=listing.labels)
 
 
 def study_of_run(
@@ -86,19 +99,25 @@ def study_of_run(
 ) -> Study:
     """Without a folder of samples, `count` are generated."""
     pipeline, real, data = run.pipeline().to(device), run.real_scans(), run.config.data
-    samples = _samples_in(synthetic, data, real.geometry) if synthetic else []
+    cohort, generation = run.cohort, pipeline.generation(seed, steps)
+    sides = {TRAINING: cohort.training, VALIDATION: cohort.examples(cohort.validation)}
+    listing = _list_samples(synthetic, data) if synthetic else Listing("none")
+    samples = _samples_in(listing, replace(preprocessing(data), crop_label=cohort.crop_label))
+    examples = [*sides[VALIDATION], *sides[TRAINING]]
     with autocast(device, precision):
         with progress_bar("Sampling", count, "volume", show=not synthetic) as bar:
             for index in range(0 if synthetic else count):
-                (volume,) = pipeline.sample([index], seed=seed, steps=steps)
-                samples.append(Scan.held(f"sample_{seed}_{index:04d}", volume.voxels[0]))
+                example = plain_batch(examples[index % len(examples)], cohort.vocabulary)
+                sample, name = generation.like(index, example), f"sample_{seed}_{index:04d}"
+                samples.append(Scan.held(name, sample.voxels[0], sample.labels))
                 bar.update()
         batches = {
-            side: [plain_batch(cases[at]).to(device) for at in evenly(len(cases), _DIAGNOSED)]
-            for side, cases in {
-                TRAINING: run.cohort.training,
-                VALIDATION: run.cohort.validation,
-            }.items()
+            side: [
+                plain_batch(cases[at], cohort.vocabulary).to(device)
+                for at in evenly(len(cases), _DIAGNOSED)
+            ]
+            for side, cases in sides.items()
         }
         denoising = measure_denoising(pipeline, run.raw_network(pipeline.unet), batches)
-    return Study(str(synthetic or run.path), real, samples, data.augment.zoom_range, denoising)
+    source, zoom_range = str(synthetic or run.path), data.augment.zoom_range
+    return Study(source, real, samples, zoom_range, denoising, listing.labels)

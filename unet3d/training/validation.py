@@ -13,7 +13,7 @@ from unet3d.data.grid import centred_affine
 from unet3d.data.stream import plain_batch
 from unet3d.evaluation.quality import QualityMeter
 from unet3d.pictures.montage import montage
-from unet3d.pipeline import VolumePipeline
+from unet3d.pipeline import Batch, VolumePipeline
 from unet3d.runtime.devices import autocast
 from unet3d.runtime.group import sum_over_ranks
 from unet3d.runtime.heartbeat import Heartbeat
@@ -30,6 +30,7 @@ class Validator:
     pipeline: VolumePipeline
     parallel: Replicated
     cases: Sequence[CachedCase]
+    training_cases: Sequence[CachedCase]  # Their conditions serve if no case is held out.
     seed: int
     precision: str
     preview_count: int
@@ -65,6 +66,9 @@ class Validator:
         total = sum_over_ranks(torch.tensor(own, device=self.parallel.device))
         return total.item() / self.placement.world_size
 
+    def _batch(self, case: CachedCase) -> Batch:
+        return plain_batch(case, self.pipeline.denoiser.conditioner.vocabulary)
+
     def _mean_loss(self) -> float:
         device = self.parallel.device
         items = list(product(self.cases, _NOISE_LEVELS))
@@ -72,7 +76,7 @@ class Validator:
         for index in self.placement.share(len(items)):
             cached, level = items[index]
             self.heartbeat.beat("validate", cached.describe())
-            batch = plain_batch(cached)
+            batch = self._batch(cached)
             generator = torch_generator(self.seed, "validation", cached.name, str(level))
             with autocast(device, self.precision):
                 loss = self.pipeline.loss(batch.to(device), [generator], torch.tensor([level]))
@@ -82,15 +86,12 @@ class Validator:
 
     def _samples(self, count: int, phase: str) -> list[np.ndarray]:
         device, shape = self.parallel.device, self.pipeline.geometry.shape
-        own = {}
+        generation = self.pipeline.generation(self.seed, self.preview_steps)
+        cases, own = [*self.cases, *self.training_cases], {}
         for index in self.placement.share(count):
+            example = self._batch(cases[index % len(cases)])
             with autocast(device, self.precision):
-                (volume,) = self.pipeline.sample(
-                    [index],
-                    seed=self.seed,
-                    steps=self.preview_steps,
-                    on_step=lambda: self.heartbeat.beat(phase),
-                )
+                volume = generation.like(index, example, lambda: self.heartbeat.beat(phase))
             own[index] = torch.from_numpy(volume.voxels[0])
         # One at a time, so that the device never holds them all.
         parts = (

@@ -1,15 +1,23 @@
-"""Start from weights that were trained before (`train.init_from`)."""
+"""Start from weights that were trained before (`train.init_from`), and freeze some of them."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from unet3d.errors import InputError, bullet_list
+from unet3d.structs import AUGMENTATION_LABELS
 
 _EXPORTED = "diffusion_pytorch_model.safetensors"
 _PLACES = (f"model/unet/{_EXPORTED}", f"unet/{_EXPORTED}", _EXPORTED, "ema.safetensors")
+_INPUT, _LABELS = "conv_in.weight", "time_embedding.labels.weight"
+# The tensors that a condition makes larger, and along which axis.
+_GROWING = {_INPUT: 1, _LABELS: 1} | {
+    f"{layer}.{part}": 0 for layer in ("conv_out", "time_gate") for part in ("weight", "bias")
+}
 
 
 def _read(path: Path) -> dict[str, Tensor]:
@@ -39,13 +47,37 @@ def _read(path: Path) -> dict[str, Tensor]:
     return weights
 
 
-def read_initial_weights(path: Path, model: nn.Module) -> dict[str, Tensor]:
-    """Return weights that fit `model`, which may be on the meta device."""
+def _widened(weights: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
+    """Zeros for the channels and labels that a condition adds, so the model starts as it was."""
+    widened = dict(weights)
+    for name, wanted in model.state_dict().items():
+        if name == _LABELS and name not in weights:
+            widened[name] = torch.zeros_like(wanted)
+        elif name in weights and (axis := _GROWING.get(name)) is not None:
+            found = weights[name]
+            if found.ndim == wanted.ndim and found.shape[axis] < wanted.shape[axis]:
+                padding = [0, 0] * (found.ndim - 1 - axis) + [
+                    0,
+                    wanted.shape[axis] - found.shape[axis],
+                ]
+                widened[name] = F.pad(found, padding)
+    return widened
+
+
+def _is_unconditional(weights: dict[str, Tensor], plain_channels: int) -> bool:
+    inputs, labels = (weights.get(name, torch.empty(0)).shape[1:2] for name in (_INPUT, _LABELS))
+    return inputs == (plain_channels,) and labels in ((), (AUGMENTATION_LABELS,))
+
+
+def read_initial_weights(path: Path, model: nn.Module, plain_channels: int) -> dict[str, Tensor]:
+    """Return weights that fit `model`. A model of `plain_channels` inputs may gain a condition."""
     # DDP and torch.compile prefix the names of the model that they wrap.
     weights = {
         str(name).replace("_orig_mod.", "").removeprefix("module."): tensor
         for name, tensor in _read(path).items()
     }
+    if _is_unconditional(weights, plain_channels):
+        weights = _widened(weights, model)
     found = {name: tuple(tensor.shape) for name, tensor in weights.items()}
     expected = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     differences = [
@@ -59,3 +91,25 @@ def read_initial_weights(path: Path, model: nn.Module) -> dict[str, Tensor]:
             "Use the model config that it was trained with."
         )
     return weights
+
+
+def freeze(model: nn.Module, parts: Sequence[str], needs_input: bool) -> None:
+    """`parts` are names such as "down_blocks" or "up_blocks.0"."""
+    for part in parts:
+        chosen = [
+            each for name, each in model.named_parameters() if f"{name}.".startswith(f"{part}.")
+        ]
+        if not chosen:
+            known = ", ".join(name for name, _ in model.named_children())
+            raise InputError(f"train.freeze: the model has no part {part!r}. It has {known}.")
+        for each in chosen:
+            each.requires_grad_(False)
+    if not any(each.requires_grad for each in model.parameters()):
+        raise InputError("train.freeze leaves nothing to train. Remove a part from it.")
+    for name, each in model.named_parameters():
+        is_door = name == _LABELS or (name == _INPUT and needs_input)
+        if is_door and not each.requires_grad and not each[:, -1].any():
+            raise InputError(
+                f"train.freeze: the condition enters through {name}, which is still zero for it. "
+                "Leave that part free."
+            )

@@ -146,7 +146,7 @@ def read_nifti(path: Path, trust: str = "auto") -> Volume:
 
 
 def write_nifti(path: Path, volume: Volume, description: str) -> None:
-    image = nib.Nifti1Image(volume.voxels[0].T, volume.affine)
+    image = nib.Nifti1Image(volume.voxels[0].T, volume.affine, dtype=volume.voxels.dtype)
     image.set_qform(volume.affine, code="scanner")
     image.set_sform(volume.affine, code="scanner")
     image.header.set_xyzt_units("mm")

@@ -13,7 +13,7 @@ from unet3d.structs import Case, Finding
 _CHANNEL = re.compile(r"(.+)_(\d{4})")
 
 
-def _read_description(path: Path) -> dict[str, Any]:
+def read_description(path: Path) -> dict[str, Any]:
     if not path.is_file():
         return {}
     try:
@@ -64,7 +64,7 @@ def _without_channels(
 
 
 def list_decathlon(root: Path) -> Listing:
-    description = _read_description(root / "dataset.json")
+    description = read_description(root / "dataset.json")
     listing = Listing("Decathlon or nnU-Net", labels=_labels(description))
     masks = {stem: file for file, stem in _volumes(root / "labelsTr", listing.findings).items()}
     images = _without_channels(_volumes(root / "imagesTr", listing.findings), masks, description)

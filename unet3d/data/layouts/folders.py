@@ -13,6 +13,7 @@ from unet3d.data.layouts.listing import Listing, walk
 from unet3d.structs import Case, Finding
 
 _STRUCTURES = "segmentations"
+LABELS = "labels"
 _MASK_NAME = re.compile(r"(^|[\W_])(seg|segmentation|mask|labels?|gt)($|[\W_])", re.IGNORECASE)
 _BIDS_SUBJECT = re.compile(r"(?:^|/)(sub-[a-zA-Z0-9]+)[_/]")
 
@@ -83,8 +84,12 @@ def list_folders(root: Path, cache: Cache, on_folder: Callable[[str], object]) -
             images.remove(mask := masks[0])
         if mask:
             listing.layout = "one folder a case"
+        beside = {each: path for each in images if (path := folder / LABELS / each.name).is_file()}
+        if beside and LABELS in subfolders:
+            subfolders.remove(LABELS)
         listing.cases += [
-            Case(each.relative_to(root).as_posix(), each, mask=mask) for each in images
+            Case(each.relative_to(root).as_posix(), each, mask=beside.get(each, mask))
+            for each in images
         ]
         listing.findings += _orphans(files)
         try:

@@ -1,0 +1,2 @@
+# A scan of a given class, from the manifest's class column.
+name: class

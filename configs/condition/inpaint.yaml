@@ -1,0 +1,2 @@
+# Fill a region, given the scan around it.
+name: inpaint

@@ -1,0 +1,2 @@
+# A scan and its label map together.
+name: joint

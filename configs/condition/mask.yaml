@@ -1,0 +1,2 @@
+# A scan for a given label map.
+name: mask

@@ -1,0 +1,218 @@
+import shutil
+from itertools import product
+
+import nibabel as nib
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support.forked import train
+from tests.support.runs import checkpoints, differences
+from unet3d import VolumePipeline, build
+from unet3d.config.load import load_config
+from unet3d.data.augment import Change
+from unet3d.data.phantom import Tissue, draw_phantom
+from unet3d.data.stream import SampleStream, plain_batch
+from unet3d.diffusion.schedules import TARGETS
+from unet3d.errors import InputError
+from unet3d.runtime.heartbeat import Heartbeat
+from unet3d.startup.data import new_cohort, survey_data
+from unet3d.training.weights import freeze, read_initial_weights
+
+MODES = ("mask", "joint", "class", "inpaint")
+
+
+def assemble(root, *overrides):
+    config = load_config(
+        ["experiment=smoke", f"data.root={root}", "data.shape=[5,9,11]", *overrides]
+    )
+    cohort = new_cohort(config, survey_data(config, Heartbeat()))
+    pipeline = build.pipeline(config, build.unet(config, cohort.vocabulary), cohort)
+    stream = SampleStream(cohort.training, build.augmentation(config.data), 0, cohort.vocabulary)
+    return pipeline, stream
+
+
+def generators(count):
+    return [torch.Generator().manual_seed(index) for index in range(count)]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_every_target_and_space_trains_every_parameter_even_when_dropped_and_samples(
+    labelled, mode
+):
+    for target, space in product(TARGETS, ("voxel", "wavelet")):
+        choice = (f"condition={mode}", f"diffusion.target={target}", f"space={space}")
+        pipeline, stream = assemble(
+            labelled / "cases.csv", *choice, "condition.drop_probability=0.999"
+        )
+        pipeline.loss(stream[range(2)], generators(2)).sum().backward()
+        assert all(each.grad.isfinite().all() for each in pipeline.unet.parameters())
+        sample = pipeline.generation(0, steps=2).like(
+            0, plain_batch(stream.cases[0], stream.vocabulary)
+        )
+        assert sample.voxels.shape == (1, 5, 9, 11)
+        assert (sample.labels is not None) == (mode in ("mask", "joint"))
+
+
+@pytest.mark.parametrize("mode", ["mask", "class", "inpaint"])
+def test_the_condition_is_dropped_at_its_rate_in_training_only(labelled, mode):
+    pipeline, stream = assemble(
+        labelled / "cases.csv", f"condition={mode}", "condition.drop_probability=0.3"
+    )
+    told = []
+
+    def watch(_module, inputs):
+        volume, _, labels = inputs
+        told.append((volume[:, 1:].flatten(1) if labels is None else labels[:, 3:]).any(dim=1))
+
+    pipeline.unet.register_forward_pre_hook(watch)
+    with torch.no_grad():
+        for training in (True, False):
+            pipeline.unet.train(training)
+            pipeline.loss(stream[range(150)], generators(150))
+    assert [each.float().mean().item() for each in told] == pytest.approx([0.7, 1], abs=0.09)
+
+
+def test_guidance_moves_from_the_untold_prediction_through_the_told_one(labelled):
+    pipeline, stream = assemble(labelled / "cases.csv", "condition=class", "diffusion=clean")
+    denoiser, batch = pipeline.denoiser, stream[range(1)]
+    with torch.no_grad():
+        pipeline.unet.conv_out.weight *= 0.1  # So that nothing is clipped.
+        hints, noisy, step = denoiser.hints(batch.condition), batch.voxels, torch.tensor(500)
+        untold, told, far = (
+            denoiser.estimate(pipeline.unet, noisy, step, hints, g) for g in (0, 1, 3)
+        )
+        torch.testing.assert_close(untold, pipeline.unet(noisy, step).sample)
+    torch.testing.assert_close(far - untold, 3 * (told - untold))
+    assert (told - untold).abs().max() > 1e-3
+
+
+def test_an_inpainting_model_sees_nothing_of_the_region(labelled):
+    for regions in ("random", "labels"):
+        pipeline, stream = assemble(
+            labelled, "condition=inpaint", f"condition.regions={regions}", "space=wavelet"
+        )
+        conditioner, batch = pipeline.denoiser.conditioner, stream[range(20)]
+        drawn = conditioner.draw(batch, generators(20))
+        changed = drawn | {"scan": torch.where(drawn["region"], 5.0, drawn["scan"])}
+        assert all(map(torch.equal, conditioner.planes(drawn), conditioner.planes(changed)))
+        assert drawn["region"].flatten(1).any(dim=1).all()
+        assert len(drawn["region"].flatten(1).unique(dim=0)) > 15
+    for mask, region in zip(drawn["mask"], drawn["region"], strict=True):
+        assert any(region[mask == label].all() for label in mask.unique()[1:])
+
+
+@pytest.mark.parametrize("change", [Change(True, 1.0), Change(False, 0.9), Change(True, 1.1)])
+def test_a_mask_follows_its_scan_through_augmentation(change):
+    image, mask = (torch.from_numpy(each.voxels) for each in draw_phantom(0, 0, (20, 48, 72)))
+    dense, body = change(image.float()) > -500, ~np.isin(change.of_mask(mask), (0, Tissue.GAS))
+    assert (dense.numpy() == body).mean() > 0.99
+    assert (dense.numpy() == ~np.isin(mask, (0, Tissue.GAS))).mean() < 0.98
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_two_ranks_resume_exactly(labelled, tmp_path, mode):
+    options = (
+        *(f"condition={mode}", f"data.root={labelled / 'cases.csv'}", "condition.regions=both"),
+        *("condition.drop_probability=0.5", "space=wavelet", "diffusion=flow", "train.steps=4"),
+        *("diffusion.stratified=true", "data.augment.tell_model=true", "train.checkpoint_every=2"),
+    )
+    train(tmp_path / "whole", *options, ranks=2).require(0)
+    cut = shutil.copytree(tmp_path / "whole", tmp_path / "cut")
+    shutil.rmtree(checkpoints(cut)[-1])
+    train(cut, *options, ranks=2).require(0, "Resuming from step 2")
+    assert differences(tmp_path / "whole", cut) == []
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_conditional_model_starts_as_the_unconditional_one(smoke_run, labelled, mode):
+    source = VolumePipeline.from_pretrained(smoke_run / "model").unet
+    model = assemble(labelled / "cases.csv", f"condition={mode}")[0].unet
+    model.load_state_dict(read_initial_weights(smoke_run, model, 1))
+    inputs = torch.randn(2, model.config.in_channels, 4, 6, 6)
+    output = model(inputs, 5, torch.randn(2, model.config.label_channels)).sample
+    torch.testing.assert_close(output[:, :1], source(inputs[:, :1], 5).sample)
+
+
+def test_weights_of_another_space_are_not_widened(smoke_run, labelled):
+    model = assemble(labelled, "condition=mask", "space=wavelet")[0].unet
+    with pytest.raises(InputError, match="holds another model"):
+        read_initial_weights(smoke_run, model, 8)
+
+
+def test_frozen_parts_stay_and_the_rest_learns(smoke_run, labelled, tmp_path):
+    options = (
+        f"train.init_from={smoke_run}",
+        "train.freeze=[down_blocks,mid_block.0]",
+        "train.optimizer=muon",
+    )
+    train(
+        tmp_path, "condition=mask", f"data.root={labelled}", "train.steps=2", *options, ranks=2
+    ).require(0)
+    before, after = (
+        load_file(next(run.glob("model/unet/*.safetensors"))) for run in (smoke_run, tmp_path)
+    )
+    same = {name for name in before if torch.equal(before[name], after[name])}
+    assert same == {name for name in before if name.startswith(("down_blocks", "mid_block.0"))}
+    assert after["conv_in.weight"][:, 1:].any()
+
+
+@pytest.mark.parametrize(
+    ("part", "words"), [("down", "It has time_embedding"), ("conv_in", "still zero")]
+)
+def test_a_useless_freeze_is_refused(smoke_run, labelled, part, words):
+    model = assemble(labelled, "condition=mask")[0].unet
+    model.load_state_dict(read_initial_weights(smoke_run, model, 1))
+    with pytest.raises(InputError, match=words):
+        freeze(model, [part], needs_input=True)
+
+
+def test_labels_are_chosen_by_name_or_number_and_classes_ignore_case(labelled):
+    known = assemble(labelled, "condition=mask", "data.labels=[Prostate,3]")[1].vocabulary
+    assert known.labels == {"background": 0, "bone": 3, "prostate": 6}
+    classes = assemble(labelled / "cases.csv", "condition=class")[1].vocabulary.classes
+    assert [each.lower() for each in classes] == ["arterial", "venous"]
+
+
+def test_a_folder_of_structures_becomes_one_label_map(labelled, tmp_path):
+    for path in sorted(labelled.glob("imagesTr/*"))[:3]:
+        (folder := tmp_path / path.name[:-7] / "segmentations").mkdir(parents=True)
+        shutil.copy(path, folder.parent / "ct.nii.gz")
+        mask = nib.load(labelled / "labelsTr" / path.name)
+        for tissue in (Tissue.FAT, Tissue.MUSCLE, Tissue.BONE):
+            binary = (mask.get_fdata() == tissue).astype(np.uint8)
+            nib.save(nib.Nifti1Image(binary, mask.affine), folder / f"{tissue.name.lower()}.nii.gz")
+    stream = assemble(tmp_path, "condition=mask", "data.labels=[muscle,fat]")[1]
+    assert stream.vocabulary.labels == {"background": 0, "muscle": 1, "fat": 2}
+    whole = {
+        case.name[:-7]: case
+        for case in assemble(labelled, "condition=mask", "data.validation_fraction=0")[1].cases
+    }
+    for case in stream.cases:
+        expected = np.array([0, 2, 1, 0, 0, 0, 0, 0, 0])[whole[case.name.split("/")[0]].load_mask()]
+        np.testing.assert_array_equal(case.load_mask(), expected)
+    for overrides, words in {
+        (): "data.labels",
+        ("data.labels=[liver]",): "no mask named 'liver'",
+    }.items():
+        with pytest.raises(InputError, match=words):
+            assemble(tmp_path, "condition=mask", *overrides)
+
+
+@pytest.mark.parametrize(
+    ("folder", "overrides", "words"),
+    [
+        ("imagesTr", ["condition=joint"], "has no mask"),
+        (".", ["condition=class"], "class column"),
+        (
+            ".",
+            ["condition=mask", "data.labels=[liver]"],
+            r"no training mask holds 'liver'.*3 \(bone\)",
+        ),
+        (".", ["condition.guidance=2"], "condition.guidance needs"),
+    ],
+)
+def test_data_that_lacks_the_condition_is_refused(labelled, folder, overrides, words):
+    with pytest.raises(InputError, match=words):
+        assemble(labelled / folder, *overrides)

@@ -1,0 +1,128 @@
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+from tests.support.forked import command, train
+from tests.support.runs import checkpoints, metrics
+from unet3d.data.formats.nifti import write_nifti
+from unet3d.evaluation.denoising import LINEAR, RAW, TRAINING, VALIDATION
+from unet3d.evaluation.verdict import training_verdicts, window_verdicts
+from unet3d.structs import Volume
+
+
+def evaluate(out, *words):
+    command("evaluate", *words, "--out", out).require(0)
+    return json.loads((out / "evaluation.json").read_text())
+
+
+def codes(report):
+    return [each["code"] for each in report["verdicts"]]
+
+
+def write_folder(folder, volumes, name="scan"):
+    folder.mkdir()
+    for index, each in enumerate(volumes):
+        write_nifti(
+            folder / f"{name}{index}.nii.gz", Volume(each[None], np.diag([8, 8, 9.6, 1])), ""
+        )
+    return folder
+
+
+def test_a_barely_trained_run_is_called_undertrained_in_the_same_bytes_twice(smoke_run, tmp_path):
+    report = evaluate(tmp_path / "a", smoke_run, "--count=4")
+    evaluate(tmp_path / "b", smoke_run, "--count=4")
+    for name in ("evaluation.json", "evaluation.html"):
+        assert (tmp_path / "a" / name).read_bytes() == (tmp_path / "b" / name).read_bytes()
+    assert codes(report) == ["undertrained"]
+    assert set(report["denoising"]["error_hu"]) == {TRAINING, VALIDATION, RAW, LINEAR}
+    page = (tmp_path / "a" / "evaluation.html").read_text(encoding="utf-8")
+    assert set(re.findall(r'(?:src|href)="(\w+):', page)) == {"data"}
+
+
+def test_any_generators_folder_is_judged_and_its_copies_are_named(phantoms, tmp_path):
+    real = write_folder(tmp_path / "real", phantoms[:20])
+    mixed = write_folder(
+        tmp_path / "mixed", [*phantoms[:6, :, :, ::-1], *phantoms[40:44]], "<b>${x}"
+    )
+    held_out = write_folder(tmp_path / "held", phantoms[60:63])
+    report = evaluate(tmp_path, "--real", real, "--synthetic", mixed, "--held-out", held_out)
+    assert (codes(report), report["memorisation"]["calibration_scans"]) == (["memorising"], 23)
+    pairs = {(m["name"], m["nearest"]) for m in report["memorisation"]["matches"] if m["flagged"]}
+    assert pairs >= {(f"<b>${{x}}{index}.nii.gz", f"scan{index}.nii.gz") for index in range(6)}
+    assert report["quality"] < 1.2
+    assert "<b>" not in (tmp_path / "evaluation.html").read_text(encoding="utf-8")
+
+
+def test_a_model_overfitted_on_purpose_is_caught_and_its_samples_are_withheld(tmp_path):
+    run = tmp_path / "run"
+    small = ("data.phantoms=12", "data.shape=[6,16,24]", "train.steps=150", "train.preview_every=0")
+    train(run, "experiment=overfit", *small).require(0)
+    report = evaluate(tmp_path, run, "--count=4")
+    assert report["counts"] == {"training": 1, "held_out": 11, "synthetic": 4}
+    assert {"overfitting", "memorising"} <= set(codes(report))
+    out = tmp_path / "samples"
+    for _ in range(2):
+        command("sample", run, "--withhold-copies", "--out", out).require(0, "4 were withheld")
+    assert not list(out.rglob("*.nii.gz"))
+
+
+def test_bad_requests_are_refused_and_nothing_is_overwritten(smoke_run, tmp_path):
+    command("evaluate", "--real", tmp_path).require(2, "--synthetic DIR")
+    command("evaluate", smoke_run, "--window", 0, 1).require(2, "its own window")
+    model = shutil.copytree(smoke_run / "model", tmp_path / "model")
+    command("evaluate", model).require(2, "without its run folder")
+    other = write_folder(
+        tmp_path / "other", np.random.default_rng(0).integers(-1000, 900, (1, 8, 9, 9), np.int16)
+    )
+    command("evaluate", smoke_run, "--real", other).require(2, "differs from the run's")
+    (other / "scan0.nii.gz").write_bytes(b"cut")
+    command("evaluate", smoke_run, "--synthetic", other).require(2, "scan0.nii.gz")
+    (tmp_path / "evaluation.json").write_text("mine")
+    command("evaluate", smoke_run, "--out", tmp_path).require(2, "not part of a report")
+
+
+@pytest.mark.parametrize(
+    ("window", "wrong"),
+    [
+        ((-1000, 1000), False),
+        ((-200, 300), False),
+        ((-1000, -200), True),
+        ((800, 2000), True),
+        ((-9000, 9000), True),
+    ],
+)
+def test_a_wrong_window_is_named(phantoms, window, wrong):
+    histogram = np.histogram(np.clip(phantoms[:4], *window), 400, window)[0] / phantoms[:4].size
+    assert [each.code for each in window_verdicts(histogram, window)] == ["wrong-window"] * wrong
+
+
+@pytest.mark.parametrize(
+    ("changes", "quality", "expected"),
+    [
+        ({}, 1.1, []),
+        ({}, 3, ["undertrained"]),
+        ({LINEAR: [8, 40]}, 1, ["undertrained"]),
+        ({VALIDATION: [11, 90]}, 3, ["overfitting"]),
+        ({RAW: [7, 40]}, None, ["average-lags"]),
+    ],
+)
+def test_each_verdict_follows_from_its_curve(changes, quality, expected):
+    sound = {TRAINING: [10, 50], VALIDATION: [11, 52], RAW: [11, 51], LINEAR: [20, 60]}
+    assert [each.code for each in training_verdicts(sound | changes, quality)] == expected
+
+
+def test_quality_during_training_picks_the_best_checkpoint_on_two_ranks(tmp_path):
+    options = (
+        "train.quality_samples=5",
+        "train.validate_every=2",
+        "train.steps=6",
+        "train.lr=0.03",
+    )
+    train(tmp_path, *options, "train.keep_checkpoints=1", ranks=2).require(0)
+    quality = {line["step"]: line["quality"] for line in metrics(tmp_path) if "quality" in line}
+    best = json.loads((checkpoints(tmp_path)[-1] / "state.json").read_text())["progress"]
+    assert list(quality) == [2, 4, 6]
+    assert (best["best_step"], best["best_loss"]) == min(quality.items(), key=lambda item: item[1])

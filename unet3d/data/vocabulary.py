@@ -1,0 +1,85 @@
+"""The labels and classes of a cohort, and their places among a model's inputs."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from unet3d.data.cache import CachedCase
+from unet3d.errors import InputError
+from unet3d.structs import Vocabulary
+
+_MOST_LABELS = 256
+
+
+def show_labels(labels: Mapping[str, int]) -> str:
+    return ", ".join(f"{value} ({name})" for name, value in labels.items())
+
+
+def name_labels(cases: Sequence[CachedCase], named: Mapping[str, int]) -> dict[str, int]:
+    """Every label in these cases' masks, by rising value."""
+    present = {0} | {value for case in cases for value in case.label_values}
+    names = {value: name for name, value in named.items()} | {0: "background"}
+    return {names.get(value, f"label_{value}"): value for value in sorted(present)}
+
+
+def _choose(found: dict[str, int], wanted: Sequence[str] | None) -> dict[str, int]:
+    if wanted is None:
+        return found
+    spellings = {
+        key: value for name, value in found.items() for key in (name.casefold(), str(value))
+    }
+    for each in wanted:
+        if each.casefold() not in spellings:
+            raise InputError(
+                f"data.labels: no training mask holds {each!r}. They hold {show_labels(found)}."
+            )
+    chosen = {0, *(spellings[each.casefold()] for each in wanted)}
+    return {name: value for name, value in found.items() if value in chosen}
+
+
+def find_vocabulary(
+    training: Sequence[CachedCase],
+    others: Sequence[CachedCase],
+    reads: Sequence[str],
+    named: Mapping[str, int],
+    wanted: Sequence[str] | None,
+) -> Vocabulary:
+    """`reads` holds "mask", "class" or neither. Only what the training cases show can be learnt."""
+    if "class" in reads:
+        spellings = {str(case.category).casefold(): str(case.category) for case in training[::-1]}
+        return Vocabulary(classes=[spellings[key] for key in sorted(spellings)])
+    if "mask" not in reads:
+        return Vocabulary()
+    labels = _choose(name_labels(training, named), wanted)
+    if not 2 <= len(labels) <= _MOST_LABELS:
+        raise InputError(
+            f"The training masks hold {len(labels) - 1} labels besides the background. Give them "
+            f"1 to {_MOST_LABELS - 1}, or choose some with data.labels."
+        )
+    seen = {value for case in (*training, *others) for value in case.label_values}
+    return Vocabulary(labels, sorted(seen - set(labels.values())))
+
+
+def require_known(subject: object, values: Iterable[int], vocabulary: Vocabulary) -> None:
+    if unknown := sorted(set(values) - {*vocabulary.labels.values(), *vocabulary.ignored}):
+        raise InputError(
+            f"{subject} holds the unknown labels {unknown[:10]}. The model was trained with "
+            f"{show_labels(vocabulary.labels)}. Renumber the mask."
+        )
+
+
+def label_indices(mask: np.ndarray, vocabulary: Vocabulary) -> np.ndarray:
+    table = np.zeros(2**16, np.uint8)
+    table[list(vocabulary.labels.values())] = range(len(vocabulary.labels))
+    return table[mask]
+
+
+def knows_class(name: str | None, vocabulary: Vocabulary) -> bool:
+    return str(name).casefold() in map(str.casefold, vocabulary.classes)
+
+
+def class_index(name: str | None, vocabulary: Vocabulary) -> int:
+    if not knows_class(name, vocabulary):
+        known = ", ".join(vocabulary.classes)
+        raise InputError(f"The class {name!r} is unknown. The model was trained with: {known}.")
+    return [each.casefold() for each in vocabulary.classes].index(str(name).casefold())

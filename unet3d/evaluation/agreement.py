@@ -1,0 +1,21 @@
+"""Whether a sample shows what its label map says: HU by label, against the real cohort's."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from unet3d.evaluation.figures import MOST_SCANS
+from unet3d.evaluation.scans import Scan, evenly
+from unet3d.evaluation.statistics import Estimate, column_means
+
+
+def hu_by_label(scans: Sequence[Scan], labels: Mapping[str, int]) -> dict[str, Estimate]:
+    """The mean over the scans that hold a label, of its mean HU in each."""
+    means: dict[str, list[float]] = {name: [] for name in labels}
+    for index in evenly(len(scans) if labels else 0, MOST_SCANS):
+        if (mask := scans[index].load_labels()) is not None:
+            hounsfield = scans[index].load()
+            for name, value in labels.items():
+                if (inside := mask[0] == value).any():
+                    means[name].append(hounsfield[inside].mean())
+    return {name: column_means(np.c_[each])[0] for name, each in means.items() if each}
