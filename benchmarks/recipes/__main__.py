@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from benchmarks.recipes.entries import COMMON, DATA, RECIPES
-from benchmarks.recipes.training import train
+from benchmarks.recipes.training import resample, train
 from unet3d.config.load import load_config
 
 MARKS = (10, 20, 40, 80, 200, 400)
@@ -17,14 +17,19 @@ def main() -> None:
     add("--data", nargs="+", choices=DATA, default=list(DATA))
     add("--seeds", nargs="+", type=int, default=[0])
     add("--seconds", type=int, choices=MARKS, default=40)
+    add("--resample", action="store_true", help="sample a trained point in 1,000 DDPM steps")
     add("--out", type=Path, default=Path("runs/benchmarks/recipes"))
     options = parser.parse_args()
     marks = [mark for mark in MARKS if mark <= options.seconds]
     for name in options.recipes:
         for data in options.data:
             for seed in options.seeds:
+                folder = options.out / data / name / str(seed)
+                if options.resample:
+                    resample(folder / str(options.seconds))
+                    continue
                 config = load_config([*COMMON, *DATA[data], *RECIPES[name], f"seed={seed}"])
-                train(config, options.out / data / name / str(seed), marks, name == "monai")
+                train(config, folder, marks, name == "monai")
     if not options.recipes:
         from benchmarks.recipes.report import report
 

@@ -43,6 +43,11 @@ def write_samples(pipeline: VolumePipeline, folder: Path, steps: int, **options:
         write_nifti(folder / f"{index:02d}.nii.gz", volume, "SYNTHETIC")
 
 
+def resample(point: Path) -> None:
+    pipeline = VolumePipeline.from_pretrained(point / "model")
+    write_samples(pipeline, point / "samples-ddpm-1000", 1000, sampler="ddpm")
+
+
 def train(config: Config, folder: Path, marks: Sequence[float], monai: bool) -> None:
     """Times are one thread's CPU seconds: wall time on an idle core, whatever runs beside it."""
     torch.set_num_threads(1)

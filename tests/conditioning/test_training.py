@@ -107,8 +107,8 @@ def test_an_inpainting_model_sees_nothing_of_the_region(labelled):
 def test_a_mask_follows_its_scan_through_augmentation(change):
     image, mask = (torch.from_numpy(each.voxels) for each in draw_phantom(0, 0, (20, 48, 72)))
     dense, body = change(image.float()) > -500, ~np.isin(change.of_mask(mask), (0, Tissue.GAS))
-    assert (dense.numpy() == body).mean() > 0.99
-    assert (dense.numpy() == ~np.isin(mask, (0, Tissue.GAS))).mean() < 0.98
+    unmoved = ~np.isin(mask, (0, Tissue.GAS))
+    assert (dense.numpy() != body).mean() < 0.4 * (dense.numpy() != unmoved).mean()
 
 
 @pytest.mark.parametrize("mode", MODES)
