@@ -21,6 +21,7 @@ data:
   phantoms: 0 # without a root, train on this many procedural phantoms
   shape: [32, 64, 64] # depth, height, width
   spacing: null # mm, same order: crop and pad to the shape. null: resize each scan to it.
+  patch: null # train on parts of this size, each with its position. null: on whole volumes.
   window: [-1000, 1000] # HU
   crop: null # body, mask, or a mask label's name or number
   crop_margin: 10.0 # mm around the crop, when resizing
@@ -64,9 +65,21 @@ diffusion:
   sampling_steps: 1000
 
 space:
-  name: voxel # voxel, wavelet
+  name: voxel # voxel, wavelet, latent
   factors: [2, 2, 2] # wavelet: 2 halves an axis, so [1, 2, 2] is in-plane
   detail_gain: 2.0 # wavelet: a band of differences along k axes is scaled by this to the k
+  autoencoder: null # latent: its run folder, or a folder with a MONAI AutoencoderKL
+  monai_range: [0.0, 1.0] # the values that a MONAI autoencoder takes for the window's ends
+  tile: 32 # latent: the side of the tiles that are encoded and decoded, in latent positions
+
+autoencoder: # what train.part=autoencoder trains. See docs/large-volumes.md.
+  factors: [4, 4, 4] # compression of depth, height and width: 1, 2, 4, 8 or 16
+  widths: [64, 128] # one for each halving of the largest factor
+  latent_channels: 4
+  layers_per_block: 1
+  patch: [64, 128, 128] # it trains on parts of at most this size
+  edge_weight: 1.0 # of the error in the differences between neighbouring voxels
+  kl_weight: 1.0e-4
 
 condition:
   name: none # none, mask, joint, class, inpaint. See docs/conditioning.md.
@@ -75,6 +88,7 @@ condition:
   regions: random # inpaint: train on random regions, on labels, or on both
 
 train:
+  part: diffusion # diffusion, autoencoder
   steps: 100000
   epochs: null # replaces steps when set
   batch_size: 1 # for each process

@@ -13,7 +13,9 @@ __version__ = "0.1.0"
 _HOMES = {
     "UNet3DModel": "unet3d.models.unet",
     "VolumePipeline": "unet3d.pipeline",
-    # diffusers looks for a component's base class in the library that model_index.json names.
+    # diffusers looks for these in the library that model_index.json names.
+    "Autoencoder3D": "unet3d.models.autoencoder",
+    "MonaiAutoencoder": "unet3d.models.autoencoder",
     "ModelMixin": "diffusers",
 }
 

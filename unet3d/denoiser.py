@@ -1,7 +1,7 @@
 """How a network is called and judged: the space, the objective and the condition around it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,8 +9,10 @@ from torch import Tensor
 
 from unet3d.conditioning.none import Conditioner
 from unet3d.diffusion.objective import Objective
+from unet3d.diffusion.windows import merged, positions
 from unet3d.errors import DivergenceError
-from unet3d.structs import AUGMENTATION_LABELS, Batch, Condition, Space
+from unet3d.spaces.latent import LatentSpace
+from unet3d.structs import AUGMENTATION_LABELS, Batch, Condition, Space, encoded_shape
 
 # A `UNet3DModel`, or a wrapper of one such as DDP's.
 Network = Callable[..., Any]
@@ -23,11 +25,14 @@ class Hints:
     planes: list[Tensor]
     vector: list[Tensor]
     augmentation: Tensor | None = None
+    box: Tensor | None = None  # Where a patch lies. None is the whole volume.
 
     def times(self, kept: Tensor) -> "Hints":
         """Drop the condition of the volumes whose factor is 0."""
         planes = [each * kept.view(-1, 1, 1, 1, 1) for each in self.planes]
-        return Hints(planes, [each * kept.view(-1, 1) for each in self.vector], self.augmentation)
+        return replace(
+            self, planes=planes, vector=[each * kept.view(-1, 1) for each in self.vector]
+        )
 
     def labels(self) -> Tensor | None:
         if not self.vector:
@@ -40,11 +45,17 @@ class Hints:
 
 @dataclass(frozen=True)
 class Denoiser:
-    """The volume's channels come first in every tensor, then those that the condition adds."""
+    """The volume's channels come first in every tensor, then those that the condition adds.
+
+    A model that was trained on a `patch` is told its position, and is run over a whole volume in
+    windows of that size unless it is to see the volume `whole`.
+    """
 
     space: Space
     objective: Objective
     conditioner: Conditioner
+    patch: Sequence[int] | None = None
+    whole: bool = False
 
     @property
     def channels(self) -> int:
@@ -52,7 +63,10 @@ class Denoiser:
 
     def clean(self, batch: Batch) -> Tensor:
         """What is noised in training, and what sampling ends with."""
-        encoded = self.space.encode(batch.voxels)
+        if isinstance(self.space, LatentSpace) and "latent" in batch.condition:
+            encoded = self.space.from_cache(batch.condition["latent"])
+        else:
+            encoded = self.space.encode(batch.voxels)
         return torch.cat([encoded, *self.conditioner.generated(batch.condition)], dim=1)
 
     def split(self, channels: Tensor) -> tuple[Tensor, Tensor]:
@@ -60,12 +74,23 @@ class Denoiser:
 
     def hints(self, condition: Condition) -> Hints:
         planes, vector = self.conditioner.planes(condition), self.conditioner.vector(condition)
-        return Hints(planes, vector, condition.get("augmentation"))
+        return Hints(planes, vector, condition.get("augmentation"), condition.get("box"))
 
     def _predict(self, network: Network, noisy: Tensor, timesteps: Tensor, hints: Hints) -> Tensor:
         scaled = noisy * self.objective.path(timesteps, noisy.device).input_scale
-        inputs = torch.cat([scaled, *hints.planes], dim=1)
-        return network(inputs, timesteps, hints.labels()).sample.float()
+        places = []
+        if self.patch is not None:
+            everything = noisy.new_tensor([[-1.0], [1.0]]).expand(len(noisy), 2, 3)
+            places = [positions(everything if hints.box is None else hints.box, noisy.shape[2:])]
+        parts, labels = [scaled, *places, *hints.planes], hints.labels()
+
+        def predict(index: Any) -> Tensor:
+            inputs = torch.cat([part[index] for part in parts], dim=1)
+            return network(inputs, timesteps, labels).sample.float()
+
+        if self.patch is None or self.whole or hints.box is not None:
+            return predict(...)
+        return merged(predict, noisy, encoded_shape(self.patch, self.space.factors))
 
     def loss(
         self,

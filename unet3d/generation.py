@@ -99,8 +99,8 @@ class Generation:
         volumes = (to_hounsfield(each, self.geometry) for each in voxels)
         return [Sample(v.voxels, v.affine, each) for v, each in zip(volumes, labels, strict=True)]
 
-    def like(self, index: int, example: Batch, on_step: Callable[[], object] = str) -> Sample:
+    def like(self, index: int, example: Batch) -> Sample:
         """One sample under the condition of a real case, for previews and evaluation."""
         conditioner = self.denoiser.conditioner
         drawn = conditioner.draw(example, [torch_generator(self.seed, "condition", index)])
-        return self([index], {key: drawn[key] for key in conditioner.needs}, on_step)[0]
+        return self([index], {key: drawn[key] for key in conditioner.needs})[0]

@@ -4,9 +4,10 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
+from diffusers.models.modeling_utils import ModelMixin
 from diffusers.pipelines.pipeline_utils import DiffusionPipeline
 from diffusers.schedulers.scheduling_ddpm import DDPMScheduler
 from torch import Tensor, nn
@@ -28,6 +29,11 @@ from unet3d.structs import Batch, Geometry, Sample, Vocabulary
 
 File = str | os.PathLike[str]
 FORMAT_VERSION = 1
+_PARTS: dict[str, list[list[Any]]] = {
+    "unet": [["unet3d", "UNet3DModel"]],
+    "scheduler": [["diffusers", "DDPMScheduler"]],
+    "autoencoder": [[None, None], ["unet3d", "Autoencoder3D"], ["unet3d", "MonaiAutoencoder"]],
+}
 
 
 class VolumePipeline(DiffusionPipeline):
@@ -47,12 +53,16 @@ class VolumePipeline(DiffusionPipeline):
         sampling_steps: The default number of sampling steps.
         times: How `loss` draws timesteps: `uniform` or `logit-normal`.
         min_snr: The cap of min-SNR weighting in `loss`, if it is used.
+        patch: The size of the training patches, if the model was trained on patches.
+        autoencoder: The frozen autoencoder of a latent space.
         trained_on: `phantoms` or `scans`, for the record in each sample's header.
         format_version: Version of the saved folder. Leave it unset.
     """
 
     unet: UNet3DModel
     scheduler: DDPMScheduler
+    autoencoder: ModelMixin | None
+    _optional_components: ClassVar[list[str]] = ["autoencoder"]
 
     def __init__(
         self,
@@ -69,12 +79,16 @@ class VolumePipeline(DiffusionPipeline):
         sampling_steps: int = 1000,
         times: str = "uniform",
         min_snr: float | None = None,
+        patch: list[int] | tuple[int, ...] | None = None,
+        autoencoder: ModelMixin | None = None,
         trained_on: str = "scans",
         format_version: int = FORMAT_VERSION,
     ) -> None:
         super().__init__()
         check_version("The pipeline's model_index.json", format_version, FORMAT_VERSION)
-        self.register_modules(unet=unet, scheduler=scheduler)
+        self.register_modules(unet=unet, scheduler=scheduler, autoencoder=autoencoder)
+        if autoencoder is not None:
+            self.register_to_config(autoencoder=("unet3d", type(autoencoder).__name__))
         self.register_to_config(
             unet=("unet3d", "UNet3DModel"),  # The public name, so that the module is free to move.
             shape=list(shape or unet.recorded_shape()),
@@ -88,14 +102,16 @@ class VolumePipeline(DiffusionPipeline):
             sampling_steps=sampling_steps,
             times=times,
             min_snr=min_snr,
+            patch=patch and list(patch),
             trained_on=trained_on,
             format_version=format_version,
         )
-        encoding, known = make_space(self.config["space"]), Vocabulary(**self.config["vocabulary"])
+        encoding = make_space({**self.config["space"], "autoencoder": autoencoder})
+        known = Vocabulary(**self.config["vocabulary"])
         # JSON does not keep the labels' order.
         known = replace(known, labels=dict(sorted(known.labels.items(), key=lambda each: each[1])))
         conditioner = make_conditioner(self.config["condition"], known, encoding)
-        self.denoiser = Denoiser(encoding, Objective(scheduler, times, min_snr), conditioner)
+        self.denoiser = Denoiser(encoding, Objective(scheduler, times, min_snr), conditioner, patch)
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: File, **kwargs: Any) -> Self:
@@ -103,7 +119,7 @@ class VolumePipeline(DiffusionPipeline):
         if index.is_file():
             # Before diffusers imports the classes that the file names.
             record = read_record(index, FORMAT_VERSION)
-            if record.get("unet") != ["unet3d", "UNet3DModel"]:
+            if any(record.get(key, [None, None]) not in kinds for key, kinds in _PARTS.items()):
                 raise InputError(f"{index} does not describe a unet3d model.")
         return super().from_pretrained(pretrained_model_name_or_path, **kwargs)
 
@@ -138,6 +154,7 @@ class VolumePipeline(DiffusionPipeline):
         strength: float = 1.0,
         guidance: float | None = None,
         deformation: float = 0.0,
+        whole: bool = False,
         on_step: Callable[[], object] | None = None,
     ) -> list[Sample]:
         """Generate one batch of volumes in HU, each a function of `seed` and its index.
@@ -157,10 +174,11 @@ class VolumePipeline(DiffusionPipeline):
             strength: How far to move from `scan`: near 0 keeps it, and 1 starts from noise.
             guidance: Classifier-free guidance; 1 is none. By default, the stored one.
             deformation: Deform `mask` smoothly by about this many mm.
+            whole: Show a model that was trained on patches the whole volume, and not windows.
             on_step: Called after each step.
         """
         indices = range(indices) if isinstance(indices, int) else indices
-        generation = self.generation(seed, steps, sampler, guidance, strength)
+        generation = self.generation(seed, steps, sampler, guidance, strength, whole)
         mask, scan, region = (None if each is None else Path(each) for each in (mask, scan, region))
         prompt = Prompt(mask, scan, region, category, deformation)
         placed = [self.place(prompt, generation, index) for index in indices]
@@ -173,6 +191,13 @@ class VolumePipeline(DiffusionPipeline):
 
     # The rest serves the package's own commands, and is not public.
 
+    @property
+    def network(self) -> UNet3DModel:
+        return self.unet
+
+    def preview(self, seed: int, steps: int, index: int, example: Batch) -> Sample:
+        return self.generation(seed, steps).like(index, example)
+
     def generation(
         self,
         seed: int,
@@ -180,11 +205,12 @@ class VolumePipeline(DiffusionPipeline):
         sampler: str | None = None,
         guidance: float | None = None,
         strength: float = 1.0,
+        whole: bool = False,
     ) -> Generation:
         return Generation(
             self.unet,
             self.scheduler,
-            self.denoiser,
+            replace(self.denoiser, whole=whole),
             self.geometry,
             seed,
             self.config["sampling_steps"] if steps is None else steps,

@@ -3,11 +3,19 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.recipes.entries import COMMON, DATA, RECIPES
+from benchmarks.recipes.entries import AUTOENCODER, AUTOENCODER_SECONDS, COMMON, DATA, RECIPES
 from benchmarks.recipes.training import resample, train
 from unet3d.config.load import load_config
 
 MARKS = (10, 20, 40, 80, 200, 400)
+
+
+def _train_latent(common: list[str], folder: Path, marks: list[int]) -> None:
+    first = AUTOENCODER_SECONDS
+    train(load_config([*common, *AUTOENCODER]), folder / "autoencoder", [first])
+    trained = f"space.autoencoder={folder / 'autoencoder' / str(first)}"
+    later = [mark for mark in marks if mark > first]
+    train(load_config([*common, *RECIPES["latent"], trained]), folder, later, head_start=first)
 
 
 def main() -> None:
@@ -25,11 +33,13 @@ def main() -> None:
         for data in options.data:
             for seed in options.seeds:
                 folder = options.out / data / name / str(seed)
+                common = [*COMMON, *DATA[data], f"seed={seed}"]
                 if options.resample:
                     resample(folder / str(options.seconds))
-                    continue
-                config = load_config([*COMMON, *DATA[data], *RECIPES[name], f"seed={seed}"])
-                train(config, folder, marks, name == "monai")
+                elif name == "latent":
+                    _train_latent(common, folder, marks)
+                else:
+                    train(load_config([*common, *RECIPES[name]]), folder, marks, name == "monai")
     if not options.recipes:
         from benchmarks.recipes.report import report
 

@@ -32,11 +32,21 @@ _FAST = [
     "model.input_skip=true",
     "data.augment.tell_model=true",
 ]
+AUTOENCODER_SECONDS = 40
+AUTOENCODER = [
+    *_MUON,
+    "train.part=autoencoder",
+    "train.batch_size=2",
+    "autoencoder.factors=[2,2,2]",
+    "autoencoder.widths=[24]",
+    "autoencoder.patch=[8,16,16]",
+]
 # The two baselines, the winner, and the winner with one choice changed.
 RECIPES: dict[str, list[str]] = {
     "classic": [],
     "monai": [],
     "fast": _FAST,
+    "latent": [*_FAST, "space=latent"],
     "voxel": [*_FAST, "space=voxel", "model=small"],
     "adamw": [*_FAST, "train.optimizer=adamw", "train.lr=3e-3"],
     "flow": [*_FAST, "diffusion=flow", "diffusion.stratified=true"],

@@ -1,4 +1,5 @@
 import json
+import math
 import re
 from dataclasses import replace
 
@@ -8,7 +9,9 @@ import torch
 from tests.support import scans
 from tests.support.forked import command
 from unet3d import build
-from unet3d.audit.proposal import block_axes, experiment_yaml, propose_data, voxel_budget
+from unet3d.audit.experiment import experiment_yaml
+from unet3d.audit.proposal import propose_data, voxel_budget
+from unet3d.audit.routes import block_axes, choose_route
 from unet3d.config.load import load_config
 from unet3d.data.profile import Profile
 
@@ -66,20 +69,33 @@ def test_levels_are_planar_while_slices_are_thick(spacing, expected):
     assert block_axes([32, 256, 256], spacing, most_levels=4) == expected.split()
 
 
-@pytest.mark.parametrize("gpu_gib", [None, 11, 24])
 @pytest.mark.parametrize(
-    ("shape", "spacing"),
-    [([26, 512, 512], [3, 0.9, 0.9]), ([900, 512, 512], [0.6, 0.7, 0.7]), ([4, 4, 4], [1, 1, 1])],
+    ("shape", "spacing", "cases", "gpu_gib", "route"),
+    [
+        ([4, 4, 4], [1, 1, 1], 9, None, "voxels"),
+        ([900, 512, 512], [0.6, 0.7, 0.7], 9, None, "wavelets"),
+        ([26, 512, 512], [3, 0.9, 0.9], 80, 24, "wavelets"),
+        ([900, 512, 512], [0.6, 0.7, 0.7], 80, 24, "latents"),
+        ([900, 512, 512], [0.6, 0.7, 0.7], 20, 11, "patches"),
+    ],
 )
-def test_a_proposal_fits_its_budget_and_builds(tmp_path, shape, spacing, gpu_gib):
+def test_a_proposal_takes_the_route_for_its_size_and_builds(
+    tmp_path, shape, spacing, cases, gpu_gib, route
+):
     view = [size * step for size, step in zip(shape, spacing, strict=True)]
     profiles = {"a": Profile(shape, spacing, view, [-1000, -900, 0, 40, 1234], "")}
-    data = propose_data(replace(load_config().data, root="x"), profiles, voxel_budget(gpu_gib))
-    (tmp_path / "mine.yaml").write_text(experiment_yaml(data, data.spacing, gpu_gib))
+    data = propose_data(
+        replace(load_config().data, root="x", phantoms=0), profiles, voxel_budget(gpu_gib)
+    )
+    choice = choose_route(data, data.spacing, cases, gpu_gib)
+    (tmp_path / "mine.yaml").write_text(experiment_yaml(choice, gpu_gib))
     config = load_config(["experiment=mine"], tmp_path)
+    assert (config, choice.reason.split(":")[0]) == (choice.config, route)
     assert config.data.window == [-1000, 1300]
     assert all(new >= old for new, old in zip(config.data.spacing, spacing, strict=True))
+    budget = voxel_budget(gpu_gib)
+    assert min(0.8 * budget, math.prod(shape)) <= math.prod(config.data.shape) <= budget
     with torch.device("meta"):
-        volume = torch.empty(1, 1, *config.data.shape)
-        assert build.unet(config)(volume, 1).sample.shape == volume.shape
-    assert min(voxel_budget(gpu_gib) * 0.8, 64) <= volume.numel() <= voxel_budget(gpu_gib)
+        model = build.unet(config)
+        volume = torch.empty(1, model.config.in_channels, *model.recorded_shape())
+        assert model(volume, 1).sample.shape[2:] == volume.shape[2:]

@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 from itertools import product
 
 import nibabel as nib
@@ -13,13 +14,20 @@ from unet3d import VolumePipeline, build
 from unet3d.config.load import load_config
 from unet3d.data.augment import Change
 from unet3d.data.phantom import Tissue, draw_phantom
-from unet3d.data.stream import SampleStream, plain_batch
+from unet3d.data.stream import plain_batch
 from unet3d.diffusion.schedules import TARGETS
 from unet3d.errors import InputError
 from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.startup.data import new_cohort, survey_data
 from unet3d.training.weights import freeze, read_initial_weights
 
+ROUTES = (
+    "space=voxel",
+    "space=wavelet",
+    "space=latent",
+    "data.patch=[3,5,7]",
+    "space=wavelet data.patch=[5,4,6]",
+)
 MODES = ("mask", "joint", "class", "inpaint")
 
 
@@ -28,9 +36,9 @@ def assemble(root, *overrides):
         ["experiment=smoke", f"data.root={root}", "data.shape=[5,9,11]", *overrides]
     )
     cohort = new_cohort(config, survey_data(config, Heartbeat()))
-    pipeline = build.pipeline(config, build.unet(config, cohort.vocabulary), cohort)
-    stream = SampleStream(cohort.training, build.augmentation(config.data), 0, cohort.vocabulary)
-    return pipeline, stream
+    space = build.space(config)
+    pipeline = build.pipeline(config, build.unet(config, cohort.vocabulary), cohort, space)
+    return pipeline, replace(build.stream(config, cohort, space), reads_voxels=True)
 
 
 def generators(count):
@@ -41,8 +49,8 @@ def generators(count):
 def test_every_target_and_space_trains_every_parameter_even_when_dropped_and_samples(
     labelled, mode
 ):
-    for target, space in product(TARGETS, ("voxel", "wavelet")):
-        choice = (f"condition={mode}", f"diffusion.target={target}", f"space={space}")
+    for target, space in product(TARGETS, ROUTES):
+        choice = (f"condition={mode}", f"diffusion.target={target}", *space.split())
         pipeline, stream = assemble(
             labelled / "cases.csv", *choice, "condition.drop_probability=0.999"
         )

@@ -5,7 +5,14 @@ import pytest
 
 from tests.support.forked import command
 from unet3d.conditioning import CONDITIONERS
-from unet3d.config.load import CONFIG_DIR, defaults, load_config, read_stored, to_yaml
+from unet3d.config.load import (
+    CONFIG_DIR,
+    defaults,
+    load_config,
+    read_stored,
+    stored_config,
+    to_yaml,
+)
 from unet3d.config.rules import RULES, flatten
 from unet3d.diffusion.samplers import SAMPLERS
 from unet3d.diffusion.schedules import SCHEDULES, TARGETS
@@ -62,7 +69,7 @@ def test_the_rules_accept_exactly_what_is_implemented(key, names):
         ("data.shape=26,256,256", "data.shape"),
         ("data.window=[400,-400]", "data.window"),
         ("hardware.precision=half", "hardware.precision is 'half'"),
-        ("model.norm_num_groups=5", "model.block_out_channels: 16 is not"),
+        ("model.norm_num_groups=5", "model.block_out_channels: 32 is not"),
         ("data=knee", "There is no config data/knee. Use abdomen, chest"),
         ("smoke", "is not key=value"),
         ("format_version=2", "Upgrade unet3d"),
@@ -112,3 +119,28 @@ def test_nothing_is_written_for_a_config_that_cannot_run(tmp_path):
     command("train", run, "experiment=prostate").require(2, "data.root is not set")
     command("train", run, env={"ACCELERATE_USE_DEEPSPEED": "true"}).require(2, "DEEPSPEED")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ("diffusion=ddpm diffusion.zero_terminal_snr=true", "says nothing of the volume"),
+        ("diffusion=flow diffusion.target=noise", "says nothing of the volume"),
+        ("diffusion=flow diffusion.min_snr=5", "never be trained"),
+        ("space=latent diffusion.target=noise", "cannot be clipped"),
+        ("space=latent data.patch=[4,8,8]", "voxel and wavelet"),
+        ("space=latent data.augment.zoom_probability=0.5", "cannot be zoomed"),
+        ("data.patch=[4,8,64]", "at most data.shape"),
+        ("data.patch=[4,8,7]", "multiples of space.factors"),
+        ("autoencoder.factors=[2,8,8]", "needs 3 widths"),
+    ],
+)
+def test_a_combination_that_cannot_work_is_refused_with_the_reason(overrides, words):
+    with pytest.raises(InputError, match=words):
+        load_config(overrides.split())
+
+
+def test_a_stored_config_opens_as_it_was_whatever_its_paths_hold(tmp_path):
+    config = load_config(["data.root=a ${b} \\${c} \\d", "experiment=large"])
+    (tmp_path / "config.yaml").write_text(to_yaml(config))
+    assert stored_config(tmp_path / "config.yaml") == config

@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+from scipy import ndimage
 
 from tests.support.forked import command, train
 from tests.support.runs import checkpoints, metrics
@@ -58,7 +59,16 @@ def test_any_generators_folder_is_judged_and_its_copies_are_named(phantoms, tmp_
 
 def test_a_model_overfitted_on_purpose_is_caught_and_its_samples_are_withheld(tmp_path):
     run = tmp_path / "run"
-    small = ("data.phantoms=12", "data.shape=[6,16,24]", "train.steps=150", "train.preview_every=0")
+    fields = np.random.default_rng(0).normal(0, 5000, (12, 8, 16, 16))
+    unlike = write_folder(
+        tmp_path / "scans", ndimage.gaussian_filter(fields, (0, 1.5, 1.5, 1.5)).astype(np.int16)
+    )
+    small = (
+        f"data.root={unlike}",
+        "data.check_hu=false",
+        "data.shape=[8,16,16]",
+        "train.steps=120",
+    )
     train(run, "experiment=overfit", *small).require(0)
     report = evaluate(tmp_path, run, "--count=4")
     assert report["counts"] == {"training": 1, "held_out": 11, "synthetic": 4}

@@ -125,3 +125,20 @@ def test_lists_that_do_not_mirror_are_shown_side_by_side():
 def test_bad_arguments_are_named(changes, words):
     with pytest.raises(ValueError, match=words):
         narrow(**changes)
+
+
+def test_a_zero_initialised_model_says_nothing_and_soon_moves_every_weight():
+    model = UNet3DModel(
+        block_out_channels=(8, 8, 8),
+        norm_num_groups=2,
+        label_channels=2,
+        zero_init=True,
+        input_skip=True,
+    )
+    optimizer, volume = torch.optim.Adam(model.parameters()), torch.randn(2, 1, 8, 8, 8)
+    assert not model(volume, 3).sample.any()
+    for _ in range(3):
+        optimizer.zero_grad()
+        (model(volume, 3, torch.ones(2, 2)).sample - volume).square().mean().backward()
+        optimizer.step()
+    assert [name for name, each in model.named_parameters() if not each.grad.any()] == []

@@ -91,3 +91,27 @@ def test_the_plan_is_within_15_percent_of_a_real_runs_peak(tmp_path):
 def test_training_refuses_a_job_that_cannot_fit_and_says_what_would(tmp_path):
     result = train(tmp_path, "train.batch_size=10000000")
     result.require(2, "add: train.batch_size=1 train.accumulation=10000000")
+
+
+def test_the_large_experiment_trains_and_samples_in_24_gb_with_its_autoencoder():
+    words = ("experiment=large", "condition=mask", "--memory=24GB", "--gpus=2", "--json")
+    report = json.loads(command("plan", *words).require(0).output)
+    assert (report["fits"], report["autoencoder"]["fits"]) == (True, True)
+    assert (
+        4 * 128 * 512 * 512 + 4 * report["parameters"] < report["sampling_memory_bytes"] < 24 * GIB
+    )
+
+
+def test_patches_cost_what_the_patch_costs_but_sampling_follows_the_volume():
+    planner, base = Planner(TITANS), ["experiment=smoke", "data.patch=[8,16,16]"]
+    small, large = (load_config([*base, f"data.shape=[{depth},256,256]"]) for depth in (16, 512))
+    assert planner.plan(small).flops == planner.plan(large).flops
+    assert planner.sampling_memory(large) > planner.sampling_memory(small) + GIB
+    assert planner.plan(large).total_memory > planner.plan(small).total_memory + GIB  # Previews.
+
+
+def test_wavelets_cut_the_reference_jobs_cost():
+    plain = ("hardware.precision=fp32", "hardware.fused=false", "train.batch_size=1")
+    found = plan("experiment=prostate-fast", *plain)
+    assert found.flops / 1e12 == pytest.approx(3.57, abs=0.03)
+    assert found.saved_activations / GIB == pytest.approx(3.06, abs=0.1)

@@ -31,12 +31,12 @@ def tensors(run, pattern="*"):
 
 def fingerprint(run):
     """All that must be bit-identical between an interrupted run and a whole one."""
-    exported = run / "model" / "unet" / "diffusion_pytorch_model.safetensors"
+    exported = sorted((run / "model").rglob("*.safetensors"))
     logged = ("step", "loss", "val_loss", "lr", "grad_norm")
     return {
         **{name: value.tobytes() for name, value in tensors(run).items()},
         "state": (checkpoints(run)[-1] / "state.json").read_text(),
-        "exported": exported.read_bytes(),
+        "exported": [path.read_bytes() for path in exported],
         "metrics": [[line.get(key) for key in logged] for line in metrics(run)],
     }
 

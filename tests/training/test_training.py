@@ -1,5 +1,6 @@
 import functools
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,11 +10,16 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.support import runs
 from tests.support.forked import train
+from unet3d import VolumePipeline
+from unet3d.data.formats.nifti import write_nifti
 from unet3d.errors import InputError
 from unet3d.runtime.devices import choose_precision
+from unet3d.runtime.placement import Placement
+from unet3d.structs import Batch, Volume
 from unet3d.training.ema import update_average
 from unet3d.training.optimizers import orthogonalise
 from unet3d.training.schedule import LearningRate
+from unet3d.training.step import Stepper
 
 
 def test_two_ranks_one_batch_and_accumulation_reach_the_same_weights(tmp_path):
@@ -151,3 +157,34 @@ def test_precision_follows_the_oldest_card(capabilities, expected):
 def test_bf16_on_turing_is_refused():
     with pytest.raises(InputError, match=r"compute capability 7\.x"):
         choose_precision("bf16", [7])
+
+
+def test_muons_iteration_gives_the_same_in_fp16():
+    matrix = 1e-6 * torch.randn(32, 300, generator=torch.Generator().manual_seed(0))
+    exact, half = orthogonalise(matrix), orthogonalise(matrix, torch.float16).float()
+    assert (exact - half).norm() < 0.02 * exact.norm()
+
+
+def test_stratified_times_take_one_from_each_range_of_the_global_batch():
+    settings = SimpleNamespace(seed=0, accumulation=2)
+    state = SimpleNamespace(progress=SimpleNamespace(position=40))
+    stepper = Stepper(state, settings, Placement(world_size=3), None)
+    batches = [Batch(None, (), (at, at + 1)) for at in range(40, 52, 2)]
+    levels = torch.cat([stepper._strata(batch) for batch in batches])
+    assert (12 * levels).long().tolist() == list(range(12))
+    assert len((12 * levels).frac().unique()) == 12
+
+
+def test_an_augmentation_that_the_model_is_told_of_stays_out_of_its_samples(tmp_path):
+    lopsided = np.full((4, 8, 8), -500, np.int16)
+    lopsided[:, :, 4:] = 500
+    write_nifti(tmp_path / "scan.nii", Volume(lopsided[None], np.eye(4)), "")
+    options = (f"data.root={tmp_path / 'scan.nii'}", "data.shape=[4,8,8]", "data.check_hu=false")
+    options += ("diffusion=clean", "train.steps=120", "train.batch_size=4", "train.lr=0.01")
+    mirrored = {}
+    for told in (True, False):
+        train(tmp_path / str(told), *options, f"data.augment.tell_model={told}").require(0)
+        samples = VolumePipeline.from_pretrained(tmp_path / str(told) / "model").sample(24)
+        mirrored[told] = sum(s.voxels[..., :4].mean() > s.voxels[..., 4:].mean() for s in samples)
+    assert mirrored[True] == 0
+    assert mirrored[False] >= 6

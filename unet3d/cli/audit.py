@@ -66,13 +66,20 @@ def run(options: argparse.Namespace) -> int:
     write_text(options.html, page.render(audit))
     say(f"Page: {options.html}")
     if options.write_config and audit.survey.cached:
+        from unet3d.audit.experiment import experiment_yaml
+        from unet3d.audit.routes import choose_route
+
         spacings = zip(*(each.spacing for each in audit.survey.cached.values()), strict=True)
         data = replace(audit.data, on_error="skip") if audit.survey.errors else audit.data
-        text = proposal.experiment_yaml(data, list(map(statistics.median, spacings)), gpu_gib)
-        write_text(options.write_config, text)
-        experiment = shlex.quote(f"experiment={options.write_config}")
+        spacing, cases = list(map(statistics.median, spacings)), len(audit.survey.cached)
+        choice = choose_route(data, spacing, cases, gpu_gib)
+        write_text(options.write_config, experiment_yaml(choice, gpu_gib))
+        command = f"accelerate launch train.py {shlex.quote(f'experiment={options.write_config}')}"
+        if choice.config.space.name == "latent":
+            command = (
+                f"{command} train.part=autoencoder run.dir=runs/autoencoder\n"
+                f"Then: {command} space.autoencoder=runs/autoencoder"
+            )
         skips = " It leaves out the cases with errors." if audit.survey.errors else ""
-        say(
-            f"Config: {options.write_config}.{skips}\nNext: accelerate launch train.py {experiment}"
-        )
+        say(f"Config: {options.write_config}, in {choice.reason}.{skips}\nNext: {command}")
     return ExitStatus.BAD_INPUT if audit.survey.errors else ExitStatus.DONE

@@ -3,15 +3,12 @@
 import argparse
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from unet3d.cli.arguments import add_model_arguments, positive, user_path
 from unet3d.errors import InputError
 from unet3d.runtime.atomic import write_text
 from unet3d.runtime.console import printable, say
-
-if TYPE_CHECKING:
-    from unet3d.evaluation.report import Study
 
 _PAGE, _RECORD = "evaluation.html", "evaluation.json"
 
@@ -39,32 +36,42 @@ def _check(options: argparse.Namespace) -> None:
         raise InputError(f"--window is {options.window}. Use LOW HIGH in HU, low below high.")
 
 
-def _study(options: argparse.Namespace) -> "Study":
+def _evaluate(options: argparse.Namespace) -> tuple[str, dict[str, Any], str]:
+    """The result in words, as a record and as a page."""
+    from unet3d.evaluation import page, report
+    from unet3d.evaluation.features import PretrainedFeatures, RandomFeatures
     from unet3d.runtime.devices import capability_of, choose_device, choose_precision
     from unet3d.runtime.placement import Placement
     from unet3d.startup.finished import FinishedRun
-    from unet3d.startup.study import study_of_folders, study_of_run
+    from unet3d.startup.study import reconstruction_of, study_of_folders, study_of_run
 
-    if options.run is None:
-        low, high = options.window or (-1000, 1000)
-        return study_of_folders(options.real, options.held_out, options.synthetic, (low, high))
+    extractor = PretrainedFeatures(options.extractor) if options.extractor else RandomFeatures()
     device = choose_device(options.device, Placement())
-    return study_of_run(
-        FinishedRun(options.run, options.checkpoint, options.real),
-        options.synthetic,
-        options.count,
-        options.seed,
-        options.steps,
-        device,
-        choose_precision(options.precision, [capability_of(device)]),
-    )
+    trained = options.run and FinishedRun(options.run, options.checkpoint, options.real)
+    if trained is None:
+        low, high = options.window or (-1000, 1000)
+        study = study_of_folders(options.real, options.held_out, options.synthetic, (low, high))
+    elif trained.is_autoencoder:
+        found = reconstruction_of(trained, trained.autoencoder(device))
+        record = {"format_version": report.FORMAT_VERSION, "autoencoder": found.as_json()}
+        return str(found), record, page.render_autoencoder(found, str(options.run))
+    else:
+        precision = choose_precision(options.precision, [capability_of(device)])
+        study = study_of_run(
+            trained,
+            options.synthetic,
+            options.count,
+            options.seed,
+            options.steps,
+            device,
+            precision,
+        )
+    result = report.evaluate(study, extractor)
+    return str(result), result.as_json(), page.render(result)
 
 
 def run(options: argparse.Namespace) -> int:
     _check(options)
-    from unet3d.evaluation import page
-    from unet3d.evaluation.features import PretrainedFeatures, RandomFeatures
-    from unet3d.evaluation.report import evaluate
     from unet3d.pictures.html import is_replaceable
 
     out = options.out or options.run or Path()
@@ -74,11 +81,9 @@ def run(options: argparse.Namespace) -> int:
         raise InputError(f"{taken} exists and is not part of a report. Choose another --out.")
     if options.out:
         out.mkdir(parents=True, exist_ok=True)
-    extractor = PretrainedFeatures(options.extractor) if options.extractor else RandomFeatures()
-    report = evaluate(_study(options), extractor)
-    record = report.as_json()
-    print(json.dumps(record) if options.json else printable(str(report)), flush=True)
-    write_text(out / _PAGE, page.render(report))
+    words, record, html = _evaluate(options)
+    print(json.dumps(record) if options.json else printable(words), flush=True)
+    write_text(out / _PAGE, html)
     write_text(out / _RECORD, json.dumps(record, indent=1) + "\n")
     say(f"Report: {out / _PAGE}")
     return 0

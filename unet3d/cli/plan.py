@@ -22,14 +22,9 @@ def run(options: argparse.Namespace) -> int:
     target = choose_target(options.gpu, options.memory, options.gpus)
     config = load_config(options.overrides, options.config_dir)
 
-    from unet3d.planner.advice import advice, cheapest_overrides
     from unet3d.planner.plan import Planner
+    from unet3d.planner.route import Route
 
-    planner = Planner(target)
-    plan = planner.plan(config)
-    overrides = [] if plan.fits else cheapest_overrides(config, planner)
-    if options.json:
-        print(json.dumps({**plan.as_json(), "overrides": overrides}))
-    else:
-        print(plan if plan.fits else f"{plan} {advice(overrides, planner)}")
+    route = Route(config, Planner(target))
+    print(json.dumps(route.as_json()) if options.json else route)
     return 0

@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="sample again what is already in --out")
     add_model_arguments(parser)
     add("--sampler", choices=("ddpm", "ddim", "dpm++", "dpm++sde"), help="default: the model's own")
+    add("--whole", action="store_true", help="run a patch model on the whole volume, not windows")
     add("--batch-size", type=positive, default=1, help="volumes at a time (default: 1)")
     add("--withhold-copies", action="store_true", help="write no sample that the screen flags")
     add("--real", type=user_path, metavar="DIR", help="for that: the run's scans, if they moved")
@@ -51,7 +52,12 @@ def run(options: argparse.Namespace) -> int:
     job = SamplingJob(
         pipeline,
         pipeline.generation(
-            options.seed, options.steps, options.sampler, options.guidance, options.strength
+            options.seed,
+            options.steps,
+            options.sampler,
+            options.guidance,
+            options.strength,
+            options.whole,
         ),
         Shelf(options.out, pipeline.denoiser.conditioner.vocabulary, options.format == "nnunet"),
         trained.screen() if options.withhold_copies else None,

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from unet3d.config.load import load_config, to_yaml
-    from unet3d.config.rules import require_data
+    from unet3d.config.rules import require_inputs
     from unet3d.runtime.watchdog.client import Watchdog
     from unet3d.startup.launcher import adopt_launcher_settings
 
@@ -20,7 +20,7 @@ def run(options: argparse.Namespace) -> int:
     if options.print_config:
         print(to_yaml(config), end="")
         return 0
-    require_data(config.data)
+    require_inputs(config)
     adopt_launcher_settings(config)
     watchdog = Watchdog(config.watchdog.enabled, config.watchdog.timeout)
 

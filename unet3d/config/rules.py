@@ -3,13 +3,12 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from unet3d.config.schema import FORMAT_VERSION, Config, DataConfig, DiffusionConfig
+from unet3d.config.conflicts import conflicts
+from unet3d.config.schema import FORMAT_VERSION, Config
 from unet3d.errors import InputError, bullet_list
-from unet3d.models.layout import read_layout
 from unet3d.runtime.formats import check_version
 
 # A test of a value that is not null, and the words for what passes it.
@@ -38,12 +37,15 @@ def _all(rule: Rule) -> Callable[[Any], bool]:
     return lambda values: all(map(rule[0], values))
 
 
+SHAPE = list_of(3, _all(POSITIVE), "[depth,height,width], each 1 or more")
+
 RULES: dict[str, Rule] = {
     "run.dir": PATH,
     "data.root": PATH,
     "data.cache_dir": PATH,
     "data.phantoms": NOT_NEGATIVE,
-    "data.shape": list_of(3, _all(POSITIVE), "[depth,height,width], each 1 or more"),
+    "data.shape": SHAPE,
+    "data.patch": SHAPE,
     "data.spacing": list_of(3, _all(POSITIVE), "[depth,height,width] in mm, each above 0"),
     "data.window": list_of(
         2, lambda pair: -32768 <= pair[0] < pair[1] <= 32767, "[low,high] in HU, low below high"
@@ -73,9 +75,24 @@ RULES: dict[str, Rule] = {
     "diffusion.min_snr": POSITIVE,
     "diffusion.sampler": one_of("ddpm", "ddim", "dpm++", "dpm++sde"),
     "diffusion.sampling_steps": POSITIVE,
-    "space.name": one_of("voxel", "wavelet"),
+    "space.name": one_of("voxel", "wavelet", "latent"),
     "space.factors": list_of(3, lambda values: set(values) <= {1, 2}, "three of 1 or 2"),
     "space.detail_gain": POSITIVE,
+    "space.autoencoder": PATH,
+    "space.monai_range": list_of(2, lambda pair: pair[0] < pair[1], "[low,high], low below high"),
+    "space.tile": POSITIVE,
+    "autoencoder.factors": list_of(
+        3,
+        lambda values: set(values) <= {1, 2, 4, 8, 16} and max(values) > 1,
+        "three of 1, 2, 4, 8 or 16, not all 1",
+    ),
+    "autoencoder.widths": (_all(POSITIVE), "numbers above 0"),
+    "autoencoder.latent_channels": POSITIVE,
+    "autoencoder.layers_per_block": POSITIVE,
+    "autoencoder.patch": SHAPE,
+    "autoencoder.edge_weight": NOT_NEGATIVE,
+    "autoencoder.kl_weight": NOT_NEGATIVE,
+    "train.part": one_of("diffusion", "autoencoder"),
     "condition.name": one_of("none", "mask", "joint", "class", "inpaint"),
     "condition.drop_probability": FRACTION,
     "condition.guidance": (lambda value: 0 <= value <= 100, "a number from 0 to 100"),
@@ -124,66 +141,29 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _recipe_problems(diffusion: DiffusionConfig) -> Iterator[str]:
-    if not diffusion.zero_terminal_snr and diffusion.schedule != "straight":
-        return
-    cause = "diffusion.zero_terminal_snr" if diffusion.zero_terminal_snr else "diffusion.schedule"
-    if diffusion.target == "noise":
-        yield (
-            f"{cause} ends in pure noise, where predicting the noise says nothing of the volume. "
-            "Use diffusion.target=v."
-        )
-    elif diffusion.min_snr is not None:
-        yield (
-            f"{cause} ends in pure noise, which diffusion.min_snr weighs at 0, so the first "
-            "sampling step would never be trained. Use diffusion.min_snr=null."
-        )
-
-
 def _problems(config: Config) -> Iterator[str]:
     values = flatten(asdict(config))
     for key, (passes, words) in RULES.items():
         if values[key] is not None and not passes(values[key]):
             yield f"{key} is {values[key]!r}. Use {words}."
-    for key in ("diffusion.sampling_steps", "train.preview_steps"):
-        if values[key] > config.diffusion.timesteps:
-            yield f"{key} is {values[key]}. Use at most diffusion.timesteps."
-    yield from _recipe_problems(config.diffusion)
-    condition = config.condition
-    guidable = condition.drop_probability and condition.name not in ("none", "joint")
-    if condition.guidance != 1 and not guidable:
-        yield (
-            "condition.guidance needs a mask, class or inpaint condition, and a "
-            "condition.drop_probability above 0. Use 1."
-        )
-    if config.run.wandb_project and find_spec("wandb") is None:
-        yield 'run.wandb_project is set, but wandb is missing. Run pip install ".[wandb]".'
-    hardware = config.hardware
-    if hardware.cpu_offload and hardware.sharding != "full":
-        yield "hardware.cpu_offload needs hardware.sharding=full. Add it."
-    if hardware.checkpoint_levels and not hardware.gradient_checkpointing:
-        yield "hardware.checkpoint_levels needs hardware.gradient_checkpointing=true. Add it."
-    if hardware.sharding == "full" and config.train.optimizer == "muon":
-        yield "hardware.sharding=full splits the matrices that Muon needs whole. Use optimizer."
-    model = config.model
-    try:
-        read_layout(
-            model.down_block_types,
-            model.up_block_types,
-            model.block_out_channels,
-            model.norm_num_groups,
-        )
-    except InputError as error:
-        yield f"model.{error}"
 
 
 def check(config: Config) -> None:
     check_version("The config", config.format_version, FORMAT_VERSION)
-    if problems := list(_problems(config)):
+    if problems := list(_problems(config)) or list(conflicts(config)):
         raise InputError(f"The config cannot be used:\n{bullet_list(problems)}")
 
 
-def require_data(data: DataConfig) -> None:
+def require_inputs(config: Config) -> None:
+    """What training needs and planning does not."""
+    data = config.data
+    if config.space.name == "latent" and not (
+        config.space.autoencoder or config.trains_autoencoder
+    ):
+        raise InputError(
+            "space.autoencoder is not set. Train one first, by adding train.part=autoencoder to "
+            "this command, then set space.autoencoder to that run's folder."
+        )
     if data.root is None and not data.phantoms:
         raise InputError("data.root is not set. Add data.root=DIR, the folder with your scans.")
     if data.root is not None and not Path(data.root).expanduser().exists():

@@ -25,6 +25,7 @@ class DataConfig:
     phantoms: int
     shape: list[int]
     spacing: list[float] | None
+    patch: list[int] | None
     window: list[float]
     crop: str | None
     crop_margin: float
@@ -73,6 +74,20 @@ class SpaceConfig:
     name: str
     factors: list[int]
     detail_gain: float
+    autoencoder: str | None
+    monai_range: list[float]
+    tile: int
+
+
+@dataclass
+class AutoencoderConfig:
+    factors: list[int]
+    widths: list[int]
+    latent_channels: int
+    layers_per_block: int
+    patch: list[int]
+    edge_weight: float
+    kl_weight: float
 
 
 @dataclass
@@ -85,6 +100,7 @@ class ConditionConfig:
 
 @dataclass
 class TrainConfig:
+    part: str
     steps: int
     epochs: float | None
     batch_size: int
@@ -145,7 +161,12 @@ class Config:
     model: ModelConfig
     diffusion: DiffusionConfig
     space: SpaceConfig
+    autoencoder: AutoencoderConfig
     condition: ConditionConfig
     train: TrainConfig
     hardware: HardwareConfig
     watchdog: WatchdogConfig
+
+    @property
+    def trains_autoencoder(self) -> bool:
+        return self.train.part == "autoencoder"

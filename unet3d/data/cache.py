@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -38,17 +38,27 @@ class CachedCase:
     digest: str
     label_values: list[int] = field(default_factory=list)
     category: str | None = None
+    latent_path: str | None = None
 
     def describe(self) -> str:
         return f"{self.source}, cached as {self.path}"
 
-    def load(self) -> np.ndarray:
-        """Return float32 (channel, depth, height, width) in [-1, 1]."""
-        stored = np.asarray(np.load(self.path, mmap_mode="r"))
+    def load(self, spans: Sequence[slice] = ()) -> np.ndarray:
+        """Return float32 (channel, depth, height, width) in [-1, 1]. Reads only `spans`."""
+        stored = np.asarray(np.load(self.path, mmap_mode="r")[:, *spans])
         return np.multiply(stored, np.float32(1 / _FULL_SCALE), dtype=np.float32)
 
-    def load_mask(self) -> np.ndarray | None:
-        return np.load(self.mask_path) if self.mask_path else None
+    def load_mask(self, spans: Sequence[slice] = ()) -> np.ndarray | None:
+        return (
+            np.array(np.load(self.mask_path, mmap_mode="r")[:, *spans]) if self.mask_path else None
+        )
+
+    def shape(self) -> Sequence[int]:
+        return np.load(self.path, mmap_mode="r").shape[1:]
+
+    def load_latent(self, flipped: bool) -> np.ndarray:
+        assert self.latent_path is not None
+        return np.array(np.load(self.latent_path, mmap_mode="r")[int(flipped)])
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from torch.utils.data import Dataset
 
 from unet3d.data.augment import Augmentation, Change
 from unet3d.data.cache import CachedCase
+from unet3d.data.patches import Patch
 from unet3d.data.vocabulary import class_index, label_indices
 from unet3d.runtime.placement import Placement
 from unet3d.runtime.seeding import numpy_generator
@@ -28,13 +29,22 @@ def _epoch_order(seed: int, epoch: int, count: int) -> np.ndarray:
     return numpy_generator(seed, "order", epoch).permutation(count)
 
 
-def _example(case: CachedCase, change: Change, vocabulary: Vocabulary) -> tuple[Tensor, Condition]:
-    condition = {}
-    if vocabulary.labels and (mask := case.load_mask()) is not None:
-        condition["mask"] = change.of_mask(torch.from_numpy(label_indices(mask, vocabulary)))
+def _example(
+    case: CachedCase,
+    change: Change,
+    vocabulary: Vocabulary,
+    patch: Patch | None,
+    voxels: bool = True,
+) -> tuple[Tensor, Condition]:
+    condition, spans = ({"box": patch.box}, patch.spans) if patch else ({}, ())
+    of_scan, of_mask = (patch.finish, patch.finish) if patch else (change, change.of_mask)
+    if vocabulary.labels and (mask := case.load_mask(spans)) is not None:
+        condition["mask"] = of_mask(torch.from_numpy(label_indices(mask, vocabulary)))
     if vocabulary.classes:
         condition["class"] = torch.tensor(class_index(case.category, vocabulary))
-    return change(torch.from_numpy(case.load())), condition
+    if case.latent_path:
+        condition["latent"] = torch.from_numpy(case.load_latent(change.flip))
+    return of_scan(torch.from_numpy(case.load(spans))) if voxels else torch.empty(0), condition
 
 
 def _stack(tensors: Sequence[Tensor]) -> Tensor:
@@ -45,9 +55,13 @@ def collate(conditions: Sequence[Condition]) -> Condition:
     return {key: _stack([each[key] for each in conditions]) for key in conditions[0]}
 
 
-def plain_batch(case: CachedCase, vocabulary: Vocabulary) -> Batch:
-    """One case with no augmentation, for validation and evaluation."""
-    voxels, condition = _example(case, Change(), vocabulary)
+def plain_batch(
+    case: CachedCase, vocabulary: Vocabulary, patch: Sequence[int] | None = None, draw: int = 0
+) -> Batch:
+    """One case with no augmentation, or a patch of it that depends on `draw` alone."""
+    rng = numpy_generator("plain", case.name, draw)
+    part = Patch.draw(case.shape(), patch, Change(), rng) if patch else None
+    voxels, condition = _example(case, Change(), vocabulary, part)
     return Batch(voxels[None], (case.name,), (0,), collate([condition]))
 
 
@@ -57,14 +71,18 @@ class SampleStream(Dataset[Batch]):
     augmentation: Augmentation
     seed: int
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
+    patch: Sequence[int] | None = None
+    reads_voxels: bool = True  # Cached latents can make them needless.
 
     def case_at(self, position: int) -> CachedCase:
         epoch, offset = divmod(position, len(self.cases))
         return self.cases[_epoch_order(self.seed, epoch, len(self.cases))[offset]]
 
     def _at(self, position: int) -> tuple[Tensor, Condition]:
-        change = self.augmentation.draw(numpy_generator(self.seed, "augment", position))
-        voxels, condition = _example(self.case_at(position), change, self.vocabulary)
+        case, rng = self.case_at(position), numpy_generator(self.seed, "augment", position)
+        change = self.augmentation.draw(rng)
+        part = Patch.draw(case.shape(), self.patch, change, rng) if self.patch else None
+        voxels, condition = _example(case, change, self.vocabulary, part, self.reads_voxels)
         if self.augmentation.tell_model:
             condition["augmentation"] = change.labels()
         return voxels, condition

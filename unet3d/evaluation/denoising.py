@@ -1,6 +1,6 @@
 """How well a model removes noise at each level, in one step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,9 +42,13 @@ class _LinearFilter:
     variance: Tensor
 
     @classmethod
-    def fit(cls, cleans: Tensor) -> "_LinearFilter":
-        variance = cleans.var(dim=0, keepdim=True).mean((2, 3, 4), keepdim=True)
-        return cls(cleans.mean(dim=0, keepdim=True), variance)
+    def fit(cls, cleans: Iterable[Tensor]) -> "_LinearFilter":
+        total = squares = torch.zeros(())
+        count = 0
+        for clean in cleans:
+            total, squares, count = total + clean, squares + clean.square(), count + 1
+        variance = (squares - total.square() / count).mean((2, 3, 4), keepdim=True) / (count - 1)
+        return cls(total / count, variance.clamp(min=0))
 
     def estimate(self, noisy: Tensor, signal: Tensor, sigma: Tensor) -> Tensor:
         gain = signal * self.variance / (signal**2 * self.variance + sigma**2)
@@ -72,8 +76,9 @@ def _one_step(
 def measure_denoising(
     pipeline: VolumePipeline, raw: Network | None, batches: Mapping[str, Sequence[Batch]]
 ) -> Denoising:
-    """`batches` holds single training and validation scans, on the pipeline's device."""
+    """`batches` holds single training and validation scans."""
     denoiser, geometry, training = pipeline.denoiser, pipeline.geometry, batches[TRAINING]
+    device = pipeline.device
     timesteps = [int(level * len(pipeline.scheduler)) for level in LEVELS]
     trials: dict[str, tuple[Network | _LinearFilter, Sequence[Batch]]] = {
         side: (pipeline.unet, each) for side, each in batches.items() if each
@@ -82,7 +87,7 @@ def measure_denoising(
         trials[RAW] = (raw, training)
     if len(training) >= _FEWEST_FOR_A_FILTER:
         trials[LINEAR] = (
-            _LinearFilter.fit(torch.cat(list(map(denoiser.clean, training)))),
+            _LinearFilter.fit(denoiser.clean(each.to(device)) for each in training),
             training,
         )
 
@@ -91,12 +96,15 @@ def measure_denoising(
     with progress_bar("Denoising", len(timesteps) * len(trials), "level") as bar:
         for name, (model, scans) in trials.items():
             for timestep in timesteps:
-                steps = (_one_step(denoiser, model, b, timestep, geometry.shape) for b in scans)
+                steps = (
+                    _one_step(denoiser, model, b.to(device), timestep, geometry.shape)
+                    for b in scans
+                )
                 errors = [(got - clean).square().mean().item() for clean, _, got in steps]
                 curves[name].append(half_window * float(np.sqrt(np.mean(errors))))
                 bar.update()
 
-    shown = (batches[VALIDATION] or training)[0]
+    shown = (batches[VALIDATION] or training)[0].to(device)
     originals, noisy, reconstructed = zip(
         *(
             [

@@ -14,7 +14,7 @@ Descriptors = dict[str, np.ndarray]
 PLANES = ("axial", "coronal", "sagittal")
 TISSUES = ("air and lung", "fat", "soft tissue", "bone and contrast")
 HISTOGRAM_BINS = 400
-_TISSUE_EDGES = (-200, -30, 150)
+TISSUE_EDGES = (-200, -30, 150)
 _SLICES = 8
 _LAYOUT = (4, 12, 12)
 _ROUNDING_POWER = 1 / 12  # Of whole HU. Keeps the logarithm of a flat region finite.
@@ -34,7 +34,7 @@ def _noise_spectrum(volume: np.ndarray, window: Window) -> np.ndarray:
     stride = max(size // 2, 1)
     regions = squares[:, ::stride, ::stride].reshape(-1, size * size)
     means = regions.mean(axis=1)
-    in_tissue = (means > max(_TISSUE_EDGES[0], window[0] + 10)) & (means < _TISSUE_EDGES[2])
+    in_tissue = (means > max(TISSUE_EDGES[0], window[0] + 10)) & (means < TISSUE_EDGES[2])
     regions = regions[in_tissue] if in_tissue.any() else regions
     trends = np.linalg.qr(np.c_[np.ones(size * size), np.indices((size, size)).reshape(2, -1).T])[0]
     regions = regions - regions @ trends @ trends.T
@@ -49,7 +49,7 @@ def _noise_spectrum(volume: np.ndarray, window: Window) -> np.ndarray:
 def describe(hounsfield: np.ndarray, window: Window, extractor: Extractor) -> Descriptors:
     volume = hounsfield.astype(np.float32)
     tensor = torch.from_numpy(volume)
-    tissues = np.histogram(volume, (-np.inf, *_TISSUE_EDGES, np.inf))[0]
+    tissues = np.histogram(volume, (-np.inf, *TISSUE_EDGES, np.inf))[0]
     steps = np.abs(np.diff(volume, axis=0))
     return {
         "histogram": np.histogram(volume, HISTOGRAM_BINS, window)[0] / volume.size,

@@ -10,6 +10,7 @@ from unet3d.evaluation import charts
 from unet3d.evaluation.denoising import Denoising
 from unet3d.evaluation.descriptors import TISSUES
 from unet3d.evaluation.figures import Figure
+from unet3d.evaluation.reconstruction import Reconstruction
 from unet3d.evaluation.report import Report, show
 from unet3d.evaluation.scans import evenly
 from unet3d.pictures.html import document, image, row, table, text
@@ -115,6 +116,24 @@ def _denoising(denoising: Denoising, geometry: Geometry) -> Iterator[str]:
         yield _sheet([denoising.original, *volumes], geometry, caption, 160)
 
 
+def _reconstruction(found: Reconstruction) -> Iterator[str]:
+    yield (
+        f"<h2>The autoencoder</h2><p>On {found.side} scans. No sample can be sharper than this. "
+        f"PSNR {show(found.psnr)} dB, SSIM {show(found.ssim)}.</p>"
+    )
+    rows = (
+        row([name, show(each), show(found.bias[name])])
+        for name, each in found.absolute_error.items()
+    )
+    yield table(["Tissue", "Mean absolute error (HU)", "Bias (HU)"], rows)
+    volumes = [each for pair in found.pairs for each in pair]
+    yield _sheet(volumes, found.geometry, "Real scans, each followed by its reconstruction")
+
+
+def render_autoencoder(found: Reconstruction, source: str) -> str:
+    return document("evaluate", f"Evaluation of {source}", _reconstruction(found))
+
+
 def render(report: Report) -> str:
     study, real = report.study, report.study.real
     low, high = real.geometry.window
@@ -125,6 +144,7 @@ def render(report: Report) -> str:
         f"<ul>{''.join(f'<li>{text(line)}</li>' for line in report.headlines())}</ul>",
         *_samples(report),
         *_fidelity(report),
+        *(_reconstruction(study.reconstruction) if study.reconstruction else ()),
         *_agreement(report),
         *_memorisation(report),
         *(_denoising(study.denoising, real.geometry) if study.denoising else ()),

@@ -11,6 +11,7 @@ from unet3d.evaluation.descriptors import TISSUES, Descriptors, describe, stack
 from unet3d.evaluation.features import Extractor
 from unet3d.evaluation.figures import FEWEST_SCANS, MOST_SCANS, Figure
 from unet3d.evaluation.memorisation import Match, Screen
+from unet3d.evaluation.reconstruction import Reconstruction
 from unet3d.evaluation.scans import RealScans, Scan, evenly
 from unet3d.evaluation.statistics import Estimate
 from unet3d.evaluation.verdict import Verdict, training_verdicts, window_verdicts
@@ -29,6 +30,7 @@ class Study:
     zoom_range: Sequence[float] = (1.0, 1.0)
     denoising: Denoising | None = None
     synthetic_labels: Mapping[str, int] | None = None  # If numbered unlike the real ones.
+    reconstruction: Reconstruction | None = None
 
 
 def show(estimate: Estimate) -> str:
@@ -91,7 +93,8 @@ class Report:
                 f"Quality {self.quality:.2f}, where 1 is best: {beyond} of {len(self.fidelity)} "
                 "fidelity figures are beyond what real scans show among themselves."
             )
-        return [*(each.text for each in self.verdicts()), quality, self.screen_summary()]
+        lines = [*(each.text for each in self.verdicts()), quality, self.screen_summary()]
+        return [*lines, str(self.study.reconstruction)] if self.study.reconstruction else lines
 
     def as_json(self) -> dict[str, Any]:
         study, screen, denoising = self.study, self.screen, self.study.denoising
@@ -124,6 +127,7 @@ class Report:
                 "flagged": len(self.flagged),
                 "matches": [asdict(m) | {"flagged": screen.flags(m)} for m in self.matches],
             },
+            "autoencoder": study.reconstruction and study.reconstruction.as_json(),
             "denoising": denoising
             and {"timesteps": denoising.timesteps, "error_hu": denoising.curves},
         }

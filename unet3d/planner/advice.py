@@ -48,18 +48,22 @@ def _remedies(
 
 
 def _smaller_grid(config: Config, planner: Planner) -> Changes | None:
-    """The same field of view at a coarser in-plane spacing."""
-    depth, height, width = config.data.shape
-    least = planner.plan(_apply(config, [{"data.shape": [depth, _SMALLEST_SIDE, _SMALLEST_SIDE]}]))
+    """A smaller patch, or else the same field of view at a coarser in-plane spacing."""
+    key = "data.patch" if config.data.patch else "data.shape"
+    key = "autoencoder.patch" if config.trains_autoencoder else key
+    depth, height, width = shape = flatten(asdict(config))[key]
+    smallest = [depth, min(height, _SMALLEST_SIDE), min(width, _SMALLEST_SIDE)]
+    least = planner.plan(_apply(config, [{key: smallest}]))
     if not least.fits:
         return None
     while not (plan := planner.plan(config)).fits:
         room, used = (each - least.total_memory for each in (plan.target.memory, plan.total_memory))
         shrink = min(math.sqrt(room / used), 0.95)
-        sides = [max(int(side * shrink) // 8 * 8, _SMALLEST_SIDE) for side in config.data.shape[1:]]
-        config = _apply(config, [{"data.shape": [depth, *sides]}])
-    changes: Changes = {"data.shape": config.data.shape}
-    if config.data.spacing:
+        sides = (int(side * shrink) // 8 * 8 for side in shape[1:])
+        shape = [depth, *map(max, sides, smallest[1:])]
+        config = _apply(config, [{key: shape}])
+    changes: Changes = {key: shape}
+    if config.data.spacing and key == "data.shape":
         scaled = zip(config.data.spacing, (depth, height, width), config.data.shape, strict=True)
         changes["data.spacing"] = [round(step * old / new, 3) for step, old, new in scaled]
     return changes

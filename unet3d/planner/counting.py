@@ -57,8 +57,16 @@ class _LiveBytes(TorchDispatchMode):
         return result
 
 
-def count_pass(make_model: Callable[[], Any], shape: Sequence[int], precision: str) -> PassCost:
-    """`shape` is (batch, depth, height, width)."""
+def peak_of(work: Callable[[], object], weights: Sequence[Tensor] = ()) -> int:
+    """The most bytes that tensors made by `work` hold at once."""
+    with torch.no_grad(), _LiveBytes(weights) as memory:
+        work()
+    return memory.peak
+
+
+def count_pass(
+    make_model: Callable[[], Any], loss_of: Callable[[Any], Tensor], precision: str
+) -> PassCost:
     with FakeTensorMode():
         model: nn.Module = make_model().train()
         weights = list(model.parameters())
@@ -66,15 +74,13 @@ def count_pass(make_model: Callable[[], Any], shape: Sequence[int], precision: s
         for weight in weights:
             weight.register_post_accumulate_grad_hook(memory.note_gradient)
         with FlopCounterMode(display=False) as flops, memory:
-            noisy = torch.empty(
-                shape[0], model.get_parameter("conv_in.weight").shape[1], *shape[1:]
-            )
-            with autocast(noisy.device, precision):
-                prediction = model(noisy, torch.zeros(shape[0])).sample
-                loss = (prediction.float() - torch.empty(prediction.shape)).square().mean()
+            with autocast(torch.device("cpu"), precision):
+                loss = loss_of(model)
             saved = memory.live
             loss.backward()
-    blocks = [each for each in model.modules() if isinstance(each, Layer)]
+    blocks: list[nn.Module] = [each for each in model.modules() if isinstance(each, Layer)] or [
+        model
+    ]
     return PassCost(
         parameters=sum(weight.numel() for weight in weights),
         largest_block=max(sum(weight.nbytes for weight in each.parameters()) for each in blocks),

@@ -1,18 +1,20 @@
 """From the counted pass to a whole step's memory, traffic and time."""
 
-import json
 import math
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from unet3d import build
 from unet3d.config.schema import Config
 from unet3d.models.cpu_kernels import as_on_a_gpu
-from unet3d.planner.counting import PassCost, count_pass
+from unet3d.planner.counting import PassCost
+from unet3d.planner.passes import Passes
 from unet3d.planner.targets import Target
 from unet3d.runtime.devices import choose_precision
 from unet3d.runtime.memory import GIB
+from unet3d.structs import Space, Vocabulary
 
 RUNTIME = "runtime (estimate)"
 _CPU_RUNTIME_BYTES = 0.5 * GIB  # Python with torch loaded, and the convolutions' scratch space.
@@ -83,7 +85,19 @@ class Plan:
         return "\n".join([*lines, "It fits." if self.fits else "It does not fit."])
 
 
-def _memory(config: Config, target: Target, cost: PassCost, wire: float) -> dict[str, float]:
+def _sees_parts(config: Config) -> bool:
+    return bool(config.data.patch) or config.space.name == "latent" or config.trains_autoencoder
+
+
+def _runtime(target: Target, tensors: float, activations: float) -> float:
+    if target.capability is None:
+        return _CPU_RUNTIME_BYTES + min(2 * activations, _CPU_HEAP_BYTES)
+    return _CUDA_RUNTIME_BYTES + _CUDA_SLACK * tensors
+
+
+def _memory(
+    config: Config, target: Target, cost: PassCost, wire: float, beside: int
+) -> dict[str, float]:
     hardware, ranks, model = config.hardware, target.processes, 4 * cost.parameters
     on_gpu, full = target.capability is not None, hardware.sharding == "full"
     resident = 0 if hardware.cpu_offload and on_gpu else 1
@@ -96,45 +110,61 @@ def _memory(config: Config, target: Target, cost: PassCost, wire: float) -> dict
         "gradients": model * share if held else cost.peak_with_gradients - cost.peak,
         "optimizer": moments * resident / (1 if hardware.sharding == "none" else ranks),
         "average": float(model * resident),
-        "activations": float(cost.peak),
+        "activations": float(cost.peak + beside),
         # Two blocks gathered and one being reduced, or the compressed copy of the gradients.
         "buffers": 4.0 * cost.largest_block if full else model * wire * (ranks > 1 and wire < 1),
     }
     if not resident:  # Validation brings the average to the card.
         memory["buffers"] = max(memory["buffers"], model - cost.saved)
-    slack = _CUDA_RUNTIME_BYTES + _CUDA_SLACK * sum(memory.values())
-    if not on_gpu:
-        slack = _CPU_RUNTIME_BYTES + min(2 * cost.peak, _CPU_HEAP_BYTES)
-    return {**memory, RUNTIME: slack}
+    return {**memory, RUNTIME: _runtime(target, sum(memory.values()), cost.peak)}
 
 
 class Planner:
     """Remembers its counts, because a search for what fits tries many similar configs."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(
+        self, target: Target, space: Space | None = None, vocabulary: Vocabulary | None = None
+    ) -> None:
+        """A running job passes its own space and vocabulary. Otherwise the config gives them."""
         self.target = target
-        self._costs: dict[str, PassCost] = {}
+        self._space, self._vocabulary = space, vocabulary
+        self._counts: dict[str, Any] = {}
 
-    def _cost(self, config: Config, precision: str) -> PassCost:
-        hardware, shape = config.hardware, [config.train.batch_size, *build.input_shape(config)]
-        recompute = [hardware.gradient_checkpointing, hardware.checkpoint_levels, hardware.fused]
-        key = json.dumps(
-            [asdict(config.model), asdict(config.condition), shape, precision, recompute]
+    def _passes(self, config: Config) -> Passes:
+        precision = choose_precision(config.hardware.precision, [self.target.capability])
+        return Passes(config, self._space or build.space(config), self._vocabulary, precision)
+
+    def _count(self, passes: Passes, count: Callable[[Passes], Any], *settings: object) -> Any:
+        config = passes.config
+        shapes = [config.model, config.data, config.space, config.condition, config.autoencoder]
+        key = repr(
+            [count, shapes, config.train.part, config.hardware.fused, passes.precision, settings]
         )
-        if key not in self._costs:
+        if key not in self._counts:
             with nullcontext() if self.target.capability is None else as_on_a_gpu():
-                self._costs[key] = count_pass(lambda: build.unet(config), shape, precision)
-        return self._costs[key]
+                self._counts[key] = count(passes)
+        return self._counts[key]
+
+    def sampling_memory(self, config: Config) -> float:
+        """What `unet3d sample` needs for one volume at a time."""
+        passing = self._count(self._passes(config), Passes.sampling_bytes)
+        tensors = 4 * self.plan(config).parameters + passing
+        return tensors + _runtime(self.target, tensors, passing)
 
     def plan(self, config: Config) -> Plan:
-        target, accumulation = self.target, config.train.accumulation
-        precision = choose_precision(config.hardware.precision, [target.capability])
-        cost = self._cost(config, precision)
+        target, accumulation, hardware = self.target, config.train.accumulation, config.hardware
+        passes, size = self._passes(config), config.train.batch_size
+        recompute = hardware.gradient_checkpointing, hardware.checkpoint_levels
+        cost, precision = self._count(passes, Passes.training, size, recompute), passes.precision
+        beside = size * passes.condition_bytes(config.data.patch or config.data.shape)
+        if _sees_parts(config):  # A preview is of the whole volume, and may need more than a step.
+            beside += self._count(passes, Passes.codec_bytes)
+            beside = max(beside, self._count(passes, Passes.sampling_bytes) - cost.peak)
         wire = (
             build.wire_dtype(config.hardware, precision, target.capability is not None).itemsize / 4
         )
         # A ring moves (n - 1) / n of a tensor to gather or to scatter it.
-        passes = {"none": 2 * wire, "optimizer": 2 * wire + 1, "full": (2 + wire) * accumulation}
+        rings = {"none": 2 * wire, "optimizer": 2 * wire + 1, "full": (2 + wire) * accumulation}
         ring = 4 * cost.parameters * (1 - 1 / target.processes)
         return Plan(
             target=target,
@@ -142,8 +172,8 @@ class Planner:
             parameters=cost.parameters,
             flops=cost.flops * accumulation,
             saved_activations=cost.saved,
-            memory=_memory(config, target, cost, wire),
-            communication=ring * passes[config.hardware.sharding],
+            memory=_memory(config, target, cost, wire, beside),
+            communication=ring * rings[config.hardware.sharding],
         )
 
 

@@ -7,8 +7,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from unet3d.data.formats.nifti import read_nifti
 from unet3d.data.grid import to_ras
 from unet3d.data.stream import collate
@@ -19,6 +17,7 @@ from unet3d.pictures.montage import montage, save_picture
 from unet3d.pipeline import VolumePipeline
 from unet3d.runtime.console import progress_bar, say
 from unet3d.runtime.devices import autocast
+from unet3d.runtime.digests import weights_digest
 from unet3d.runtime.group import Group
 from unet3d.sampling.orders import Order
 from unet3d.sampling.shelf import Shelf
@@ -46,10 +45,7 @@ class SamplingJob:
 
     @cached_property
     def _weights_digest(self) -> str:
-        digest = hashlib.sha256()
-        for tensor in self.pipeline.unet.state_dict().values():
-            digest.update(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
-        return digest.hexdigest()
+        return weights_digest(self.pipeline.unet)
 
     def _request(self, order: Order) -> dict[str, Any]:
         """All that decides a sample."""
@@ -61,6 +57,7 @@ class SamplingJob:
             **{key: _file_record(getattr(prompt, key)) for key in ("mask", "scan", "region")},
             "class": prompt.category,
             "deformation": prompt.deformation,
+            "whole": self.generation.denoiser.whole,
             "screened": self.screen is not None,
         }
 

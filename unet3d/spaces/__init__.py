@@ -5,11 +5,12 @@ from dataclasses import fields
 from typing import Any
 
 from unet3d.errors import InputError
+from unet3d.spaces.latent import LatentSpace
 from unet3d.spaces.voxel import VoxelSpace
 from unet3d.spaces.wavelet import WaveletSpace
 from unet3d.structs import Space
 
-SPACES: dict[str, Any] = {"voxel": VoxelSpace, "wavelet": WaveletSpace}
+SPACES: dict[str, Any] = {"voxel": VoxelSpace, "wavelet": WaveletSpace, "latent": LatentSpace}
 
 
 def make_space(settings: Mapping[str, Any]) -> Space:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from unet3d.spaces.padding import crop, pad_to_multiple
 from unet3d.structs import Shape
 
 
@@ -30,8 +30,7 @@ class WaveletSpace:
         return [2 + axis for axis, factor in enumerate(self.factors) if factor == 2]
 
     def encode(self, voxels: Tensor) -> Tensor:
-        depth, height, width = (-n % f for n, f in zip(voxels.shape[2:], self.factors, strict=True))
-        bands = F.pad(voxels, (0, width, 0, height, 0, depth), mode="replicate")
+        bands = pad_to_multiple(voxels, self.factors)
         for axis in self._axes:
             even, odd = bands.unflatten(axis, (-1, 2)).unbind(axis + 1)
             bands = torch.cat([(even + odd) / 2, (even - odd) * (self.detail_gain / 2)], dim=1)
@@ -45,7 +44,7 @@ class WaveletSpace:
         return bands
 
     def decode(self, encoded: Tensor, shape: Shape) -> Tensor:
-        return self._inverse(encoded)[:, :, : shape[0], : shape[1], : shape[2]]
+        return crop(self._inverse(encoded), shape)
 
     def clip(self, encoded: Tensor) -> Tensor:
         return self.encode(self._inverse(encoded).clamp(-1, 1))

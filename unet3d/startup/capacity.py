@@ -30,10 +30,10 @@ def measure_target(device: torch.device, group: Group) -> Target:
     return Target(device.type, least, capability_of(device), processes=placement.world_size)
 
 
-def require_fit(config: Config, parameters: int, target: Target) -> None:
+def require_fit(config: Config, parameters: int, planner: Planner) -> None:
+    target = planner.target
     if not config.hardware.check_memory or is_surely_small(config, parameters, target.memory):
         return
-    planner = Planner(target)
     plan = planner.plan(config)
     if plan.fits:
         return
@@ -44,9 +44,8 @@ def require_fit(config: Config, parameters: int, target: Target) -> None:
     say(f"Warning: {message}")  # Only the estimated part is over, so it may still run.
 
 
-def advice_after_running_out(config: Config, target: Target) -> str:
-    planner = Planner(target)
-    planned = planner.plan(config).total_memory
+def advice_after_running_out(config: Config, planner: Planner) -> str:
+    target, planned = planner.target, planner.plan(config).total_memory
     if planned <= target.memory:
         planner.target = replace(target, memory=planned * _AFTER_A_MISS)
     return advice(cheapest_overrides(config, planner), planner)

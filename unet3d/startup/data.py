@@ -35,7 +35,7 @@ def _draw_phantoms(data: DataConfig, heartbeat: Heartbeat) -> Path:
 
 
 def survey_data(config: Config, heartbeat: Heartbeat) -> Survey:
-    data, reads = config.data, build.conditioner(config).reads
+    data, reads = config.data, build.reads(config)
     try:
         root = Path(data.root).expanduser() if data.root else _draw_phantoms(data, heartbeat)
         cache = volume_cache(data)
@@ -50,7 +50,7 @@ def survey_data(config: Config, heartbeat: Heartbeat) -> Survey:
 
 def described(cohort: Cohort, config: Config, found: Survey) -> Cohort:
     """With what the model must know of its labels and classes."""
-    reads, names = build.conditioner(config).reads, found.listing.labels
+    reads, names = build.reads(config), found.listing.labels
     vocabulary = find_vocabulary(
         cohort.training, cohort.validation, reads, names, config.data.labels
     )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file
 from torch import nn
 
@@ -19,9 +20,11 @@ from unet3d.evaluation.scans import RealScans, Scan
 from unet3d.pipeline import VolumePipeline
 from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.sampling.loading import find_export, load_pipeline
+from unet3d.spaces.latent import LatentSpace
 from unet3d.startup.data import described, survey_data
 from unet3d.training.archive import checkpoint_path, checkpoint_steps
 from unet3d.training.checkpoint import find_damage, read_progress
+from unet3d.training.pretrained import open_autoencoder
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,8 @@ class FinishedRun:
 
     @cached_property
     def folder(self) -> Path:
-        folder = find_export(self.path).absolute().parent
+        is_run = (self.path / "split.json").is_file()
+        folder = self.path if is_run else find_export(self.path).absolute().parent
         if not (folder / "split.json").is_file():
             raise InputError(
                 f"{self.path} is a model without its run folder, which records its checkpoints "
@@ -70,10 +74,27 @@ class FinishedRun:
         )
 
     def pipeline(self) -> VolumePipeline:
+        if not (self.path / "model" / "model_index.json").exists() and self.is_autoencoder:
+            raise InputError(
+                f"{self.path} is an autoencoder, which cannot sample. Train a diffusion model with "
+                f"space=latent space.autoencoder={self.path}."
+            )
         pipeline = load_pipeline(self.path)
-        if self.checkpoint != "latest" and (folder := self._checkpoint_folder):
-            pipeline.unet.load_state_dict(load_file(folder / "ema.safetensors"))
+        self._choose_weights(pipeline.unet)
         return pipeline
+
+    @property
+    def is_autoencoder(self) -> bool:
+        return (self.path / "split.json").is_file() and self.config.trains_autoencoder
+
+    def autoencoder(self, device: torch.device) -> LatentSpace:
+        model = open_autoencoder(self.folder, self.config.space.monai_range)
+        self._choose_weights(model)
+        return LatentSpace(model.to(device), self.config.space.tile)
+
+    def _choose_weights(self, model: nn.Module) -> None:
+        if self.checkpoint != "latest" and (folder := self._checkpoint_folder):
+            model.load_state_dict(load_file(folder / "ema.safetensors"))
 
     def raw_network(self, average: nn.Module) -> nn.Module | None:
         if (folder := self._checkpoint_folder) is None:

@@ -16,15 +16,18 @@ from unet3d.data.cohort import Cohort, write_split
 from unet3d.data.findings import show_shape
 from unet3d.data.stream import SampleStream
 from unet3d.errors import JobError
+from unet3d.planner.plan import Planner
 from unet3d.runtime.atomic import write_text
 from unet3d.runtime.console import say
 from unet3d.runtime.devices import capability_of, choose_device, choose_precision
 from unet3d.runtime.group import Group
 from unet3d.runtime.memory import GIB, MemoryGuard
 from unet3d.runtime.watchdog.client import Watchdog
+from unet3d.spaces.latent import LatentSpace
 from unet3d.startup import capacity, consistency
 from unet3d.startup.data import prepare_cohort
 from unet3d.startup.folder import RunFolder, open_run_folder
+from unet3d.startup.latents import cache_latents, open_space
 from unet3d.startup.preflight import check_machine, choose_transport
 from unet3d.training.checkpoint import load_checkpoint
 from unet3d.training.loop import Job, Timetable, train
@@ -46,31 +49,40 @@ def run_training(config: Config, watchdog: Watchdog) -> None:
     device = choose_device(config.hardware.device, placement)
     consistency.require_same("config or code", group.gather(consistency.identity(config, device)))
     run = open_run_folder(config, group, watchdog)
+    heartbeat.beat("load", config.space.autoencoder or "")
+    space = open_space(config, run)
     cohort = prepare_cohort(config, run, group, heartbeat)
     heartbeat.beat("load", config.train.init_from or "")
-    model = build.unet(config, cohort.vocabulary)
+    model = build.network(config, cohort.vocabulary, space)
     if config.train.init_from and run.resume_step is None:
-        source, channels = Path(config.train.init_from).expanduser(), build.plain_channels(config)
+        source, channels = (
+            Path(config.train.init_from).expanduser(),
+            build.plain_channels(config, space),
+        )
         model.load_state_dict(read_initial_weights(source, model, channels))
 
     heartbeat.beat("preflight")
     check_machine(config, run.path, model.num_parameters(), device, group)
     consistency.require_own_cards(group.gather(consistency.card_of(device)))
     precision = choose_precision(config.hardware.precision, group.gather(capability_of(device)))
-    target = capacity.measure_target(device, group)
-    group.on_main(lambda: capacity.require_fit(config, model.num_parameters(), target))
-    watchdog.memory_advice = lambda: capacity.advice_after_running_out(config, target)
+    planner = Planner(capacity.measure_target(device, group), space, cohort.vocabulary)
+    group.on_main(lambda: capacity.require_fit(config, model.num_parameters(), planner))
+    watchdog.memory_advice = lambda: capacity.advice_after_running_out(config, planner)
     choose_transport(config, model.num_parameters(), device, group, heartbeat)
     accelerator = _start_accelerator(config, group, device)
 
+    if isinstance(space, LatentSpace):
+        space.autoencoder.to(device)
+        space, cohort = cache_latents(space, cohort, group, heartbeat)
     heartbeat.beat("load")
-    state = build.train_state(config, model, cohort, precision, accelerator)
+    stream = build.stream(config, cohort, space)
+    state = build.train_state(config, model, cohort, space, precision, accelerator)
     if run.resume_step is not None:
         load_checkpoint(run.archive.path(run.resume_step), state)
     if config.hardware.compile:
         heartbeat.allow_compilation()
     with ExitStack() as stack:
-        job = _assemble(config, state, cohort, run, precision, group, watchdog, stack)
+        job = _assemble(config, state, cohort, stream, run, precision, group, watchdog, stack)
         watchdog.signals.defer()
         train(job)
 
@@ -117,6 +129,7 @@ def _assemble(
     config: Config,
     state: TrainState,
     cohort: Cohort,
+    stream: SampleStream,
     run: RunFolder,
     precision: str,
     group: Group,
@@ -124,13 +137,14 @@ def _assemble(
     stack: ExitStack,
 ) -> Job:
     placement, heartbeat, settings = group.placement, watchdog.heartbeat, config.train
-    progress, model, device = state.progress, state.average.unet, state.parallel.device
+    progress, model, device = state.progress, state.average.network, state.parallel.device
     rate = build.learning_rate(settings, progress, len(cohort.training), placement.world_size)
     workers, notice = loader.choose_workers(
         config.hardware.workers,
         device.type == "cuda",
         loader.worker_limits(
-            4 * settings.batch_size * math.prod(config.data.shape), placement.local_size
+            4 * settings.batch_size * math.prod(stream.patch or config.data.shape),
+            placement.local_size,
         ),
     )
     if notice and placement.local_rank == 0:
@@ -150,9 +164,6 @@ def _assemble(
         trackers = start_trackers(run.path, progress.step, config.run.wandb_project)
         monitor = stack.enter_context(closing(Monitor(run.path, state, rate.total_steps, trackers)))
 
-    stream = SampleStream(
-        cohort.training, build.augmentation(config.data), config.seed, cohort.vocabulary
-    )
     batches = loader.batches(
         stream,
         progress.position,
@@ -167,7 +178,7 @@ def _assemble(
         state.average,
         state.parallel,
         cohort.examples(cohort.validation)[: settings.validation_cases],
-        cohort.training,
+        stream,
         config.seed,
         precision,
         settings.preview_count,

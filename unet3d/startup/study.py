@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from unet3d.autoencoding import reconstruct
 from unet3d.config.data import preprocessing, volume_cache
 from unet3d.config.load import load_config
 from unet3d.config.schema import DataConfig
@@ -23,10 +24,12 @@ from unet3d.data.survey import survey
 from unet3d.data.vocabulary import name_labels
 from unet3d.errors import InputError, bullet_list
 from unet3d.evaluation.denoising import TRAINING, VALIDATION, measure_denoising
+from unet3d.evaluation.reconstruction import Reconstruction, measure_reconstruction
 from unet3d.evaluation.report import Study
 from unet3d.evaluation.scans import RealScans, Scan, evenly
 from unet3d.runtime.console import progress_bar, say
 from unet3d.runtime.devices import autocast
+from unet3d.spaces.latent import LatentSpace
 from unet3d.startup.finished import FinishedRun
 from unet3d.structs import Case, Window
 
@@ -88,6 +91,22 @@ def study_of_folders(real: Path, held_out: Path | None, synthetic: Path, window:
     return Study(str(synthetic), scans, samples, synthetic_labels=listing.labels)
 
 
+def reconstruction_of(run: FinishedRun, space: LatentSpace) -> Reconstruction:
+    geometry, cohort = run.real_scans().geometry, run.cohort
+    side, cases = (
+        ("held-out", cohort.validation) if cohort.validation else ("training", cohort.training)
+    )
+    volumes = (cases[at].load() for at in evenly(len(cases), _DIAGNOSED))
+    pairs = (
+        (
+            denormalise(each[0], geometry.window),
+            reconstruct(space, torch.from_numpy(each)[None], geometry).voxels[0],
+        )
+        for each in volumes
+    )
+    return measure_reconstruction(pairs, side, geometry)
+
+
 def study_of_run(
     run: FinishedRun,
     synthetic: Path | None,
@@ -113,11 +132,12 @@ def study_of_run(
                 bar.update()
         batches = {
             side: [
-                plain_batch(cases[at], cohort.vocabulary).to(device)
-                for at in evenly(len(cases), _DIAGNOSED)
+                plain_batch(cases[at], cohort.vocabulary) for at in evenly(len(cases), _DIAGNOSED)
             ]
             for side, cases in sides.items()
         }
         denoising = measure_denoising(pipeline, run.raw_network(pipeline.unet), batches)
+    space = pipeline.denoiser.space
+    rebuilt = reconstruction_of(run, space) if isinstance(space, LatentSpace) else None
     source, zoom_range = str(synthetic or run.path), data.augment.zoom_range
-    return Study(source, real, samples, zoom_range, denoising, listing.labels)
+    return Study(source, real, samples, zoom_range, denoising, listing.labels, rebuilt)

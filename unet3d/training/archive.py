@@ -72,7 +72,7 @@ class Archive:
         """Write a checkpoint, then drop old ones, then export: a failure loses nothing."""
         progress = state.progress
         # Weights, average and two moments, in fp32.
-        needed = 16 * state.average.unet.num_parameters()
+        needed = 16 * state.average.network.num_parameters()
         free = shutil.disk_usage(self.run_dir).free
         if free < needed:
             raise self._no_room(f"it needs {needed / 1e6:,.0f} MB and {free / 1e6:,.0f} are free")

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from unet3d.runtime.devices import capability_of
+
 # Coefficients of the quintic Newton-Schulz iteration (K. Jordan et al., 2024).
 _QUINTIC = (3.4445, -4.775, 2.0315)
 _ITERATIONS = 5
@@ -15,12 +17,12 @@ _ADAM_RMS = 0.2
 _NOT_HIDDEN = ("conv_in", "conv_out", "time_")
 
 
-def orthogonalise(matrix: Tensor) -> Tensor:
+def orthogonalise(matrix: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Keep the singular vectors and bring the singular values near 1."""
     if len(matrix) > matrix.shape[1]:
-        return orthogonalise(matrix.T).T
+        return orthogonalise(matrix.T, dtype).T
     a, b, c = _QUINTIC
-    matrix = matrix / (matrix.norm() + 1e-7)
+    matrix = (matrix / (matrix.norm() + 1e-7)).to(dtype)
     for _ in range(_ITERATIONS):
         gram = matrix @ matrix.T
         matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=b, alpha=c), matrix, beta=a)
@@ -43,7 +45,10 @@ class Muon(torch.optim.AdamW):
                 state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(weight))
             state["step"] += 1
             ahead = weight.grad.lerp(state["exp_avg"].lerp_(weight.grad, 1 - momentum), momentum)
-            update = orthogonalise(ahead.flatten(1))
+            # In fp32, the iteration would cost a GPU more than a large model's own pass.
+            on_tensor_cores = (capability_of(weight.device) or 0) >= 7
+            dtype = torch.float16 if on_tensor_cores else torch.float32
+            update = orthogonalise(ahead.flatten(1), dtype)
             weight.mul_(1 - rate * group["weight_decay"])
             weight.add_(
                 update.reshape(weight.shape), alpha=-rate * _ADAM_RMS * max(update.shape) ** 0.5

@@ -1,12 +1,37 @@
 """Everything that changes during training, and so everything that a checkpoint holds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import torch
+from torch import Tensor, nn
 
-from unet3d.pipeline import VolumePipeline
+from unet3d.structs import Batch, Geometry, Volume
 from unet3d.training.parallel import Replicated
 from unet3d.training.scaling import LossScale
+
+
+class Trainee(Protocol):
+    """A diffusion pipeline or an autoencoder. Only its `network` is trained."""
+
+    @property
+    def network(self) -> Any: ...
+
+    @property
+    def geometry(self) -> Geometry: ...
+
+    def loss(
+        self,
+        batch: Batch,
+        generators: Sequence[torch.Generator],
+        levels: Tensor | None = None,
+        network: nn.Module | None = None,
+    ) -> Tensor: ...
+
+    def preview(self, seed: int, steps: int, index: int, example: Batch) -> Volume: ...
+
+    def save_pretrained(self, save_directory: str, **options: Any) -> None: ...
 
 
 @dataclass
@@ -27,8 +52,8 @@ class Progress:
 
 @dataclass
 class TrainState:
-    pipeline: VolumePipeline
-    average: VolumePipeline
+    trainee: Trainee
+    average: Trainee
     optimizer: torch.optim.Optimizer
     parallel: Replicated
     loss_scale: LossScale | None

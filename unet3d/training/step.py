@@ -70,7 +70,7 @@ class Stepper:
         levels = self._strata(batch) if self._settings.stratified else None
         with state.parallel.training_pass(reduce) as model:
             with autocast(device, self._settings.precision):
-                losses = state.pipeline.loss(batch.to(device), generators, levels, model)
+                losses = state.trainee.loss(batch.to(device), generators, levels, model)
             self._heartbeat.beat("backward")
             (losses.mean() * (scale / self._settings.accumulation)).backward()
         return losses.detach()
@@ -102,7 +102,7 @@ class Stepper:
         if factor != 1:
             torch._foreach_mul_(gradients, factor)
         state.optimizer.step()
-        average, parallel = dict(state.average.unet.named_parameters()), state.parallel
+        average, parallel = dict(state.average.network.named_parameters()), state.parallel
         update_average(
             [average[name][parallel.rows(name)] for name in parallel.pieces],
             list(parallel.pieces.values()),

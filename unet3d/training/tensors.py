@@ -42,8 +42,8 @@ def export_tensors(state: TrainState, gather: Gather, keep: bool) -> Iterator[tu
         weights = joined(parallel.pieces, parallel.shapes) if sharded else Named(parallel.pieces)
     yield "model", weights
     del weights
-    parallel.complete(state.average.unet)
-    yield "ema", state.average.unet.state_dict()
+    parallel.complete(state.average.network)
+    yield "ema", state.average.network.state_dict()
     if not parallel.shards_moments:
         yield from ((_OPTIMIZER + kind, tensors) for kind, tensors in moments.items())
         return
@@ -74,7 +74,7 @@ def import_tensors(state: TrainState, groups: Iterator[tuple[str, Named]]) -> No
             for name, piece in parallel.pieces.items():
                 piece.copy_(tensors[name][parallel.rows(name)])
         elif group == "ema":
-            state.average.unet.load_state_dict(tensors)
+            state.average.network.load_state_dict(tensors)
         else:
             for index, piece in enumerate(optimised):
                 if (tensor := tensors.get(names[piece])) is not None:

@@ -10,10 +10,9 @@ from PIL import Image
 
 from unet3d.data.cache import CachedCase
 from unet3d.data.grid import centred_affine
-from unet3d.data.stream import plain_batch
+from unet3d.data.stream import SampleStream, plain_batch
 from unet3d.evaluation.quality import QualityMeter
 from unet3d.pictures.montage import montage
-from unet3d.pipeline import Batch, VolumePipeline
 from unet3d.runtime.devices import autocast
 from unet3d.runtime.group import sum_over_ranks
 from unet3d.runtime.heartbeat import Heartbeat
@@ -21,16 +20,18 @@ from unet3d.runtime.placement import Placement
 from unet3d.runtime.seeding import torch_generator
 from unet3d.structs import Volume
 from unet3d.training.parallel import Replicated
+from unet3d.training.pulse import beating
+from unet3d.training.state import Trainee
 
 _NOISE_LEVELS = (0.125, 0.375, 0.625, 0.875)
 
 
 @dataclass(frozen=True)
 class Validator:
-    pipeline: VolumePipeline
+    trainee: Trainee
     parallel: Replicated
     cases: Sequence[CachedCase]
-    training_cases: Sequence[CachedCase]  # Their conditions serve if no case is held out.
+    stream: SampleStream
     seed: int
     precision: str
     preview_count: int
@@ -44,7 +45,7 @@ class Validator:
         if not self.cases and self.quality is None:
             return {}
         self.heartbeat.beat("validate")
-        with self.parallel.ready_to_run(self.pipeline.unet), torch.no_grad():
+        with self.parallel.ready_to_run(self.trainee.network), torch.no_grad():
             results = {"val_loss": self._mean_loss()} if self.cases else {}
             if self.quality is not None:
                 samples = self._samples(self.quality.samples, "validate")
@@ -54,9 +55,9 @@ class Validator:
     def preview(self) -> Image.Image:
         """A montage of the same few samples every time."""
         self.heartbeat.beat("preview")
-        with self.parallel.ready_to_run(self.pipeline.unet):
+        with self.parallel.ready_to_run(self.trainee.network):
             samples = self._samples(self.preview_count, "preview")
-        geometry = self.pipeline.geometry
+        geometry = self.trainee.geometry
         affine = centred_affine(geometry.shape, geometry.spacing)
         return montage([Volume(voxels[None], affine) for voxels in samples], geometry.window)
 
@@ -66,9 +67,6 @@ class Validator:
         total = sum_over_ranks(torch.tensor(own, device=self.parallel.device))
         return total.item() / self.placement.world_size
 
-    def _batch(self, case: CachedCase) -> Batch:
-        return plain_batch(case, self.pipeline.denoiser.conditioner.vocabulary)
-
     def _mean_loss(self) -> float:
         device = self.parallel.device
         items = list(product(self.cases, _NOISE_LEVELS))
@@ -76,22 +74,21 @@ class Validator:
         for index in self.placement.share(len(items)):
             cached, level = items[index]
             self.heartbeat.beat("validate", cached.describe())
-            batch = self._batch(cached)
+            batch = plain_batch(cached, self.stream.vocabulary, self.stream.patch, index)
             generator = torch_generator(self.seed, "validation", cached.name, str(level))
             with autocast(device, self.precision):
-                loss = self.pipeline.loss(batch.to(device), [generator], torch.tensor([level]))
+                loss = self.trainee.loss(batch.to(device), [generator], torch.tensor([level]))
             losses[index] = loss.item()
         self.heartbeat.beat("validate")
         return sum_over_ranks(losses).mean().item()
 
     def _samples(self, count: int, phase: str) -> list[np.ndarray]:
-        device, shape = self.parallel.device, self.pipeline.geometry.shape
-        generation = self.pipeline.generation(self.seed, self.preview_steps)
-        cases, own = [*self.cases, *self.training_cases], {}
+        device, shape = self.parallel.device, self.trainee.geometry.shape
+        cases, own = [*self.cases, *self.stream.cases], {}
         for index in self.placement.share(count):
-            example = self._batch(cases[index % len(cases)])
-            with autocast(device, self.precision):
-                volume = generation.like(index, example, lambda: self.heartbeat.beat(phase))
+            example = plain_batch(cases[index % len(cases)], self.stream.vocabulary)
+            with autocast(device, self.precision), beating(self.heartbeat, phase):
+                volume = self.trainee.preview(self.seed, self.preview_steps, index, example)
             own[index] = torch.from_numpy(volume.voxels[0])
         # One at a time, so that the device never holds them all.
         parts = (

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,13 @@ from unet3d.errors import InputError, bullet_list
 from unet3d.structs import AUGMENTATION_LABELS
 
 _EXPORTED = "diffusion_pytorch_model.safetensors"
-_PLACES = (f"model/unet/{_EXPORTED}", f"unet/{_EXPORTED}", _EXPORTED, "ema.safetensors")
+_PLACES = (
+    f"model/unet/{_EXPORTED}",
+    f"unet/{_EXPORTED}",
+    f"model/{_EXPORTED}",
+    _EXPORTED,
+    "ema.safetensors",
+)
 _INPUT, _LABELS = "conv_in.weight", "time_embedding.labels.weight"
 # The tensors that a condition makes larger, and along which axis.
 _GROWING = {_INPUT: 1, _LABELS: 1} | {
@@ -20,36 +27,46 @@ _GROWING = {_INPUT: 1, _LABELS: 1} | {
 }
 
 
-def _read(path: Path) -> dict[str, Tensor]:
+def read_weights(path: Path, key: str) -> dict[str, Tensor]:
+    """`key` is the config key that gave the path."""
     file = next((each for each in (path, *map(path.joinpath, _PLACES)) if each.is_file()), None)
     if file is None:
         raise InputError(
-            f"train.init_from: no weights at {path}. Give a run folder, an exported model, a "
+            f"{key}: no weights at {path}. Give a run folder, an exported model, a "
             "checkpoint folder or a state_dict file."
         )
     try:
         if file.suffix == ".safetensors":
-            return load_file(file)
-        weights = torch.load(file, map_location="cpu", weights_only=True)
+            weights: Any = load_file(file)
+        else:
+            weights = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # The loaders raise many kinds of error on a foreign file.
         raise InputError(
-            f"train.init_from: {file} is damaged or holds more than tensors "
+            f"{key}: {file} is damaged or holds more than tensors "
             f"({type(error).__name__}). Save it with torch.save(model.state_dict(), path)."
         ) from None
-    for key in ("state_dict", "model_state_dict", "model"):
-        if isinstance(weights, dict) and isinstance(weights.get(key), dict):
-            weights = weights[key]
+    for wrapper in ("state_dict", "model_state_dict", "model"):
+        if isinstance(weights, dict) and isinstance(weights.get(wrapper), dict):
+            weights = weights[wrapper]
     if not isinstance(weights, dict) or not all(map(torch.is_tensor, weights.values())):
         raise InputError(
-            f"train.init_from: {file} is not a state_dict. Save it with "
-            "torch.save(model.state_dict(), path)."
+            f"{key}: {file} is not a state_dict. Save it with torch.save(model.state_dict(), path)."
         )
-    return weights
+    # DDP and torch.compile prefix the names of the model that they wrap.
+    return {
+        str(name).replace("_orig_mod.", "").removeprefix("module."): tensor
+        for name, tensor in weights.items()
+    }
 
 
 def _widened(weights: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
     """Zeros for the channels and labels that a condition adds, so the model starts as it was."""
-    widened = dict(weights)
+    widened, outputs = dict(weights), len(weights.get("conv_out.weight", ()))
+    if (generated := len(model.get_parameter("conv_out.weight")) - outputs) > 0:
+        # Generated labels come between the volume's channels and a patch's position.
+        volume, position = weights[_INPUT].tensor_split([outputs], dim=1)
+        gap = volume.new_zeros(len(volume), generated, *volume.shape[2:])
+        weights = widened = {**weights, _INPUT: torch.cat([volume, gap, position], dim=1)}
     for name, wanted in model.state_dict().items():
         if name == _LABELS and name not in weights:
             widened[name] = torch.zeros_like(wanted)
@@ -71,11 +88,7 @@ def _is_unconditional(weights: dict[str, Tensor], plain_channels: int) -> bool:
 
 def read_initial_weights(path: Path, model: nn.Module, plain_channels: int) -> dict[str, Tensor]:
     """Return weights that fit `model`. A model of `plain_channels` inputs may gain a condition."""
-    # DDP and torch.compile prefix the names of the model that they wrap.
-    weights = {
-        str(name).replace("_orig_mod.", "").removeprefix("module."): tensor
-        for name, tensor in _read(path).items()
-    }
+    weights = read_weights(path, "train.init_from")
     if _is_unconditional(weights, plain_channels):
         weights = _widened(weights, model)
     found = {name: tuple(tensor.shape) for name, tensor in weights.items()}

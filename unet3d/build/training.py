@@ -1,30 +1,26 @@
-"""Dataclasses to objects."""
+"""How it is trained: the stream, the optimiser and their settings."""
 
 import copy
 import math
 from dataclasses import asdict
+from typing import Any
 
 import torch
 from accelerate import Accelerator
 
-from unet3d.conditioning import make_conditioner
-from unet3d.conditioning.none import Conditioner
-from unet3d.config.data import preprocessing
-from unet3d.config.schema import Config, DataConfig, HardwareConfig, TrainConfig
+from unet3d.build.models import conditioner, patch, trainee
+from unet3d.config.schema import Config, HardwareConfig, TrainConfig
 from unet3d.data.augment import Augmentation
 from unet3d.data.cohort import Cohort
-from unet3d.diffusion.schedules import make_scheduler, shift_for
+from unet3d.data.stream import SampleStream
 from unet3d.errors import InputError
 from unet3d.evaluation.figures import FEWEST_SCANS
 from unet3d.evaluation.quality import QualityMeter
 from unet3d.evaluation.scans import Scan
-from unet3d.models.unet import UNet3DModel
-from unet3d.pipeline import VolumePipeline
 from unet3d.runtime.console import say
 from unet3d.runtime.devices import DTYPES
-from unet3d.runtime.seeding import seed_default_generator
-from unet3d.spaces import make_space
-from unet3d.structs import AUGMENTATION_LABELS, Geometry, Shape, Vocabulary, encoded_shape
+from unet3d.spaces.latent import LatentSpace
+from unet3d.structs import Geometry, Space
 from unet3d.training.compilation import compile_blocks
 from unet3d.training.optimizers import OptimizerSettings
 from unet3d.training.parallel import FullySharded, Replicated, ShardedOptimizer
@@ -34,78 +30,19 @@ from unet3d.training.state import Progress, TrainState
 from unet3d.training.step import StepSettings
 from unet3d.training.weights import freeze
 
-_ASSUMED_LABELS = 8
-_FRAMING = ("spacing", "crop", "crop_margin", "check_hu", "trust")
 
-
-def augmentation(data: DataConfig) -> Augmentation:
-    return Augmentation(**asdict(data.augment))
-
-
-def input_shape(config: Config) -> Shape:
-    """The grid that the network is trained on."""
-    return encoded_shape(config.data.shape, make_space(asdict(config.space)).factors)
-
-
-def conditioner(config: Config, vocabulary: Vocabulary | None = None) -> Conditioner:
-    """Without the data's vocabulary, a stand-in of about the right size serves for planning."""
-    if vocabulary is None:
-        count = 1 + (len(config.data.labels) if config.data.labels else _ASSUMED_LABELS)
-        names = list(map(str, range(count)))
-        vocabulary = Vocabulary(dict(zip(names, range(count), strict=True)), classes=names)
-    return make_conditioner(asdict(config.condition), vocabulary, make_space(asdict(config.space)))
-
-
-def plain_channels(config: Config) -> int:
-    """The input channels that this model would have without its condition."""
-    return conditioner(config).space.channels
-
-
-def unet(config: Config, vocabulary: Vocabulary | None = None) -> UNet3DModel:
-    """The same initial weights on every rank."""
-    told, (depth, height, width) = conditioner(config, vocabulary), input_shape(config)
-    channels = told.space.channels + told.generated_channels
-    labelled = config.data.augment.tell_model or told.vector_length
-    seed_default_generator(config.seed, "weights", device=torch.device("cpu"))
-    model = UNet3DModel(
-        sample_size=height if height == width else [height, width],
-        sample_depth=depth,
-        in_channels=channels + told.plane_channels,
-        out_channels=channels,
-        label_channels=AUGMENTATION_LABELS + told.vector_length if labelled else 0,
-        **asdict(config.model),
+def stream(config: Config, cohort: Cohort, encoding: Space) -> SampleStream:
+    from_latents = (
+        isinstance(encoding, LatentSpace) and "scan" not in conditioner(config, encoding).needs
     )
-    model.set_fused(config.hardware.fused)
-    if config.hardware.gradient_checkpointing:
-        model.enable_gradient_checkpointing(levels=config.hardware.checkpoint_levels)
-    return model
-
-
-def pipeline(config: Config, model: UNet3DModel, cohort: Cohort) -> VolumePipeline:
-    diffusion, geometry = config.diffusion, cohort.geometry(preprocessing(config.data))
-    framing = {key: getattr(config.data, key) for key in _FRAMING}
-    shift = diffusion.shift or shift_for(
-        math.prod(encoded_shape(geometry.shape, conditioner(config).space.factors))
-    )
-    return VolumePipeline(
-        model,
-        make_scheduler(
-            diffusion.timesteps,
-            diffusion.schedule,
-            diffusion.target,
-            diffusion.zero_terminal_snr,
-            shift,
-        ),
-        **asdict(geometry),
-        space=asdict(config.space),
-        condition=asdict(config.condition),
-        vocabulary=asdict(cohort.vocabulary),
-        framing=framing | {"crop_label": cohort.crop_label},
-        sampler=diffusion.sampler,
-        sampling_steps=diffusion.sampling_steps,
-        times=diffusion.times,
-        min_snr=diffusion.min_snr,
-        trained_on="scans" if config.data.root else "phantoms",
+    augmentation = Augmentation(**asdict(config.data.augment))
+    return SampleStream(
+        cohort.training,
+        augmentation,
+        config.seed,
+        cohort.vocabulary,
+        patch(config),
+        not from_latents,
     )
 
 
@@ -118,10 +55,15 @@ def wire_dtype(hardware: HardwareConfig, precision: str, on_gpu: bool) -> torch.
 
 
 def train_state(
-    config: Config, model: UNet3DModel, cohort: Cohort, precision: str, accelerator: Accelerator
+    config: Config,
+    model: Any,
+    cohort: Cohort,
+    encoding: Space,
+    precision: str,
+    accelerator: Accelerator,
 ) -> TrainState:
     train, hardware, device = config.train, config.hardware, accelerator.device
-    freeze(model, train.freeze, needs_input=conditioner(config).plane_channels > 0)
+    freeze(model, train.freeze, needs_input=conditioner(config, encoding).plane_channels > 0)
     average = copy.deepcopy(model).requires_grad_(False).eval()
     average.to("cpu" if hardware.cpu_offload else device)
     if hardware.compile and (reason := compile_blocks(model, device)):
@@ -138,8 +80,8 @@ def train_state(
     betas = (train.betas[0], train.betas[1])
     settings = OptimizerSettings(train.optimizer, train.lr, betas, train.weight_decay)
     return TrainState(
-        pipeline(config, model, cohort),
-        pipeline(config, average, cohort),
+        trainee(config, model, cohort, encoding),
+        trainee(config, average, cohort, encoding),
         parallel.make_optimizer(settings),
         parallel,
         # Gradients that travel in fp16 need the scale as much as ones computed in it.

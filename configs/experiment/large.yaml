@@ -1,0 +1,17 @@
+# @package _global_
+# 128x512x512 on a 24 GB card. Run it with train.part=autoencoder, then with space.autoencoder=RUN.
+defaults:
+  - prostate-fast
+  - _self_
+  - override /data: folder
+  - override /model: large
+  - override /space: latent
+
+data:
+  shape: [128, 512, 512]
+train:
+  steps: 50000
+  batch_size: 1
+  validation_cases: 8
+  preview_every: 5000
+  preview_count: 2

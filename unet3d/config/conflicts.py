@@ -1,0 +1,89 @@
+"""Keys whose values are sound alone and cannot work together."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+from unet3d.config.schema import Config, DiffusionConfig
+from unet3d.errors import InputError
+from unet3d.models.layout import read_layout
+
+
+def _recipe_problems(diffusion: DiffusionConfig) -> Iterator[str]:
+    if not diffusion.zero_terminal_snr and diffusion.schedule != "straight":
+        return
+    cause = "diffusion.zero_terminal_snr" if diffusion.zero_terminal_snr else "diffusion.schedule"
+    if diffusion.target == "noise":
+        yield (
+            f"{cause} ends in pure noise, where predicting the noise says nothing of the volume. "
+            "Use diffusion.target=v."
+        )
+    elif diffusion.min_snr is not None:
+        yield (
+            f"{cause} ends in pure noise, which diffusion.min_snr weighs at 0, so the first "
+            "sampling step would never be trained. Use diffusion.min_snr=null."
+        )
+
+
+def _route_problems(config: Config) -> Iterator[str]:
+    data, space, autoencoder = config.data, config.space, config.autoencoder
+    if len(autoencoder.widths) != (halvings := max(autoencoder.factors).bit_length() - 1):
+        yield f"autoencoder.widths needs {halvings} widths for these autoencoder.factors."
+    if config.trains_autoencoder:
+        if config.train.quality_samples:
+            yield "train.quality_samples needs a model that samples. Use 0 for an autoencoder."
+        return
+    if space.name == "latent":
+        if data.patch:
+            yield "data.patch works in voxel and wavelet space. Use null with space=latent."
+        if data.augment.zoom_probability:
+            yield "Latents are cached and cannot be zoomed. Use data.augment.zoom_probability=0."
+        if (config.diffusion.target, config.diffusion.schedule) == ("noise", "cosine"):
+            yield (
+                "The cosine schedule magnifies an error in the predicted noise 20,000 times, and "
+                "latents cannot be clipped. Use diffusion.target=v."
+            )
+    factors = space.factors if space.name == "wavelet" else (1, 1, 1)
+    sides = zip(data.patch or data.shape, data.shape, factors, strict=True)
+    if any(side > size or (side < size and side % factor) for side, size, factor in sides):
+        yield (
+            f"data.patch is {data.patch}. Use at most data.shape, {data.shape}, and in wavelet "
+            "space multiples of space.factors."
+        )
+
+
+def conflicts(config: Config) -> Iterator[str]:
+    yield from _route_problems(config)
+    steps = {
+        "diffusion.sampling_steps": config.diffusion.sampling_steps,
+        "train.preview_steps": config.train.preview_steps,
+    }
+    for key, count in steps.items():
+        if count > config.diffusion.timesteps:
+            yield f"{key} is {count}. Use at most diffusion.timesteps."
+    yield from _recipe_problems(config.diffusion)
+    condition = config.condition
+    guidable = condition.drop_probability and condition.name not in ("none", "joint")
+    if condition.guidance != 1 and not guidable:
+        yield (
+            "condition.guidance needs a mask, class or inpaint condition, and a "
+            "condition.drop_probability above 0. Use 1."
+        )
+    if config.run.wandb_project and find_spec("wandb") is None:
+        yield 'run.wandb_project is set, but wandb is missing. Run pip install ".[wandb]".'
+    hardware = config.hardware
+    if hardware.cpu_offload and hardware.sharding != "full":
+        yield "hardware.cpu_offload needs hardware.sharding=full. Add it."
+    if hardware.checkpoint_levels and not hardware.gradient_checkpointing:
+        yield "hardware.checkpoint_levels needs hardware.gradient_checkpointing=true. Add it."
+    if hardware.sharding == "full" and config.train.optimizer == "muon":
+        yield "hardware.sharding=full splits the matrices that Muon needs whole. Use optimizer."
+    model = config.model
+    try:
+        read_layout(
+            model.down_block_types,
+            model.up_block_types,
+            model.block_out_channels,
+            model.norm_num_groups,
+        )
+    except InputError as error:
+        yield f"model.{error}"

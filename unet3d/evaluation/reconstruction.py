@@ -1,0 +1,83 @@
+"""An autoencoder's own error, which no sample from its latents can beat."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from monai.metrics import SSIMMetric
+
+from unet3d.evaluation.descriptors import TISSUE_EDGES, TISSUES
+from unet3d.evaluation.scans import evenly
+from unet3d.evaluation.statistics import Estimate, column_means
+from unet3d.structs import Geometry
+
+_SSIM_SLICES, _SSIM_SIDE = 16, 7
+_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Reconstruction:
+    """`side` names the scans: held-out ones, if there are any."""
+
+    side: str
+    geometry: Geometry
+    psnr: Estimate
+    ssim: Estimate
+    absolute_error: dict[str, Estimate]
+    bias: dict[str, Estimate]
+    pairs: list[tuple[np.ndarray, np.ndarray]]
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "scans": self.side,
+            "psnr_db": asdict(self.psnr),
+            "ssim": asdict(self.ssim),
+            "absolute_error_hu": {name: asdict(each) for name, each in self.absolute_error.items()},
+            "bias_hu": {name: asdict(each) for name, each in self.bias.items()},
+        }
+
+    def __str__(self) -> str:
+        errors = ", ".join(f"{name} {each.value:.0f}" for name, each in self.absolute_error.items())
+        return (
+            f"The autoencoder, on {self.side} scans: PSNR {self.psnr.value:.1f} dB, SSIM "
+            f"{self.ssim.value:.3f}. Mean error in HU: {errors}."
+        )
+
+
+def _ssim(original: np.ndarray, rebuilt: np.ndarray, geometry: Geometry) -> float:
+    """Of axial slices, so that thin volumes have one too."""
+    (low, high), chosen = geometry.window, evenly(len(original), _SSIM_SLICES)
+    pair = (
+        torch.from_numpy((each[chosen, None] - low) / (high - low)) for each in (rebuilt, original)
+    )
+    return float(SSIMMetric(2, win_size=min(_SSIM_SIDE, *original.shape[1:]))(*pair).mean())
+
+
+def _mean(values: list[float]) -> Estimate:
+    return column_means(np.c_[values])[0]
+
+
+def measure_reconstruction(
+    pairs: Iterable[tuple[np.ndarray, np.ndarray]], side: str, geometry: Geometry
+) -> Reconstruction:
+    """`pairs` holds each original and its reconstruction, in HU."""
+    shown: list[tuple[np.ndarray, np.ndarray]] = []
+    psnr, ssim = [], []
+    errors: dict[str, list[tuple[float, float]]] = {name: [] for name in TISSUES}
+    for pair in pairs:
+        shown = [*shown, pair][:_SHOWN]
+        original, rebuilt = (each.astype(np.float32) for each in pair)
+        error, tissues = rebuilt - original, np.digitize(original, TISSUE_EDGES)
+        power = max(float(np.square(error).mean()), 1 / 12)  # No lower than rounding's.
+        psnr.append(10 * np.log10((geometry.window[1] - geometry.window[0]) ** 2 / power))
+        ssim.append(_ssim(original, rebuilt, geometry))
+        for index, name in enumerate(TISSUES):
+            if (inside := error[tissues == index]).size:
+                errors[name].append((np.abs(inside).mean(), inside.mean()))
+    absolute, bias = (
+        {name: _mean([each[part] for each in found]) for name, found in errors.items() if found}
+        for part in (0, 1)
+    )
+    return Reconstruction(side, geometry, _mean(psnr), _mean(ssim), absolute, bias, shown)

@@ -1,0 +1,119 @@
+"""Run a convolutional network tile by tile, with the result that the whole volume would give."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Box = tuple[Any, ...]
+
+
+class _MeasuredError(Exception):
+    """Ends a pass at the layer whose input is being measured."""
+
+
+def _box(spans: Sequence[tuple[int, int]], cell: Sequence[float]) -> Box:
+    """From spans in cells to the index of a tensor with `cell` positions in each."""
+    return (..., *(slice(int(a * n), int(b * n)) for (a, b), n in zip(spans, cell, strict=True)))
+
+
+@dataclass(frozen=True)
+class _Tile:
+    """In cells: its own part, and that part with the margin."""
+
+    own: list[tuple[int, int]]
+    wide: list[tuple[int, int]]
+
+    def inner(self, features: Tensor) -> Tensor:
+        cell = [n / (b - a) for n, (a, b) in zip(features.shape[2:], self.wide, strict=True)]
+        spans = [(a - at, b - at) for (a, b), (at, _) in zip(self.own, self.wide, strict=True)]
+        return features[_box(spans, cell)]
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """`run` takes `inputs` positions a cell to `outputs` positions, using the layers of `model`."""
+
+    model: nn.Module
+    run: Callable[[Tensor], Tensor]
+    inputs: Sequence[int]
+    outputs: Sequence[int]
+
+    def trace(self, values: Tensor) -> tuple[int, list[nn.GroupNorm]]:
+        """How many cells away an input can matter, and the GroupNorms in the order of use."""
+        cells, reach, norms = 2, [0.0] * 3, []
+
+        def note(module: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> None:
+            if isinstance(module, nn.GroupNorm):
+                norms.append(module)
+            elif isinstance(module, nn.Conv3d | nn.ConvTranspose3d):
+                for axis, size in enumerate(module.kernel_size):
+                    # A strided or transposed kernel is counted in its coarser positions.
+                    coarser = min(arguments[0].shape[2 + axis], output.shape[2 + axis])
+                    reach[axis] += size // 2 * cells / coarser
+
+        with ExitStack() as stack:
+            for module in self.model.modules():
+                stack.enter_context(module.register_forward_hook(note))
+            self.run(values.new_zeros(1, values.shape[1], *(cells * n for n in self.inputs)))
+        return math.ceil(max(reach)), norms
+
+    def _whole_norm(self, norm: nn.GroupNorm, values: Tensor, tiles: Sequence[_Tile]) -> Any:
+        """A hook that makes `norm` use the whole volume's statistics. Costs a pass up to it."""
+        sums = values.new_zeros(3, len(values), norm.num_groups, dtype=torch.float64)
+
+        def measure(_module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+            groups = tile.inner(arguments[0]).reshape(len(values), norm.num_groups, -1)
+            variance, mean = (each.double() for each in torch.var_mean(groups, -1, correction=0))
+            sums.add_(
+                torch.stack([torch.ones_like(mean), mean, variance + mean**2]) * groups.shape[-1]
+            )
+            raise _MeasuredError
+
+        with norm.register_forward_pre_hook(measure):
+            for tile in tiles:
+                with suppress(_MeasuredError):
+                    self.run(values[_box(tile.wide, self.inputs)])
+        mean, square = (sums[1:] / sums[0]).repeat_interleave(
+            norm.num_channels // norm.num_groups, 2
+        )
+        scale = norm.weight * (square - mean**2 + norm.eps).rsqrt()
+        scale, shift = (
+            e.to(values.dtype)[..., None, None, None] for e in (scale, norm.bias - mean * scale)
+        )
+        return lambda _module, arguments, _output: arguments[0] * scale + shift
+
+    def __call__(self, values: Tensor, size: int) -> Tensor:
+        """`size` is a tile's side in cells, without its margin."""
+        cells = [n // each for n, each in zip(values.shape[2:], self.inputs, strict=True)]
+        if max(cells) <= size:
+            return self.run(values)
+        margin, norms = self.trace(values)
+        tiles = []
+        for corner in product(*(range(0, count, size) for count in cells)):
+            own = [(at, min(at + size, n)) for at, n in zip(corner, cells, strict=True)]
+            wide = [
+                (max(a - margin, 0), min(b + margin, n))
+                for (a, b), n in zip(own, cells, strict=True)
+            ]
+            tiles.append(_Tile(own, wide))
+        whole = None
+        with ExitStack() as stack:
+            for norm in norms:
+                stack.enter_context(
+                    norm.register_forward_hook(self._whole_norm(norm, values, tiles))
+                )
+            for tile in tiles:
+                part = tile.inner(self.run(values[_box(tile.wide, self.inputs)]))
+                if whole is None:
+                    shape = (n * each for n, each in zip(cells, self.outputs, strict=True))
+                    whole = part.new_empty(*part.shape[:2], *shape)
+                whole[_box(tile.own, self.outputs)] = part
+                del part  # Or it would hold this tile's memory through the next one's pass.
+        assert whole is not None
+        return whole

@@ -1,0 +1,83 @@
+"""The space that a job diffuses in. For latents: the autoencoder, the cache and the scales."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from unet3d import build
+from unet3d.config.schema import Config
+from unet3d.data.cache import CachedCase
+from unet3d.data.cohort import Cohort
+from unet3d.runtime.atomic import atomic_file
+from unet3d.runtime.console import progress_bar
+from unet3d.runtime.digests import weights_digest
+from unet3d.runtime.group import Group
+from unet3d.runtime.heartbeat import Heartbeat
+from unet3d.spaces.latent import LatentSpace
+from unet3d.startup.folder import RunFolder
+from unet3d.structs import Space
+from unet3d.training.pulse import beating
+
+_FORMAT_VERSION = 1  # Part of each cached file's name.
+
+
+def open_space(config: Config, run: RunFolder) -> Space:
+    """A run that resumes uses its own copy of the autoencoder, as the original may change."""
+    own = run.path / "model" / "autoencoder"
+    if run.resume_step is not None and own.is_dir():
+        config = replace(config, space=replace(config.space, autoencoder=str(own)))
+    return build.space(config)
+
+
+def _is_cached(case: CachedCase) -> bool:
+    try:
+        return len(np.load(str(case.latent_path), mmap_mode="r")) == 2
+    except (OSError, ValueError, EOFError):
+        return False
+
+
+def _encode(case: CachedCase, space: LatentSpace) -> None:
+    """The mirror image too: a latent cannot be flipped."""
+    voxels = torch.from_numpy(case.load())[None].to(space.autoencoder.device)
+    both = torch.cat([space.unscaled(each) for each in (voxels, voxels.flip(-1))])
+    with atomic_file(Path(str(case.latent_path))) as partial:
+        np.save(partial, both.cpu().numpy())
+
+
+def cache_latents(
+    space: LatentSpace, cohort: Cohort, group: Group, heartbeat: Heartbeat
+) -> tuple[LatentSpace, Cohort]:
+    """The ranks of each node share the work. Return the scaled space, and cases with latents."""
+    placement, key = group.placement, f"v{_FORMAT_VERSION}-{weights_digest(space.autoencoder)[:16]}"
+    training, validation = (
+        [
+            replace(case, latent_path=str(Path(case.path).with_suffix(f".{key}.npy")))
+            for case in side
+        ]
+        for side in (cohort.training, cohort.validation)
+    )
+
+    def fill() -> None:
+        mine = [*training, *validation][placement.local_rank :: placement.local_size]
+        missing = [case for case in mine if not _is_cached(case)]
+        with progress_bar("Encoding", len(missing), "case", placement.is_main) as bar:
+            for case in missing:
+                with beating(heartbeat, "data", case.describe()):
+                    _encode(case, space)
+                bar.update()
+
+    def scales() -> list[list[float]]:
+        moments = []
+        for case in training:
+            heartbeat.beat("data", case.describe())
+            values = case.load_latent(flipped=False).reshape(space.channels, -1).astype(float)
+            moments.append([values.mean(axis=1), np.square(values).mean(axis=1)])
+        mean, square = np.mean(moments, axis=0)
+        return [mean.tolist(), np.sqrt(np.maximum(square - mean**2, 1e-8)).tolist()]
+
+    group.together(fill)
+    mean, deviation = group.on_main(scales)
+    scaled = replace(space, mean=mean, deviation=deviation)
+    return scaled, replace(cohort, training=training, validation=validation)

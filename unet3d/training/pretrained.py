@@ -1,0 +1,53 @@
+"""Open a trained autoencoder: a run of ours, or a MONAI `AutoencoderKL` with its arguments."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from unet3d.errors import InputError
+from unet3d.models.autoencoder import Autoencoder3D, MonaiAutoencoder
+from unet3d.runtime.formats import NewerFormatError
+from unet3d.training.weights import read_weights
+
+_KEY = "space.autoencoder"
+_OURS = {kind.__name__: kind for kind in (Autoencoder3D, MonaiAutoencoder)}
+_WEIGHTS = (".safetensors", ".pt", ".pth", ".ckpt")
+
+
+def _find(path: Path) -> tuple[Path, dict[str, Any]]:
+    places = ("model/autoencoder", "autoencoder", "model", ".")
+    for folder in map(path.joinpath, places):
+        if (file := folder / "config.json").is_file():
+            try:
+                return folder, dict(json.loads(file.read_bytes()))
+            except (ValueError, TypeError) as error:
+                raise InputError(f"{_KEY}: {file} is not a JSON object ({error}).") from None
+    raise InputError(
+        f"{_KEY}: {path} holds no autoencoder. Give the folder of a run with "
+        "train.part=autoencoder, or one with a MONAI AutoencoderKL's config.json and weights."
+    )
+
+
+def open_autoencoder(path: Path, monai_range: Sequence[float]) -> Any:
+    folder, record = _find(path)
+    files = [file for file in sorted(folder.iterdir()) if file.suffix in _WEIGHTS]
+    if len(files) != 1:
+        raise InputError(f"{_KEY}: {folder} holds {len(files)} files of weights. Keep one there.")
+    weights = read_weights(files[0], _KEY)
+    arguments = {key: value for key, value in record.items() if not key.startswith("_")}
+    try:
+        if kind := _OURS.get(str(record.get("_class_name"))):
+            model = kind(**arguments)
+            model.load_state_dict(weights)
+        else:
+            model = MonaiAutoencoder(arguments, list(monai_range))
+            model.model.load_state_dict(weights)
+    except NewerFormatError:
+        raise
+    except (TypeError, ValueError, RuntimeError, ImportError) as error:
+        raise InputError(
+            f"{_KEY}: cannot load {folder}: {str(error)[:400]}\nconfig.json must hold the "
+            "arguments with which these weights were made, as plain values."
+        ) from None
+    return model.requires_grad_(False).eval()
