@@ -1,8 +1,10 @@
-"""What the benchmarks share: the machine's name, spreads and the JSON file."""
+"""What the benchmarks share: the command line, the machine's name, spreads and the JSON file."""
 
 import json
 import platform
 import statistics
+import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,10 @@ from typing import Any
 import torch
 
 from unet3d.runtime.memory import available_cores
+
+
+def unet3d(*words: object) -> None:
+    subprocess.run([sys.executable, "-m", "unet3d", *map(str, words)], check=True)
 
 
 def spread(values: Sequence[float]) -> dict[str, float]:
