@@ -10,7 +10,7 @@ from unet3d.data.formats import read_volume
 from unet3d.data.grid import to_hounsfield
 from unet3d.data.survey import survey
 from unet3d.pictures.montage import montage
-from unet3d.sampling.job import load_pipeline
+from unet3d.sampling.loading import load_pipeline
 
 _COUNT, _CAPTION = 3, 30
 

@@ -88,3 +88,17 @@ def test_two_cards_pass_the_preflight_and_train(tmp_path, sharding):
     lines, output = train(tmp_path, f"hardware.sharding={sharding}", launcher=accelerate_launch())
     assert ", tested" in output
     assert lines[-1]["samples"] == 20
+
+
+@pytest.mark.parametrize("condition", ["mask", "joint", "inpaint"])
+@pytest.mark.parametrize("route", ["latent", "patches"])
+def test_each_route_trains_with_muon_in_fp16_and_is_evaluated(tmp_path, route, condition):
+    common = ("hardware.precision=fp16", "train.optimizer=muon", "condition.regions=both")
+    chosen = ("space=wavelet", "data.patch=[4,8,8]")
+    if route == "latent":
+        train(tmp_path / "autoencoder", *common, "train.part=autoencoder")
+        chosen = ("space=latent", f"space.autoencoder={tmp_path / 'autoencoder'}", "space.tile=2")
+    lines, _ = train(tmp_path / "run", *common, *chosen, f"condition={condition}")
+    assert lines[-1]["val_loss"] > 0
+    words = [sys.executable, "-m", "unet3d", "evaluate", tmp_path / "run", "--count=4", "--json"]
+    assert json.loads(subprocess.check_output(words, cwd=CHECKOUT))["quality"] > 1

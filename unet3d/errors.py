@@ -1,7 +1,12 @@
 """Failures that end a command with a message and an exit status, not a traceback."""
 
-from collections.abc import Sequence
+import errno
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from enum import IntEnum
+
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED", re.IGNORECASE)
 
 
 class ExitStatus(IntEnum):
@@ -38,6 +43,31 @@ class PreemptedError(JobError):
 
 class ResourceError(JobError):
     status = ExitStatus.OUT_OF_RESOURCES
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Turn what the machine refuses into errors with a message and a status."""
+    try:
+        yield
+    except OSError as error:
+        kind = ResourceError if is_disk_full(error) else InputError
+        raise kind(f"{error}. Check the path, its permissions and the free space.") from None
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise ResourceError(
+            f"Out of memory: {str(error).strip()[:200]}\nFree the device, or ask for less at a "
+            "time: a lower --batch-size, and no --whole."
+        ) from None
 
 
 def error_for(status: int, message: str) -> JobError:

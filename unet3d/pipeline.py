@@ -221,11 +221,18 @@ class VolumePipeline(DiffusionPipeline):
 
     def place(self, prompt: Prompt, generation: Generation, index: int) -> Placed:
         conditioner, geometry = self.denoiser.conditioner, self.geometry
+        settings = Preprocessing(geometry.shape, geometry.window, **self.config["framing"])
+        if prompt.scan and settings.crop_structures and "mask" not in conditioner.needs:
+            if prompt.mask is None:
+                raise InputError(
+                    f"The model was trained on scans cropped to a mask, by data.crop="
+                    f"{settings.crop}. Give each scan's mask (--masks)."
+                )
+            prompt = replace(prompt, mask=None, framing_mask=prompt.mask)
         if problem := conditioner.mismatch(prompt.given(), generation.strength):
             known = conditioner.vocabulary
             listed = show_labels(known.labels) or ", ".join(known.classes)
             trained = f"condition={self.config['condition']['name']}{listed and ': '}{listed}"
             raise InputError(f"{problem}. The model was trained with {trained}.")
-        settings = Preprocessing(geometry.shape, geometry.window, **self.config["framing"])
         rng = numpy_generator(generation.seed, "deformation", index)
         return Placed(prompt, settings, conditioner.vocabulary, rng)

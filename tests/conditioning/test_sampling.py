@@ -138,7 +138,7 @@ def test_masks_give_scans_under_their_names_with_records(trained, labelled, tmp_
     )
     assert report["hu_by_label"]["prostate"]["real"]["value"] == pytest.approx(30, abs=40)
     command("sample", run, "--masks", masks, "--out", masks, "--overwrite").require(
-        2, "replace the input"
+        2, "never replaced"
     )
 
 
@@ -207,3 +207,26 @@ def test_a_wrong_condition_is_told_what_the_model_was_trained_with(trained, labe
         2, "condition=mask or joint"
     )
     assert not (tmp_path / "out").exists()
+
+
+def test_a_part_too_small_for_the_model_to_see_is_left_out_of_the_labels(trained, tmp_path):
+    labels = np.zeros((160, 120, 60), np.uint8)
+    labels[20:60, 20:60, 20:40] = labels[91:93, 91:93, 11:13] = Tissue.PROSTATE
+    mask = save(tmp_path / "mask.nii", labels, np.eye(4))
+    run = trained("mask", "data.labels=[bone,prostate]")
+    command("sample", run, "--masks", mask, "--out", tmp_path / "out").require(
+        0, "parts of prostate"
+    )
+    labels[91:93] = 0
+    np.testing.assert_array_equal(voxels(tmp_path / "out" / "labels" / "mask.nii"), labels)
+
+
+def test_a_scan_is_cropped_to_its_mask_as_in_training_and_never_to_the_region(trained, labelled):
+    pipeline = load(trained("none", "data.crop=muscle"))
+    scan, mask = labelled / "imagesTr" / FIRST, labelled / "labelsTr" / FIRST
+    with pytest.raises(InputError, match=r"data.crop=muscle. Give each scan's mask"):
+        pipeline.sample(scan=scan, region=mask)
+    (varied,) = pipeline.sample(scan=scan, mask=mask, strength=0.001)
+    muscle = voxels(mask) == Tissue.MUSCLE
+    assert np.median(np.abs(varied.voxels[0].T - voxels(scan))[muscle]) < 100
+    assert (varied.voxels[0].T[0] == -1000).all()

@@ -167,10 +167,11 @@ def test_frozen_parts_stay_and_the_rest_learns(smoke_run, labelled, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("part", "words"), [("down", "It has time_embedding"), ("conv_in", "still zero")]
+    ("part", "words"),
+    [("down", "It has time_embedding"), ("conv_in", "still zero"), ("conv_out", "still zero")],
 )
 def test_a_useless_freeze_is_refused(smoke_run, labelled, part, words):
-    model = assemble(labelled, "condition=mask")[0].unet
+    model = assemble(labelled, "condition=joint")[0].unet
     model.load_state_dict(read_initial_weights(smoke_run, model, 1))
     with pytest.raises(InputError, match=words):
         freeze(model, [part], needs_input=True)
@@ -200,7 +201,10 @@ def test_a_folder_of_structures_becomes_one_label_map(labelled, tmp_path):
     for case in stream.cases:
         expected = np.array([0, 2, 1, 0, 0, 0, 0, 0, 0])[whole[case.name.split("/")[0]].load_mask()]
         np.testing.assert_array_equal(case.load_mask(), expected)
+    cropped = assemble(tmp_path, "condition=mask", "data.labels=[fat,bone]", "data.crop=bone")[0]
+    assert cropped.config["framing"]["crop_label"] == 2
     for overrides, words in {
+        ("data.labels=[fat]", "data.crop=bone"): "Add it to data.labels",
         (): "data.labels",
         ("data.labels=[liver]",): "no mask named 'liver'",
     }.items():

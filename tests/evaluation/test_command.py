@@ -48,9 +48,9 @@ def test_any_generators_folder_is_judged_and_its_copies_are_named(phantoms, tmp_
     mixed = write_folder(
         tmp_path / "mixed", [*phantoms[:6, :, :, ::-1], *phantoms[40:44]], "<b>${x}"
     )
-    held_out = write_folder(tmp_path / "held", phantoms[60:63])
+    held_out = write_folder(tmp_path / "held", phantoms[[60, 61, 19]])
     report = evaluate(tmp_path, "--real", real, "--synthetic", mixed, "--held-out", held_out)
-    assert (codes(report), report["memorisation"]["calibration_scans"]) == (["memorising"], 23)
+    assert (codes(report), report["memorisation"]["calibration_scans"]) == (["memorising"], 22)
     pairs = {(m["name"], m["nearest"]) for m in report["memorisation"]["matches"] if m["flagged"]}
     assert pairs >= {(f"<b>${{x}}{index}.nii.gz", f"scan{index}.nii.gz") for index in range(6)}
     assert report["quality"] < 1.2

@@ -6,6 +6,7 @@ import pytest
 from tests.support import runs
 from tests.support.forked import command, train
 from unet3d.config.load import load_config
+from unet3d.models.autoencoder import MonaiAutoencoder
 from unet3d.planner.advice import cheapest_overrides
 from unet3d.planner.plan import Planner
 from unet3d.planner.targets import CARDS, choose_target
@@ -106,8 +107,29 @@ def test_patches_cost_what_the_patch_costs_but_sampling_follows_the_volume():
     planner, base = Planner(TITANS), ["experiment=smoke", "data.patch=[8,16,16]"]
     small, large = (load_config([*base, f"data.shape=[{depth},256,256]"]) for depth in (16, 512))
     assert planner.plan(small).flops == planner.plan(large).flops
-    assert planner.sampling_memory(large) > planner.sampling_memory(small) + GIB
+    assert planner.sampling_memory(large, 0) > planner.sampling_memory(small, 0) + GIB
     assert planner.plan(large).total_memory > planner.plan(small).total_memory + GIB  # Previews.
+    large.train.preview_every = small.train.preview_every = 0
+    assert planner.plan(large).total_memory == planner.plan(small).total_memory
+
+
+def test_the_plan_counts_the_autoencoder_that_is_given(tmp_path):
+    arguments = {
+        "spatial_dims": 3,
+        "channels": [32, 32],
+        "num_res_blocks": 1,
+        "attention_levels": [False] * 2,
+    }
+    MonaiAutoencoder(arguments).save_pretrained(tmp_path)
+    job = ("experiment=smoke", "space=latent", "data.shape=[64,128,128]")
+    command("plan", *job, f"space.autoencoder={tmp_path}", "--memory=1GB").require(
+        0, "cannot be tiled"
+    )
+    narrow, wide = (
+        plan(*job, f"autoencoder.widths=[{width},8]", "autoencoder.latent_channels=8")
+        for width in (8, 256)
+    )
+    assert wide.memory["activations"] > narrow.memory["activations"] + 4 * 256 * 32 * 32 * 32
 
 
 def test_wavelets_cut_the_reference_jobs_cost():

@@ -65,9 +65,12 @@ def test_bad_requests_are_refused_and_nothing_is_overwritten(smoke_run, tmp_path
     assert not (tmp_path / "out").exists()
     command("sample", smoke_run, *out).require(0)
     command("sample", smoke_run, *out, "--steps=2").require(2, "another steps", "--overwrite")
+    command("sample", smoke_run, *out, "--steps=2", "--overwrite").require(0)
     (tmp_path / "out" / "records" / "sample_0_0001.json").unlink()
-    command("sample", smoke_run, *out).require(2, "has no record", "--overwrite")
-    command("sample", smoke_run, *out, "--overwrite").require(0)
+    command("sample", smoke_run, *out, "--overwrite").require(2, "may be a real scan")
+    command("sample", *out, ranks=2, by_rank={0: [str(smoke_run)], 1: ["gone"]}).require(
+        2, "gone holds no"
+    )
 
 
 @pytest.mark.parametrize(

@@ -35,11 +35,11 @@ def autoencoder(config: Config) -> Autoencoder3D:
     settings = config.autoencoder
     seed_default_generator(config.seed, "weights", device=torch.device("cpu"))
     return Autoencoder3D(
-        settings.factors,
-        settings.widths,
-        settings.latent_channels,
-        settings.layers_per_block,
-        config.data.window,
+        factors=settings.factors,
+        widths=settings.widths,
+        latent_channels=settings.latent_channels,
+        layers_per_block=settings.layers_per_block,
+        window=config.data.window,
     )
 
 

@@ -63,7 +63,8 @@ def train_state(
     accelerator: Accelerator,
 ) -> TrainState:
     train, hardware, device = config.train, config.hardware, accelerator.device
-    freeze(model, train.freeze, needs_input=conditioner(config, encoding).plane_channels > 0)
+    told = conditioner(config, encoding)
+    freeze(model, train.freeze, needs_input=bool(told.plane_channels or told.generated_channels))
     average = copy.deepcopy(model).requires_grad_(False).eval()
     average.to("cpu" if hardware.cpu_offload else device)
     if hardware.compile and (reason := compile_blocks(model, device)):

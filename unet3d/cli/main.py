@@ -1,7 +1,6 @@
 """The `unet3d` command. Verbs import their heavy parts inside `run`, so `--help` is quick."""
 
 import argparse
-import errno
 import io
 import signal
 import sys
@@ -9,7 +8,7 @@ from collections.abc import Sequence
 
 import unet3d
 from unet3d.cli import audit, doctor, evaluate, phantom, plan, sample, train
-from unet3d.errors import ExitStatus, JobError
+from unet3d.errors import JobError, explained
 from unet3d.runtime.console import say
 from unet3d.runtime.memory import prefer_huge_pages
 from unet3d.runtime.watchdog.outcome import tell_launcher
@@ -43,15 +42,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A file name may not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return _VERBS[options.verb].run(options)
+        with explained():
+            return _VERBS[options.verb].run(options)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except JobError as error:
         status, message = error.status, str(error)
-    except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        status = ExitStatus.OUT_OF_RESOURCES if full else ExitStatus.BAD_INPUT
-        message = f"{error}. Check the path, its permissions and the free space."
     say(message)
     tell_launcher(message, first=True)
     return status

@@ -1,9 +1,16 @@
 """Write synthetic volumes in HU from a trained model."""
 
 import argparse
+from typing import TYPE_CHECKING
 
 from unet3d.cli.arguments import add_model_arguments, not_negative, positive, user_path
+from unet3d.errors import explained
 from unet3d.runtime.console import say
+
+if TYPE_CHECKING:
+    import torch
+
+    from unet3d.sampling.job import SamplingJob
 
 _JOIN_SECONDS = 120
 
@@ -32,42 +39,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--guidance", type=float, help="classifier-free guidance; 1 is none (default: the model's)")
 
 
+@explained()
+def _job(options: argparse.Namespace, device: "torch.device", precision: str) -> "SamplingJob":
+    from unet3d.sampling.job import SamplingJob
+    from unet3d.sampling.shelf import Shelf
+    from unet3d.startup.finished import FinishedRun
+
+    trained = FinishedRun(options.run, options.checkpoint, options.real)
+    pipeline = trained.pipeline().to(device)
+    settings = (options.steps, options.sampler, options.guidance, options.strength, options.whole)
+    return SamplingJob(
+        pipeline,
+        pipeline.generation(options.seed, *settings),
+        Shelf(options.out, pipeline.denoiser.conditioner.vocabulary, options.format == "nnunet"),
+        trained.screen() if options.withhold_copies else None,
+        options.batch_size,
+        precision,
+        options.overwrite,
+    )
+
+
 def run(options: argparse.Namespace) -> int:
+    import torch
+
     from unet3d.data.prompts import Prompt
     from unet3d.runtime.devices import capability_of, choose_device, choose_precision
     from unet3d.runtime.group import Group
     from unet3d.runtime.placement import Placement
-    from unet3d.sampling.job import SamplingJob
     from unet3d.sampling.orders import list_orders
-    from unet3d.sampling.shelf import Shelf
-    from unet3d.startup.finished import FinishedRun
 
     asked = Prompt(options.masks, options.scans, options.regions, options.category, options.deform)
     orders = list_orders(asked, options.count, options.seed)
     placement = Placement.from_environment()
     group = Group(placement, _JOIN_SECONDS)
     device = choose_device(options.device, placement)
-    trained = FinishedRun(options.run, options.checkpoint, options.real)
-    pipeline = trained.pipeline().to(device)
-    job = SamplingJob(
-        pipeline,
-        pipeline.generation(
-            options.seed,
-            options.steps,
-            options.sampler,
-            options.guidance,
-            options.strength,
-            options.whole,
-        ),
-        Shelf(options.out, pipeline.denoiser.conditioner.vocabulary, options.format == "nnunet"),
-        trained.screen() if options.withhold_copies else None,
-        options.batch_size,
-        choose_precision(options.precision, group.gather(capability_of(device))),
-        options.overwrite,
-    )
-    summary = job.run(orders, group)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    precision = choose_precision(options.precision, group.gather(capability_of(device)))
+    jobs = []  # A job cannot travel between ranks, but a failure to make one must.
+    group.together(lambda: jobs.append(_job(options, device, precision)))
+    summary = jobs[0].run(orders, group)
     if placement.is_main:
-        if pipeline.config["trained_on"] == "phantoms":
+        if jobs[0].pipeline.config["trained_on"] == "phantoms":
             say("This model was trained on procedural phantoms, not on real scans.")
         say(summary)
     return 0

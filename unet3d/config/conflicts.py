@@ -68,6 +68,8 @@ def conflicts(config: Config) -> Iterator[str]:
             "condition.guidance needs a mask, class or inpaint condition, and a "
             "condition.drop_probability above 0. Use 1."
         )
+    if condition.name == "inpaint" and config.train.quality_samples:
+        yield "Inpainted samples are mostly real, so train.quality_samples says little. Use 0."
     if config.run.wandb_project and find_spec("wandb") is None:
         yield 'run.wandb_project is set, but wandb is missing. Run pip install ".[wandb]".'
     hardware = config.hardware

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+from scipy import ndimage
 
 from unet3d.data.checks import check_grid, value_range
 from unet3d.data.findings import UnusableError
@@ -12,7 +13,7 @@ from unet3d.data.framing import box_around
 from unet3d.data.grid import to_ras
 from unet3d.data.resample import resample_labels
 from unet3d.errors import InputError
-from unet3d.structs import Case, Volume
+from unet3d.structs import Case, Shape, Volume
 
 ANY_LABEL = "mask"
 BODY = "body"
@@ -89,3 +90,26 @@ def read_stored_mask(path: Path, trust: str) -> Volume:
         np.uint8 if high < 255.5 else np.uint16
     )
     return Volume(labels, stored.affine)
+
+
+def drop_unseen_parts(mask: Volume, affine: np.ndarray, shape: Shape) -> tuple[Volume, set[int]]:
+    """Give each connected part that a grid misses the label that the grid has there.
+
+    Also return the labels that lost a part.
+    """
+    labels, (depth, height, width) = mask.voxels[0], mask.voxels.shape[1:]
+    numbers = np.arange(1, labels.size + 1, dtype=np.uint32).reshape(mask.voxels.shape)
+    hit = np.zeros(labels.size + 1, bool)
+    hit[resample_labels(Volume(numbers, mask.affine), affine, shape).voxels] = True
+    hit, unseen = hit[1:].reshape(labels.shape), np.zeros(labels.shape, bool)
+    for value, box in enumerate(ndimage.find_objects(labels), 1):
+        if box is not None:
+            parts, _ = ndimage.label(labels[box] == value, np.ones((3, 3, 3)))
+            unseen[box] |= ~np.isin(parts, [0, *np.unique(parts[hit[box]])])
+    if not unseen.any():
+        return mask, set()
+    coarse = resample_labels(
+        resample_labels(mask, affine, shape), mask.affine, (depth, height, width)
+    )
+    shown = Volume(np.where(unseen, coarse.voxels, labels), mask.affine)
+    return shown, set(np.unique(labels[unseen]).tolist())

@@ -10,7 +10,13 @@ from unet3d.data import checks
 from unet3d.data.augment import deform
 from unet3d.data.formats import read_volume
 from unet3d.data.grid import denormalise, from_ras, to_ras
-from unet3d.data.masks import check_overlap, label_values, read_stored_mask
+from unet3d.data.masks import (
+    check_overlap,
+    drop_unseen_parts,
+    label_values,
+    read_mask,
+    read_stored_mask,
+)
 from unet3d.data.preprocess import Preprocessing, frame
 from unet3d.data.resample import resample, resample_labels
 from unet3d.data.vocabulary import class_index, label_indices, require_known
@@ -29,6 +35,7 @@ class Prompt:
     region: Path | None = None
     category: str | None = None
     deformation: float = 0.0
+    framing_mask: Path | None = None  # Says where to crop the scan, and is not shown to the model.
 
     def given(self) -> set[str]:
         parts = {
@@ -77,14 +84,14 @@ class Placed:
 
     def _place(self, prompt: Prompt, own: Volume) -> None:
         settings, shape = self._settings, self._settings.shape
-        region = prompt.region and to_ras(read_stored_mask(prompt.region, settings.trust))
-        for path, each in ((prompt.mask, self._mask), (prompt.region, region)):
+        region = prompt.region and read_mask(prompt.region, settings.trust)
+        framing = prompt.framing_mask and read_mask(prompt.framing_mask, settings.trust)
+        masks = {prompt.mask: self._mask, prompt.region: region, prompt.framing_mask: framing}
+        for path, each in masks.items():
             if each:
                 check_overlap(path, each, own)
-        source = prompt.scan or prompt.mask
-        self._affine = frame(
-            source, own, self._mask or region or None, settings, bool(prompt.scan)
-        )[0]
+        source, crop_to = prompt.scan or prompt.mask, self._mask or framing or None
+        self._affine = frame(source, own, crop_to, settings, is_ct=bool(prompt.scan))[0]
         self._own = own.affine, _shape(own)
         everywhere = Volume(np.ones((1, *shape), np.uint8), self._affine)
         self._covered = resample_labels(everywhere, *self._own).voxels.astype(bool)
@@ -94,6 +101,12 @@ class Placed:
         if self._mask is not None:
             on_grid = resample_labels(self._mask, self._affine, shape).voxels
             self.condition["mask"] = torch.from_numpy(label_indices(on_grid, self._vocabulary))
+            self._mask, lost = drop_unseen_parts(self._mask, self._affine, shape)
+            if names := [name for name, value in self._vocabulary.labels.items() if value in lost]:
+                self.notices.append(
+                    f"{prompt.mask} has parts of {', '.join(names)} that the model's grid misses. "
+                    "They are left out of the sample's labels."
+                )
         if region:
             self._place_region(prompt.region, region)
         elif not self._covered.all():

@@ -57,7 +57,7 @@ def find_vocabulary(
             f"1 to {_MOST_LABELS - 1}, or choose some with data.labels."
         )
     seen = {value for case in (*training, *others) for value in case.label_values}
-    return Vocabulary(labels, sorted(seen - set(labels.values())))
+    return Vocabulary(labels, sorted(seen - set(labels.values())) if wanted else [])
 
 
 def require_known(subject: object, values: Iterable[int], vocabulary: Vocabulary) -> None:

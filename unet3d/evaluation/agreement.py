@@ -15,7 +15,8 @@ def hu_by_label(scans: Sequence[Scan], labels: Mapping[str, int]) -> dict[str, E
     for index in evenly(len(scans) if labels else 0, MOST_SCANS):
         if (mask := scans[index].load_labels()) is not None:
             hounsfield = scans[index].load()
+            chosen = mask[0] * np.isin(mask[0], list(labels.values()))  # The rest is background.
             for name, value in labels.items():
-                if (inside := mask[0] == value).any():
+                if (inside := chosen == value).any():
                     means[name].append(hounsfield[inside].mean())
     return {name: column_means(np.c_[each])[0] for name, each in means.items() if each}

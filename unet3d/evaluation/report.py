@@ -31,6 +31,7 @@ class Study:
     denoising: Denoising | None = None
     synthetic_labels: Mapping[str, int] | None = None  # If numbered unlike the real ones.
     reconstruction: Reconstruction | None = None
+    follows_inputs: bool = False  # Each sample was made for a mask or from a scan.
 
 
 def show(estimate: Estimate) -> str:
@@ -80,7 +81,8 @@ class Report:
         if self.screen.beyond_chance(len(self.flagged), len(self.matches)):
             text = "Memorising: more samples match a training scan than chance explains."
             found.append(Verdict("memorising", f"{text} Treat them as patient data."))
-        if self.diversity and self.diversity["similarity"].beyond_floor:
+        alike = self.diversity and self.diversity["similarity"].beyond_floor
+        if alike and not self.study.follows_inputs:
             text = "Little variety: the samples are more alike than real scans are."
             found.append(Verdict("little-variety", text))
         return found
@@ -94,6 +96,11 @@ class Report:
                 "fidelity figures are beyond what real scans show among themselves."
             )
         lines = [*(each.text for each in self.verdicts()), quality, self.screen_summary()]
+        if self.study.follows_inputs:
+            lines.append(
+                "These samples follow masks or scans, and owe part of their quality, their "
+                "variety and any likeness to a patient to those."
+            )
         return [*lines, str(self.study.reconstruction)] if self.study.reconstruction else lines
 
     def as_json(self) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from unet3d.runtime.memory import GIB
 
 Changes = dict[str, Any]
 _SMALLEST_SIDE = 8
+_SMALL_TILE = 8
 
 
 def _apply(config: Config, remedies: list[Changes]) -> Config:
@@ -33,6 +34,10 @@ def _remedies(
         yield {"hardware.precision": "auto"}
     if not hardware.fused:
         yield {"hardware.fused": True}
+    if config.space.name == "latent" or config.trains_autoencoder:
+        yield {"space.tile": min(config.space.tile, _SMALL_TILE)}
+    if config.data.patch:
+        yield {"train.preview_every": 0}
     if train.batch_size > 1:
         yield {"train.batch_size": 1, "train.accumulation": train.accumulation * train.batch_size}
     if target.processes > 1 and hardware.sharding == "none":
@@ -95,8 +100,15 @@ def cheapest_overrides(config: Config, planner: Planner) -> list[str] | None:
     ]
 
 
-def advice(overrides: list[str] | None, planner: Planner) -> str:
-    memory = f"{planner.target.memory / GIB:.1f} GiB"
-    if overrides is None:
-        return f"No setting fits this model in {memory}. Use narrower model.block_out_channels."
-    return f"To fit in {memory}, add: {' '.join(overrides)}"
+def advice(config: Config, planner: Planner) -> str:
+    memory, overrides = (
+        f"{planner.target.memory / GIB:.1f} GiB",
+        cheapest_overrides(config, planner),
+    )
+    widths = "autoencoder.widths" if config.trains_autoencoder else "model.block_out_channels"
+    found = f"No setting fits this model in {memory}. Use narrower {widths}."
+    if overrides is not None:
+        found = f"To fit in {memory}, add: {' '.join(overrides)}"
+    if planner.decodes_whole(config):
+        found += "\nThe autoencoder has attention, so it cannot be tiled. One without it can."
+    return found

@@ -1,7 +1,7 @@
 """The passes that a job makes, on fake tensors of its shapes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -67,10 +67,11 @@ class Passes:
             space = LatentSpace(build.autoencoder(config), config.space.tile)
         if not isinstance(space, LatentSpace):
             return 0
+        space = replace(space, tile=config.space.tile)
         model, weights = space.autoencoder, list(space.autoencoder.parameters())
         cells = space.largest_tile(encoded_shape(config.data.shape, space.factors))
         with FakeTensorMode():
-            fake = type(model).from_config(model.config)
+            fake = type(model)(**{k: v for k, v in model.config.items() if not k.startswith("_")})
             latents = torch.empty(1, space.channels, *cells)
             peak = peak_of(lambda: fake.encode(fake.decode(latents)), list(fake.parameters()))
         return peak + sum(each.nbytes for each in weights)

@@ -14,6 +14,7 @@ from unet3d.planner.passes import Passes
 from unet3d.planner.targets import Target
 from unet3d.runtime.devices import choose_precision
 from unet3d.runtime.memory import GIB
+from unet3d.spaces.latent import LatentSpace
 from unet3d.structs import Space, Vocabulary
 
 RUNTIME = "runtime (estimate)"
@@ -145,10 +146,14 @@ class Planner:
                 self._counts[key] = count(passes)
         return self._counts[key]
 
-    def sampling_memory(self, config: Config) -> float:
+    def decodes_whole(self, config: Config) -> bool:
+        space = self._passes(config).space
+        return isinstance(space, LatentSpace) and not space.autoencoder.is_local
+
+    def sampling_memory(self, config: Config, parameters: int) -> float:
         """What `unet3d sample` needs for one volume at a time."""
         passing = self._count(self._passes(config), Passes.sampling_bytes)
-        tensors = 4 * self.plan(config).parameters + passing
+        tensors = 4 * parameters + passing
         return tensors + _runtime(self.target, tensors, passing)
 
     def plan(self, config: Config) -> Plan:
@@ -157,9 +162,11 @@ class Planner:
         recompute = hardware.gradient_checkpointing, hardware.checkpoint_levels
         cost, precision = self._count(passes, Passes.training, size, recompute), passes.precision
         beside = size * passes.condition_bytes(config.data.patch or config.data.shape)
-        if _sees_parts(config):  # A preview is of the whole volume, and may need more than a step.
+        if _sees_parts(config):
             beside += self._count(passes, Passes.codec_bytes)
-            beside = max(beside, self._count(passes, Passes.sampling_bytes) - cost.peak)
+            if config.train.preview_every or config.train.quality_samples:
+                # These are of the whole volume, and may need more than a step.
+                beside = max(beside, self._count(passes, Passes.sampling_bytes) - cost.peak)
         wire = (
             build.wire_dtype(config.hardware, precision, target.capability is not None).itemsize / 4
         )

@@ -10,6 +10,7 @@ from typing import Any
 from unet3d.data.formats.nifti import read_nifti
 from unet3d.data.grid import to_ras
 from unet3d.data.stream import collate
+from unet3d.errors import explained
 from unet3d.evaluation.memorisation import Screen
 from unet3d.evaluation.scans import Scan
 from unet3d.generation import Generation
@@ -61,11 +62,12 @@ class SamplingJob:
             "screened": self.screen is not None,
         }
 
+    @explained()
     def _pending(self, orders: Sequence[Order]) -> list[Order]:
         """Every input is read first, so that a bad one costs no sampling time."""
         pending, notices = [], set[str]()
         for order in orders:
-            if self.overwrite or not self.shelf.is_done(order, self._request(order)):
+            if not self.shelf.is_done(order, self._request(order), self.overwrite):
                 notices.update(
                     self.pipeline.place(order.prompt, self.generation, order.index).notices
                 )
@@ -82,6 +84,7 @@ class SamplingJob:
             record |= {"withheld": self.screen.flags(match), "distance_ratio": match.ratio}
         return record
 
+    @explained()
     def _write(self, orders: Sequence[Order], show: bool) -> None:
         generation, size = self.generation, self.batch_size
         batches = [orders[at : at + size] for at in range(0, len(orders), size)]
@@ -112,6 +115,7 @@ class SamplingJob:
         group.together(lambda: self._write(mine, placement.is_main))
         return group.on_main(lambda: self._close(orders, len(orders) - len(pending)))
 
+    @explained()
     def _close(self, orders: Sequence[Order], found: int) -> str:
         self.shelf.close()
         written = [path for path in map(self.shelf.scan_path, orders) if path.exists()]

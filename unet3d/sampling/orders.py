@@ -55,16 +55,17 @@ def list_orders(asked: Prompt, count: int | None, seed: int) -> list[Order]:
     leaders = _volumes(flag, source)
     masks = _partners("--masks", asked.mask, leaders)
     regions = _partners("--regions", asked.region, leaders)
+    endings = [f"_s{copy:03d}" for copy in range(count)] if count and count > 1 else [""]
     return [
         Order(
-            f"{stem}_s{copy:03d}" if (count or 1) > 1 else stem,
+            stem + ending,
             # By name, so that a further file in the folder changes no other sample.
-            derive_seed(stem, copy) % 10**9,
+            derive_seed(stem + ending) % 10**9,
             replace(
                 asked, scan=asked.scan and file, mask=masks.get(stem), region=regions.get(stem)
             ),
             file.name[len(stem) :] if ".nii" in file.name[len(stem) :].lower() else ".nii.gz",
         )
         for stem, file in leaders.items()
-        for copy in range(count or 1)
+        for ending in endings
     ]

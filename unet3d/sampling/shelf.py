@@ -50,18 +50,23 @@ class Shelf:
         path = self._record_path(order)
         return read_record(path, FORMAT_VERSION) if path.exists() else {}
 
-    def is_done(self, order: Order, request: dict[str, Any]) -> bool:
+    def is_done(self, order: Order, request: dict[str, Any], overwrite: bool) -> bool:
         """Raises an error if its place is taken by something else."""
         stored = self.record(order)
-        if stored.get("request") == request:
-            return self.scan_path(order).exists() or bool(stored.get("withheld"))
-        if taken := [path for path in self.volumes(order) if path.exists()]:
-            changed = [key for key in request if stored.get("request", {}).get(key) != request[key]]
-            cause = f"was made with another {', '.join(changed)}" if stored else "has no record"
+        taken = [path for path in self.volumes(order) if path.exists()]
+        if taken and not stored:
             raise InputError(
-                f"{taken[0]} exists and {cause}. Choose another --out, or pass --overwrite."
+                f"{taken[0]} exists and has no record, so it may be a real scan and is never "
+                "replaced. Choose another --out, or names of their own with --count 2."
             )
-        return False
+        changed = [key for key in request if stored.get("request", {}).get(key) != request[key]]
+        if taken and changed and not overwrite:
+            raise InputError(
+                f"{taken[0]} exists and was made with another {', '.join(changed)}. Choose "
+                "another --out, or pass --overwrite."
+            )
+        whole = self.scan_path(order).exists() or bool(stored.get("withheld"))
+        return whole and not changed and not overwrite
 
     def write(self, order: Order, sample: Sample, record: dict[str, Any], note: str) -> None:
         for path in self.volumes(order):

@@ -20,7 +20,7 @@ _CELL = (1, 1, 1)
 class LatentSpace:
     """`mean` and `deviation` are each channel's over the training set.
 
-    The autoencoder runs in fp32: in bf16 its output would move in steps of several HU.
+    The autoencoder runs in fp32: in bf16 or TF32 its output would move in steps of an HU or more.
     """
 
     autoencoder: Any
@@ -40,7 +40,8 @@ class LatentSpace:
 
     @torch.no_grad()
     def _run(self, tiled: Tiled, values: Tensor) -> Tensor:
-        with torch.autocast(values.device.type, enabled=False):
+        exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+        with torch.autocast(values.device.type, enabled=False), exact:
             size = self.tile if self.autoencoder.is_local else sys.maxsize
             depth = 4 if self.autoencoder.width_first else 2
             turned = values.to(self.autoencoder.dtype).transpose(2, depth)

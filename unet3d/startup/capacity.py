@@ -7,7 +7,7 @@ import torch
 
 from unet3d.config.schema import Config
 from unet3d.errors import InputError
-from unet3d.planner.advice import advice, cheapest_overrides
+from unet3d.planner.advice import advice
 from unet3d.planner.plan import RUNTIME, Planner, is_surely_small
 from unet3d.planner.targets import Target
 from unet3d.runtime.console import say
@@ -38,7 +38,7 @@ def require_fit(config: Config, parameters: int, planner: Planner) -> None:
     if plan.fits:
         return
     needs = f"The job needs about {plan.total_memory / GIB:.1f} GiB on each {target.name} process."
-    message = f"{needs} {advice(cheapest_overrides(config, planner), planner)}"
+    message = f"{needs} {advice(config, planner)}"
     if plan.total_memory - plan.memory[RUNTIME] > target.memory:
         raise InputError(f"{message}\nhardware.check_memory=false tries it as it is.")
     say(f"Warning: {message}")  # Only the estimated part is over, so it may still run.
@@ -48,4 +48,4 @@ def advice_after_running_out(config: Config, planner: Planner) -> str:
     target, planned = planner.target, planner.plan(config).total_memory
     if planned <= target.memory:
         planner.target = replace(target, memory=planned * _AFTER_A_MISS)
-    return advice(cheapest_overrides(config, planner), planner)
+    return advice(config, planner)

@@ -54,7 +54,15 @@ def described(cohort: Cohort, config: Config, found: Survey) -> Cohort:
     vocabulary = find_vocabulary(
         cohort.training, cohort.validation, reads, names, config.data.labels
     )
-    return replace(cohort, vocabulary=vocabulary, crop_label=found.crop_label)
+    crop, crop_label = config.data.crop, found.crop_label
+    in_folders = any(case.mask and case.mask.is_dir() for case in found.listing.cases)
+    if in_folders and "mask" in reads and preprocessing(config.data).crop_structures:
+        if crop not in vocabulary.labels:
+            raise InputError(
+                f"data.crop: sampling must find {crop!r} in its masks. Add it to data.labels."
+            )
+        crop_label = vocabulary.labels[crop]
+    return replace(cohort, vocabulary=vocabulary, crop_label=crop_label)
 
 
 def new_cohort(config: Config, found: Survey) -> Cohort:

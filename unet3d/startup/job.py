@@ -15,7 +15,7 @@ from unet3d.data import loader
 from unet3d.data.cohort import Cohort, write_split
 from unet3d.data.findings import show_shape
 from unet3d.data.stream import SampleStream
-from unet3d.errors import JobError
+from unet3d.errors import JobError, bullet_list
 from unet3d.planner.plan import Planner
 from unet3d.runtime.atomic import write_text
 from unet3d.runtime.console import say
@@ -60,6 +60,8 @@ def run_training(config: Config, watchdog: Watchdog) -> None:
             build.plain_channels(config, space),
         )
         model.load_state_dict(read_initial_weights(source, model, channels))
+        if placement.is_main and (changes := consistency.changes_of_meaning(source, config)):
+            say(f"Warning: the weights of train.init_from must adapt to:\n{bullet_list(changes)}")
 
     heartbeat.beat("preflight")
     check_machine(config, run.path, model.num_parameters(), device, group)
@@ -73,7 +75,7 @@ def run_training(config: Config, watchdog: Watchdog) -> None:
 
     if isinstance(space, LatentSpace):
         space.autoencoder.to(device)
-        space, cohort = cache_latents(space, cohort, group, heartbeat)
+        space, cohort = cache_latents(space, cohort, group, heartbeat, run.path / "model")
     heartbeat.beat("load")
     stream = build.stream(config, cohort, space)
     state = build.train_state(config, model, cohort, space, precision, accelerator)
@@ -184,7 +186,7 @@ def _assemble(
         settings.preview_count,
         settings.preview_steps,
         build.quality_meter(settings, cohort, state.average.geometry),
-        placement,
+        group,
         heartbeat,
     )
     reserve = config.watchdog.memory_reserve_gib

@@ -6,13 +6,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from unet3d import build
+from unet3d import build, pipeline
 from unet3d.config.schema import Config
 from unet3d.data.cache import CachedCase
 from unet3d.data.cohort import Cohort
 from unet3d.runtime.atomic import atomic_file
 from unet3d.runtime.console import progress_bar
 from unet3d.runtime.digests import weights_digest
+from unet3d.runtime.formats import read_record
 from unet3d.runtime.group import Group
 from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.spaces.latent import LatentSpace
@@ -47,9 +48,16 @@ def _encode(case: CachedCase, space: LatentSpace) -> None:
 
 
 def cache_latents(
-    space: LatentSpace, cohort: Cohort, group: Group, heartbeat: Heartbeat
+    space: LatentSpace,
+    cohort: Cohort,
+    group: Group,
+    heartbeat: Heartbeat,
+    export: Path | None = None,
 ) -> tuple[LatentSpace, Cohort]:
-    """The ranks of each node share the work. Return the scaled space, and cases with latents."""
+    """The ranks of each node share the work. Return the scaled space, and cases with latents.
+
+    A run that resumes keeps the scales in its `export`.
+    """
     placement, key = group.placement, f"v{_FORMAT_VERSION}-{weights_digest(space.autoencoder)[:16]}"
     training, validation = (
         [
@@ -69,6 +77,9 @@ def cache_latents(
                 bar.update()
 
     def scales() -> list[list[float]]:
+        if export is not None and (index := export / "model_index.json").is_file():
+            stored = read_record(index, pipeline.FORMAT_VERSION)["space"]
+            return [stored["mean"], stored["deviation"]]
         moments = []
         for case in training:
             heartbeat.beat("data", case.describe())

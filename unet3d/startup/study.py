@@ -13,14 +13,15 @@ from unet3d.config.load import load_config
 from unet3d.config.schema import DataConfig
 from unet3d.data.cohort import Cohort
 from unet3d.data.formats import read_volume
-from unet3d.data.grid import denormalise, normalise, to_ras
+from unet3d.data.grid import centred_affine, denormalise, normalise, to_ras
 from unet3d.data.layouts import list_cohort
 from unet3d.data.layouts.listing import Listing
 from unet3d.data.masks import read_mask
 from unet3d.data.preprocess import Preprocessing, preprocess
+from unet3d.data.profile import duplicates
 from unet3d.data.resample import resample_labels
 from unet3d.data.stream import plain_batch
-from unet3d.data.survey import survey
+from unet3d.data.survey import Survey, survey
 from unet3d.data.vocabulary import name_labels
 from unet3d.errors import InputError, bullet_list
 from unet3d.evaluation.denoising import TRAINING, VALIDATION, measure_denoising
@@ -31,7 +32,7 @@ from unet3d.runtime.console import progress_bar, say
 from unet3d.runtime.devices import autocast
 from unet3d.spaces.latent import LatentSpace
 from unet3d.startup.finished import FinishedRun
-from unet3d.structs import Case, Window
+from unet3d.structs import Case, Geometry, Window
 
 _DIAGNOSED = 16
 
@@ -43,10 +44,14 @@ def _list_samples(folder: Path, data: DataConfig) -> Listing:
     return listing
 
 
-def _read_sample(case: Case, settings: Preprocessing) -> tuple[np.ndarray, np.ndarray | None]:
+def _read_sample(
+    case: Case, settings: Preprocessing, geometry: Geometry
+) -> tuple[np.ndarray, np.ndarray | None]:
     """On the grid as it is, or else prepared like a real scan. Noise is let through."""
     scan = to_ras(read_volume(case.image, case.slices))
-    if scan.voxels.shape[1:] == settings.shape and np.isfinite(scan.voxels).all():
+    own_grid = np.allclose(scan.affine, centred_affine(geometry.shape, geometry.spacing), atol=1e-2)
+    framed = own_grid or not (settings.crop or settings.spacing)
+    if framed and scan.voxels.shape[1:] == settings.shape and np.isfinite(scan.voxels).all():
         voxels = normalise(scan.voxels.astype(np.float32), settings.window)
         mask = case.mask and resample_labels(
             read_mask(case.mask, "auto"), scan.affine, settings.shape
@@ -57,25 +62,39 @@ def _read_sample(case: Case, settings: Preprocessing) -> tuple[np.ndarray, np.nd
     return denormalise(voxels, settings.window)[0], mask.voxels if mask else None
 
 
-def _samples_in(listing: Listing, settings: Preprocessing) -> list[Scan]:
+def _samples_in(listing: Listing, settings: Preprocessing, geometry: Geometry) -> list[Scan]:
     def scan(case: Case) -> Scan:
-        read = partial(_read_sample, case, settings)
+        read = partial(_read_sample, case, settings, geometry)
         return Scan(case.name, lambda: read()[0], None, lambda: read()[1])
 
     return list(map(scan, listing.cases))
 
 
-def _real_in(folder: Path, data: DataConfig, prefix: str = "") -> RealScans:
-    settings = preprocessing(data)
-    found = survey(folder, settings, volume_cache(data))
+def _survey(folder: Path, data: DataConfig) -> Survey:
+    found = survey(folder, preprocessing(data), volume_cache(data))
     for finding in found.errors:
         say(f"Skipped: {finding}")
     if not found.cached:
         raise InputError(f"{folder} holds no usable scan. See `unet3d audit`.")
-    cases, groups = list(found.cached.values()), found.group_names()
-    geometry = Cohort(cases, ()).geometry(settings)
-    scans = [Scan.cached(case, geometry, prefix + groups[case.name]) for case in cases]
-    return RealScans(geometry, scans, (), name_labels(cases, found.listing.labels))
+    return found
+
+
+def _real_in(real: Path, held_out: Path | None, data: DataConfig) -> RealScans:
+    found, unseen = _survey(real, data), _survey(held_out, data) if held_out else None
+    others = {
+        f"held out: {name}": each for name, each in (unseen.profiles if unseen else {}).items()
+    }
+    # A held-out scan that is also among the real ones would match itself, and blunt the screen.
+    shared = {name for name, original in duplicates(others | found.profiles) if original in others}
+    cases, groups = [c for c in found.cached.values() if c.name not in shared], found.group_names()
+    if not cases:
+        raise InputError(f"Every scan of --real is also in --held-out {held_out}. Part them.")
+    geometry = Cohort(cases, ()).geometry(preprocessing(data))
+    training = [Scan.cached(case, geometry, groups[case.name]) for case in cases]
+    held = [
+        Scan.cached(c, geometry, "held out") for c in (unseen.cached if unseen else {}).values()
+    ]
+    return RealScans(geometry, training, held, name_labels(cases, found.listing.labels))
 
 
 def study_of_folders(real: Path, held_out: Path | None, synthetic: Path, window: Window) -> Study:
@@ -84,10 +103,8 @@ def study_of_folders(real: Path, held_out: Path | None, synthetic: Path, window:
     listing = _list_samples(synthetic, data)
     first = listing.cases[0]
     data.shape = list(to_ras(read_volume(first.image, first.slices)).voxels.shape[1:])
-    scans = _real_in(real, data)
-    if held_out:
-        scans = replace(scans, held_out=_real_in(held_out, data, "held out: ").training)
-    samples = _samples_in(listing, preprocessing(data))
+    scans = _real_in(real, held_out, data)
+    samples = _samples_in(listing, preprocessing(data), scans.geometry)
     return Study(str(synthetic), scans, samples, synthetic_labels=listing.labels)
 
 
@@ -121,8 +138,15 @@ def study_of_run(
     cohort, generation = run.cohort, pipeline.generation(seed, steps)
     sides = {TRAINING: cohort.training, VALIDATION: cohort.examples(cohort.validation)}
     listing = _list_samples(synthetic, data) if synthetic else Listing("none")
-    samples = _samples_in(listing, replace(preprocessing(data), crop_label=cohort.crop_label))
-    examples = [*sides[VALIDATION], *sides[TRAINING]]
+    # An nnU-Net dataset has renumbered the labels.
+    names = {value: name for name, value in cohort.vocabulary.labels.items()}
+    crop_label = listing.labels.get(names.get(cohort.crop_label or 0, "")) or cohort.crop_label
+    samples = _samples_in(
+        listing, replace(preprocessing(data), crop_label=crop_label), real.geometry
+    )
+    # A training scan's mask would lead the sample to that scan, and the screen to flag it.
+    follows = bool({"mask", "scan"} & set(pipeline.denoiser.conditioner.needs))
+    examples = (sides[VALIDATION] if follows else None) or sides[TRAINING]
     with autocast(device, precision):
         with progress_bar("Sampling", count, "volume", show=not synthetic) as bar:
             for index in range(0 if synthetic else count):
@@ -140,4 +164,4 @@ def study_of_run(
     space = pipeline.denoiser.space
     rebuilt = reconstruction_of(run, space) if isinstance(space, LatentSpace) else None
     source, zoom_range = str(synthetic or run.path), data.augment.zoom_range
-    return Study(source, real, samples, zoom_range, denoising, listing.labels, rebuilt)
+    return Study(source, real, samples, zoom_range, denoising, listing.labels, rebuilt, follows)

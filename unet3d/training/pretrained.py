@@ -41,7 +41,7 @@ def open_autoencoder(path: Path, monai_range: Sequence[float]) -> Any:
             model = kind(**arguments)
             model.load_state_dict(weights)
         else:
-            model = MonaiAutoencoder(arguments, list(monai_range))
+            model = MonaiAutoencoder(arguments=arguments, value_range=list(monai_range))
             model.model.load_state_dict(weights)
     except NewerFormatError:
         raise

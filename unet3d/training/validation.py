@@ -14,9 +14,8 @@ from unet3d.data.stream import SampleStream, plain_batch
 from unet3d.evaluation.quality import QualityMeter
 from unet3d.pictures.montage import montage
 from unet3d.runtime.devices import autocast
-from unet3d.runtime.group import sum_over_ranks
+from unet3d.runtime.group import Group, sum_over_ranks
 from unet3d.runtime.heartbeat import Heartbeat
-from unet3d.runtime.placement import Placement
 from unet3d.runtime.seeding import torch_generator
 from unet3d.structs import Volume
 from unet3d.training.parallel import Replicated
@@ -37,7 +36,7 @@ class Validator:
     preview_count: int
     preview_steps: int
     quality: QualityMeter | None
-    placement: Placement
+    group: Group
     heartbeat: Heartbeat
 
     def validate(self) -> dict[str, float]:
@@ -65,13 +64,13 @@ class Validator:
         """The mean over ranks, whose rounding may differ: the loop branches on it."""
         own = meter(samples, lambda: self.heartbeat.beat("validate"))
         total = sum_over_ranks(torch.tensor(own, device=self.parallel.device))
-        return total.item() / self.placement.world_size
+        return total.item() / self.group.placement.world_size
 
     def _mean_loss(self) -> float:
         device = self.parallel.device
         items = list(product(self.cases, _NOISE_LEVELS))
         losses = torch.zeros(len(items), device=device)
-        for index in self.placement.share(len(items)):
+        for index in self.group.placement.share(len(items)):
             cached, level = items[index]
             self.heartbeat.beat("validate", cached.describe())
             batch = plain_batch(cached, self.stream.vocabulary, self.stream.patch, index)
@@ -85,11 +84,12 @@ class Validator:
     def _samples(self, count: int, phase: str) -> list[np.ndarray]:
         device, shape = self.parallel.device, self.trainee.geometry.shape
         cases, own = [*self.cases, *self.stream.cases], {}
-        for index in self.placement.share(count):
+        for index in self.group.placement.share(count):
             example = plain_batch(cases[index % len(cases)], self.stream.vocabulary)
             with autocast(device, self.precision), beating(self.heartbeat, phase):
                 volume = self.trainee.preview(self.seed, self.preview_steps, index, example)
             own[index] = torch.from_numpy(volume.voxels[0])
+        self.group.gather(None)  # A long sample elsewhere would outlast a collective's timeout.
         # One at a time, so that the device never holds them all.
         parts = (
             own.get(index, torch.zeros(shape)).to(device, torch.float32) for index in range(count)

@@ -20,7 +20,7 @@ _PLACES = (
     _EXPORTED,
     "ema.safetensors",
 )
-_INPUT, _LABELS = "conv_in.weight", "time_embedding.labels.weight"
+_INPUT, _OUTPUT, _LABELS = "conv_in.weight", "conv_out.weight", "time_embedding.labels.weight"
 # The tensors that a condition makes larger, and along which axis.
 _GROWING = {_INPUT: 1, _LABELS: 1} | {
     f"{layer}.{part}": 0 for layer in ("conv_out", "time_gate") for part in ("weight", "bias")
@@ -61,8 +61,8 @@ def read_weights(path: Path, key: str) -> dict[str, Tensor]:
 
 def _widened(weights: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
     """Zeros for the channels and labels that a condition adds, so the model starts as it was."""
-    widened, outputs = dict(weights), len(weights.get("conv_out.weight", ()))
-    if (generated := len(model.get_parameter("conv_out.weight")) - outputs) > 0:
+    widened, outputs = dict(weights), len(weights.get(_OUTPUT, ()))
+    if (generated := len(model.get_parameter(_OUTPUT)) - outputs) > 0:
         # Generated labels come between the volume's channels and a patch's position.
         volume, position = weights[_INPUT].tensor_split([outputs], dim=1)
         gap = volume.new_zeros(len(volume), generated, *volume.shape[2:])
@@ -73,10 +73,8 @@ def _widened(weights: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
         elif name in weights and (axis := _GROWING.get(name)) is not None:
             found = weights[name]
             if found.ndim == wanted.ndim and found.shape[axis] < wanted.shape[axis]:
-                padding = [0, 0] * (found.ndim - 1 - axis) + [
-                    0,
-                    wanted.shape[axis] - found.shape[axis],
-                ]
+                missing = wanted.shape[axis] - found.shape[axis]
+                padding = [0, 0] * (found.ndim - 1 - axis) + [0, missing]
                 widened[name] = F.pad(found, padding)
     return widened
 
@@ -120,9 +118,9 @@ def freeze(model: nn.Module, parts: Sequence[str], needs_input: bool) -> None:
     if not any(each.requires_grad for each in model.parameters()):
         raise InputError("train.freeze leaves nothing to train. Remove a part from it.")
     for name, each in model.named_parameters():
-        is_door = name == _LABELS or (name == _INPUT and needs_input)
-        if is_door and not each.requires_grad and not each[:, -1].any():
+        is_door = name in (_LABELS, _OUTPUT) or (name == _INPUT and needs_input)
+        if is_door and not each.requires_grad and not each.select(_GROWING[name], -1).any():
             raise InputError(
-                f"train.freeze: the condition enters through {name}, which is still zero for it. "
+                f"train.freeze: a channel must pass through {name}, which is still zero for it. "
                 "Leave that part free."
             )

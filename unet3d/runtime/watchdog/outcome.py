@@ -1,6 +1,5 @@
 """Turn whatever ended a rank into a status and a message, and leave them where they are read."""
 
-import errno
 import json
 import os
 import re
@@ -10,13 +9,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from unet3d.errors import ExitStatus, JobError
+from unet3d.errors import ExitStatus, JobError, is_disk_full, is_out_of_memory
 from unet3d.runtime.atomic import write_text
 from unet3d.runtime.console import printable
 from unet3d.runtime.formats import write_record
 
 FORMAT_VERSION = 1
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED", re.IGNORECASE)
 _LOST_PEER = re.compile(r"gloo|nccl|Connection (reset|closed)|Broken pipe", re.IGNORECASE)
 
 
@@ -36,12 +34,12 @@ def describe(
             f"A data worker of rank {rank} died {where}. {summary}\n"
             "If RAM or /dev/shm ran out, lower hardware.workers."
         )
-    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(summary):
+    if is_out_of_memory(error):
         found = f"Rank {rank} ran out of memory {where}. {summary}"
         with suppress(Exception):  # Advice needs memory too, and must not hide the cause.
             found += f"\n{memory_advice()}"
         return ExitStatus.OUT_OF_RESOURCES, found
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    if is_disk_full(error):
         return ExitStatus.OUT_OF_RESOURCES, (
             f"Rank {rank} ran out of disk space {where} ({error}). Checkpoints already written "
             "are whole. Free some space and run the same command again."
