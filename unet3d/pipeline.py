@@ -71,6 +71,7 @@ class VolumePipeline(DiffusionPipeline):
         shape: list[int] | tuple[int, ...] | None = None,
         spacing: list[float] | tuple[float, ...] = (1.0, 1.0, 1.0),
         window: list[float] | tuple[float, ...] = (-1000.0, 1000.0),
+        *,
         space: dict | None = None,
         condition: dict | None = None,
         vocabulary: dict | None = None,

@@ -50,7 +50,10 @@ def test_each_fault_worsens_the_figures_meant_to_catch_it(phantoms, fault, catch
     )
     for key in catchers:
         assert after[key].beyond_floor, key
-        assert not before[key].samples.low <= after[key].samples.value <= before[key].samples.high
+        was, now = (
+            abs(each[key].samples.value - each[key].floor.value) for each in (before, after)
+        )
+        assert now > 2 * was, key
     assert [key for key in unmoved if after[key].beyond_floor > before[key].beyond_floor] == []
 
 

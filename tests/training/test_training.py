@@ -81,7 +81,7 @@ def test_training_lowers_the_validation_loss(tmp_path, optimizer):
 def validation_is_best_at_step_4():
     from unet3d.training.validation import Validator
 
-    Validator.loss = lambda validator: abs(validator.heartbeat.step - 4) + 1.0
+    Validator.validate = lambda validator: {"val_loss": abs(validator.heartbeat.step - 4) + 1.0}
 
 
 def test_the_latest_checkpoints_and_the_best_are_kept(tmp_path):
@@ -98,9 +98,9 @@ def test_epochs_and_rate_scaling_follow_the_global_batch(tmp_path):
 
 
 def huge_loss_scale():
-    from unet3d import build
+    from unet3d.build import training
 
-    build.LossScale = functools.partial(build.LossScale, 2.0**24)
+    training.LossScale = functools.partial(training.LossScale, 2.0**24)
 
 
 def test_fp16_backs_off_from_an_overflow_on_all_ranks(tmp_path):
@@ -180,7 +180,12 @@ def test_an_augmentation_that_the_model_is_told_of_stays_out_of_its_samples(tmp_
     lopsided[:, :, 4:] = 500
     write_nifti(tmp_path / "scan.nii", Volume(lopsided[None], np.eye(4)), "")
     options = (f"data.root={tmp_path / 'scan.nii'}", "data.shape=[4,8,8]", "data.check_hu=false")
-    options += ("diffusion=clean", "train.steps=120", "train.batch_size=4", "train.lr=0.01")
+    options += (
+        "experiment=demo",
+        "model=tiny",
+        "model.block_out_channels=[16,16]",
+        "train.steps=180",
+    )
     mirrored = {}
     for told in (True, False):
         train(tmp_path / str(told), *options, f"data.augment.tell_model={told}").require(0)

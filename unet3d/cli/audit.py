@@ -9,9 +9,10 @@ from pathlib import Path
 
 from unet3d.cli.arguments import add_config_arguments, gibibytes, user_path
 from unet3d.errors import ExitStatus, InputError
+from unet3d.planner.targets import local_target
 from unet3d.runtime.atomic import write_text
 from unet3d.runtime.console import printable, say
-from unet3d.runtime.nvidia import smallest_card_gib
+from unet3d.runtime.memory import GIB
 
 _GRID_KEYS = ("experiment", "data", "data.shape", "data.spacing")
 
@@ -58,7 +59,8 @@ def run(options: argparse.Namespace) -> int:
     keys = [override.lstrip("+").partition("=")[0] for override in options.overrides]
     config = load_config(options.overrides, options.config_dir)
     data = replace(config.data, root=str(options.root.absolute()))
-    gpu_gib = options.memory or smallest_card_gib()
+    here = local_target()
+    gpu_gib = options.memory or (here.memory / GIB if here.capability else None)
     budget = None if set(keys) & set(_GRID_KEYS) else proposal.voxel_budget(gpu_gib)
     audit = run_audit(data, config.seed, budget, keep_window="data.window" in keys)
 

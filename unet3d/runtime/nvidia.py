@@ -17,8 +17,3 @@ def nvidia_smi(*arguments: str, timeout: float = 15) -> str | None:
         process.kill()  # Without waiting: a process stuck in the driver never ends.
         return None
     return output if process.returncode == 0 else None
-
-
-def smallest_card_gib() -> float | None:
-    listed = nvidia_smi("--query-gpu=memory.total", "--format=csv,noheader,nounits") or ""
-    return min((int(size) / 1024 for size in listed.split() if size.isdecimal()), default=None)
