@@ -26,7 +26,7 @@ def agreement(scans: np.ndarray, masks: np.ndarray) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks/masks"))
-    parser.add_argument("--steps", type=int, default=1200)
+    parser.add_argument("--steps", type=int, default=600)
     options = parser.parse_args()
     out, run = options.out, options.out / "run"
     for name, count, seed in (("seen", 128, 0), ("unseen", _UNSEEN, 1)):
@@ -36,7 +36,12 @@ def main() -> None:
             )
     unet3d(
         *("train", "condition=mask", f"data.root={out / 'seen'}", f"data.shape={list(SHAPE)}"),
-        *(f"train.steps={options.steps}", "train.batch_size=2", f"run.dir={run}"),
+        *(
+            f"train.steps={options.steps}",
+            "train.batch_size=2",
+            "diffusion.target=clean",
+            f"run.dir={run}",
+        ),
     )
     unet3d(
         "sample", run, "--masks", out / "unseen/labelsTr", "--out", out / "samples", "--overwrite"

@@ -122,7 +122,7 @@ def measure(name: str, out: Path, options: argparse.Namespace) -> dict[str, list
     unet3d(
         *("train", "condition=mask", f"data.root={out / 'training'}", *grid, f"run.dir={run}"),
         *("data.check_hu=false", "data.validation_fraction=0", "train.preview_every=0"),
-        *(f"train.steps={options.generator_steps}", "train.batch_size=2"),
+        *(f"train.steps={options.generator_steps}", "train.batch_size=2", "diffusion.target=clean"),
     )
     unet3d(
         *("sample", run, "--masks", out / "training/labelsTr", "--out", samples, "--deform", 5),
@@ -164,8 +164,8 @@ def measure(name: str, out: Path, options: argparse.Namespace) -> dict[str, list
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--generator-steps", type=int, default=1200)
-    parser.add_argument("--steps", type=int, default=800)
+    parser.add_argument("--generator-steps", type=int, default=800)
+    parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks/segmenter"))
     options = parser.parse_args()
     for name in options.data:

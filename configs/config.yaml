@@ -50,7 +50,7 @@ model:
   attention_head_dim: 64
   planar_kernels: false # 1x3x3 kernels in the 2D blocks
   zero_init: false # start the last layer of each branch, and of the model, at zero
-  input_skip: false # add the input to the output, times a learnt function of the noise level
+  input_skip: false # add linear paths from the inputs to the output, scaled by the noise level
 
 diffusion:
   timesteps: 1000

@@ -143,6 +143,20 @@ def test_a_conditional_model_starts_as_the_unconditional_one(smoke_run, labelled
     torch.testing.assert_close(output[:, :1], source(inputs[:, :1], 5).sample)
 
 
+@pytest.mark.parametrize("mode", ["joint", "mask"])
+def test_a_patch_model_with_skips_keeps_its_position_channels(labelled, tmp_path, mode):
+    common = ("data.patch=[3,5,7]", "model.input_skip=true")
+    source, model = (
+        assemble(labelled, *common, f"condition={each}")[0].unet for each in ("none", mode)
+    )
+    torch.nn.init.normal_(source.condition_skip.conv_in.weight)
+    source.save_pretrained(tmp_path)
+    model.load_state_dict(read_initial_weights(tmp_path, model, 4))
+    inputs, at = torch.randn(1, model.config.in_channels, 3, 5, 7), model.config.out_channels
+    expected = source(inputs[:, [0, at, at + 1, at + 2]], 5).sample
+    torch.testing.assert_close(model(inputs, 5).sample[:, :1], expected)
+
+
 def test_weights_of_another_space_are_not_widened(smoke_run, labelled):
     model = assemble(labelled, "condition=mask", "space=wavelet")[0].unet
     with pytest.raises(InputError, match="holds another model"):

@@ -40,6 +40,20 @@ class TimestepEmbedding(nn.Module):
         return F.silu(embedded)
 
 
+class ConditionSkip(nn.Module):
+    """A linear path from a condition to the output, such as from a label to its usual HU."""
+
+    def __init__(self, in_channels: int, out_channels: int, time_channels: int) -> None:
+        super().__init__()
+        self.conv_in = nn.Conv3d(in_channels, out_channels, 1, bias=False)
+        self.time_gain = nn.Linear(time_channels, out_channels)
+        for each in self.parameters():
+            nn.init.zeros_(each)
+
+    def forward(self, condition: Tensor, time: Tensor) -> Tensor:
+        return self.conv_in(condition) * (1 + self.time_gain(time)[:, :, None, None, None])
+
+
 class ResnetBlock(nn.Module):
     fused = True
 

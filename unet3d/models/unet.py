@@ -14,7 +14,13 @@ from torch import Tensor, nn
 from unet3d.errors import InputError
 from unet3d.models.blocks import Call, DownBlock, Layer, LayerSettings, UpBlock
 from unet3d.models.fused import is_large, norm_act_conv, prepare
-from unet3d.models.layers import ResnetBlock, TimestepEmbedding, Upsample, convolution
+from unet3d.models.layers import (
+    ConditionSkip,
+    ResnetBlock,
+    TimestepEmbedding,
+    Upsample,
+    convolution,
+)
 from unet3d.models.layout import BlockKind, read_layout
 from unet3d.runtime.formats import check_version
 
@@ -48,7 +54,8 @@ class UNet3DModel(ModelMixin, ConfigMixin):
         label_channels: Length of the vector that `forward` takes as `labels`.
         zero_init: Start the last layer of every residual branch, and of the model, at zero.
         input_skip: Add each of the first `out_channels` inputs to its output, times a learnt
-            function of the timestep. The blocks then need not carry the noise through.
+            function of the timestep. The blocks then need not carry the noise through. Further inputs
+            get a linear path to the output too.
         format_version: Version of the saved config and weight names. Leave it unset.
     """
 
@@ -117,6 +124,11 @@ class UNet3DModel(ModelMixin, ConfigMixin):
         self.norm_out = nn.GroupNorm(norm_num_groups, width)
         self.conv_out = convolution(width, out_channels, planar=False)
         self.time_gate = nn.Linear(settings.time_channels, out_channels) if input_skip else None
+        self.condition_skip = None
+        if input_skip and in_channels > out_channels:
+            self.condition_skip = ConditionSkip(
+                in_channels - out_channels, out_channels, settings.time_channels
+            )
         if zero_init:
             for name, parameter in self.named_parameters():
                 if name.split(".")[-2] in _LAST_LAYERS:
@@ -157,6 +169,8 @@ class UNet3DModel(ModelMixin, ConfigMixin):
         if self.time_gate is not None:
             gate = self.time_gate(time)[:, :, None, None, None]
             output = output + gate * sample[:, : output.shape[1]]
+        if self.condition_skip is not None:
+            output = output + self.condition_skip(sample[:, output.shape[1] :], time)
         return UNet3DOutput(sample=output) if return_dict else (output,)
 
     def set_fused(self, fused: bool) -> None:

@@ -1,11 +1,11 @@
 """Start from weights that were trained before (`train.init_from`), and freeze some of them."""
 
+import operator
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
@@ -21,10 +21,8 @@ _PLACES = (
     "ema.safetensors",
 )
 _INPUT, _OUTPUT, _LABELS = "conv_in.weight", "conv_out.weight", "time_embedding.labels.weight"
-# The tensors that a condition makes larger, and along which axis.
-_GROWING = {_INPUT: 1, _LABELS: 1} | {
-    f"{layer}.{part}": 0 for layer in ("conv_out", "time_gate") for part in ("weight", "bias")
-}
+# The layers that a condition adds or makes larger.
+_GROWING = ("conv_in.", "conv_out.", "time_gate.", "time_embedding.labels.", "condition_skip.")
 
 
 def read_weights(path: Path, key: str) -> dict[str, Tensor]:
@@ -68,14 +66,12 @@ def _widened(weights: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
         gap = volume.new_zeros(len(volume), generated, *volume.shape[2:])
         weights = widened = {**weights, _INPUT: torch.cat([volume, gap, position], dim=1)}
     for name, wanted in model.state_dict().items():
-        if name == _LABELS and name not in weights:
-            widened[name] = torch.zeros_like(wanted)
-        elif name in weights and (axis := _GROWING.get(name)) is not None:
-            found = weights[name]
-            if found.ndim == wanted.ndim and found.shape[axis] < wanted.shape[axis]:
-                missing = wanted.shape[axis] - found.shape[axis]
-                padding = [0, 0] * (found.ndim - 1 - axis) + [0, missing]
-                widened[name] = F.pad(found, padding)
+        if not name.startswith(_GROWING) or (name.startswith("time_gate") and name not in weights):
+            continue
+        found = weights.get(name, wanted.new_zeros(wanted.shape))
+        if found.ndim == wanted.ndim and all(map(operator.le, found.shape, wanted.shape)):
+            widened[name] = wanted.new_zeros(wanted.shape)
+            widened[name][tuple(map(slice, found.shape))] = found
     return widened
 
 
@@ -119,7 +115,7 @@ def freeze(model: nn.Module, parts: Sequence[str], needs_input: bool) -> None:
         raise InputError("train.freeze leaves nothing to train. Remove a part from it.")
     for name, each in model.named_parameters():
         is_door = name in (_LABELS, _OUTPUT) or (name == _INPUT and needs_input)
-        if is_door and not each.requires_grad and not each.select(_GROWING[name], -1).any():
+        if is_door and not each.requires_grad and not each.select(int(name != _OUTPUT), -1).any():
             raise InputError(
                 f"train.freeze: a channel must pass through {name}, which is still zero for it. "
                 "Leave that part free."
