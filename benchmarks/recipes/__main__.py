@@ -25,7 +25,7 @@ def main() -> None:
     add("--data", nargs="+", choices=DATA, default=list(DATA))
     add("--seeds", nargs="+", type=int, default=[0])
     add("--seconds", type=int, choices=MARKS, default=40)
-    add("--resample", action="store_true", help="sample a trained point in 1,000 DDPM steps")
+    add("--resample", nargs=2, metavar=("SAMPLER", "STEPS"), help="of a trained point")
     add("--out", type=Path, default=Path("runs/benchmarks/recipes"))
     options = parser.parse_args()
     marks = [mark for mark in MARKS if mark <= options.seconds]
@@ -35,7 +35,7 @@ def main() -> None:
                 folder = options.out / data / name / str(seed)
                 common = [*COMMON, *DATA[data], f"seed={seed}"]
                 if options.resample:
-                    resample(folder / str(options.seconds))
+                    resample(folder / str(options.seconds), *options.resample)
                 elif name == "latent":
                     _train_latent(common, folder, marks)
                 else:

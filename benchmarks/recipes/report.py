@@ -23,7 +23,7 @@ from unet3d.pictures.montage import montage, save_picture
 from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.startup.data import new_cohort, survey_data
 
-FINALISTS = ("classic", "monai", "fast", "latent")
+FINALISTS = ("classic", "monai", "fast", "clean", "latent")
 _REAL = 64
 
 
@@ -66,7 +66,7 @@ def _points(folder: Path, judge: Judge) -> list[dict]:
     for record in sorted(folder.glob("*/*/*/point.json")):
         recipe, seed, seconds = record.parent.parts[-3:]
         for samples in sorted(record.parent.glob("samples*/")):
-            screened = recipe in FINALISTS and seed == "0" and seconds in ("80", "400")
+            screened = recipe in FINALISTS and seed == "0" and seconds == "400"
             place = {"recipe": recipe, "seed": int(seed), "seconds": int(seconds)}
             sampling = {"sampling": samples.name.removeprefix("samples").lstrip("-")}
             points.append(
@@ -102,8 +102,11 @@ def _plot(results: dict[str, list[dict]], path: Path) -> None:
 
 
 def _picture(folder: Path, judge: Judge, path: Path) -> None:
-    """Two volumes each: real, classic at the end, and fast at a tenth, a fifth and the end."""
-    shown = ("classic/0/400/samples-ddpm-1000", *(f"fast/0/{at}/samples" for at in (40, 80, 400)))
+    """Two volumes each: real, classic at the end, fast at a tenth and at the end, clean at half."""
+    shown = (
+        "classic/0/400/samples-ddpm-1000",
+        *(f"{at}/samples" for at in ("fast/0/40", "fast/0/400", "clean/0/200")),
+    )
     files = [file for each in shown for file in sorted(folder.glob(f"{each}/*.nii.gz"))[:2]]
     volumes = [*judge.volumes[:2], *map(read_nifti, files)]
     save_picture(montage(volumes, judge.geometry.window, 120), path)

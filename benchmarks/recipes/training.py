@@ -46,9 +46,9 @@ def write_samples(pipeline: VolumePipeline, folder: Path, steps: int, **options:
         write_nifti(folder / f"{index:02d}.nii.gz", volume, "SYNTHETIC")
 
 
-def resample(point: Path) -> None:
+def resample(point: Path, sampler: str, steps: str) -> None:
     pipeline = VolumePipeline.from_pretrained(point / "model")
-    write_samples(pipeline, point / "samples-ddpm-1000", 1000, sampler="ddpm")
+    write_samples(pipeline, point / f"samples-{sampler}-{steps}", int(steps), sampler=sampler)
 
 
 def train(

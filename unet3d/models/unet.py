@@ -54,8 +54,8 @@ class UNet3DModel(ModelMixin, ConfigMixin):
         label_channels: Length of the vector that `forward` takes as `labels`.
         zero_init: Start the last layer of every residual branch, and of the model, at zero.
         input_skip: Add each of the first `out_channels` inputs to its output, times a learnt
-            function of the timestep. The blocks then need not carry the noise through. Further inputs
-            get a linear path to the output too.
+            function of the timestep, so that the blocks need not carry the noise through.
+            Further inputs get a linear path to the output too.
         format_version: Version of the saved config and weight names. Leave it unset.
     """
 
