@@ -39,7 +39,6 @@ def main() -> None:
         *(
             f"train.steps={options.steps}",
             "train.batch_size=2",
-            "diffusion.target=clean",
             f"run.dir={run}",
         ),
     )

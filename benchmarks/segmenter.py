@@ -122,7 +122,7 @@ def measure(name: str, out: Path, options: argparse.Namespace) -> dict[str, list
     unet3d(
         *("train", "condition=mask", f"data.root={out / 'training'}", *grid, f"run.dir={run}"),
         *("data.check_hu=false", "data.validation_fraction=0", "train.preview_every=0"),
-        *(f"train.steps={options.generator_steps}", "train.batch_size=2", "diffusion.target=clean"),
+        *(f"train.steps={options.generator_steps}", "train.batch_size=2"),
     )
     unet3d(
         *("sample", run, "--masks", out / "training/labelsTr", "--out", samples, "--deform", 5),

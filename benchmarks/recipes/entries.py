@@ -25,7 +25,7 @@ COMMON = [
 _MUON = ["train.optimizer=muon", "train.lr=4e-3", "train.betas=[0.9,0.99]"]
 _FAST = [
     *_MUON,
-    "diffusion=fast",
+    "diffusion=v",
     "space=wavelet",
     "model=small-wavelet",
     "model.zero_init=true",
@@ -49,8 +49,8 @@ RECIPES: dict[str, list[str]] = {
     "latent": [*_FAST, "space=latent"],
     "voxel": [*_FAST, "space=voxel", "model=small"],
     "adamw": [*_FAST, "train.optimizer=adamw", "train.lr=3e-3"],
-    "flow": [*_FAST, "diffusion=flow", "diffusion.stratified=true"],
-    "clean": [*_FAST, "diffusion.target=clean"],
+    "flow": [*_FAST, "diffusion=flow"],
+    "clean": [*_FAST, "diffusion=clean"],
     "noise": [*_FAST, "diffusion.target=noise", "diffusion.schedule=linear"],
     "zero-snr": [*_FAST, "diffusion.schedule=linear", "diffusion.zero_terminal_snr=true"],
     "min-snr": [*_FAST, "diffusion.min_snr=5"],

@@ -1,5 +1,7 @@
-# Predict the clean volume on a cosine schedule. A small model learns anatomy much sooner.
+# Predict the clean volume on a cosine schedule. Learns anatomy and masks soonest.
 schedule: cosine
 target: clean
+shift: null
+stratified: true
 sampler: ddpm
-sampling_steps: 50
+sampling_steps: 20

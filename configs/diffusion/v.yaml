@@ -1,5 +1,7 @@
-# Predict the velocity on a cosine schedule: keeps fine texture, and samples in few steps.
+# Predict the velocity on a cosine schedule. Learns the texture of real CT soonest.
 schedule: cosine
 target: v
+shift: null
+stratified: true
 sampler: ddpm
-sampling_steps: 50
+sampling_steps: 20

@@ -2,7 +2,7 @@
 # Minutes on a CPU.
 defaults:
   - override /model: small-wavelet
-  - override /diffusion: fast
+  - override /diffusion: clean
   - override /space: wavelet
 
 data:

@@ -3,7 +3,7 @@
 defaults:
   - override /data: prostate
   - override /model: reference-wavelet
-  - override /diffusion: fast
+  - override /diffusion: v
   - override /space: wavelet
 
 data:
