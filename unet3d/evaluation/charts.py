@@ -6,7 +6,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
-from unet3d.evaluation.denoising import Denoising
+from unet3d.evaluation.denoising import RAW, Denoising
 from unet3d.evaluation.descriptors import HISTOGRAM_BINS, region_size
 from unet3d.evaluation.report import Report
 from unet3d.evaluation.statistics import column_means
@@ -70,6 +70,6 @@ def ratios(report: Report) -> Image.Image:
 def errors(denoising: Denoising) -> Image.Image:
     axes = _axes("Error after one denoising step", "Timestep", "Root mean square, HU")
     for name, curve in denoising.curves.items():
-        axes.plot(denoising.timesteps, curve, "o-", label=name)
+        axes.plot(denoising.timesteps, curve, "x--" if name == RAW else "o-", label=name)
     axes.set_ylim(bottom=0)
     return _picture(axes)
