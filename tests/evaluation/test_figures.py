@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
+import torch
 from scipy import ndimage
 
+from unet3d.errors import InputError
 from unet3d.evaluation import figures, statistics
 from unet3d.evaluation.descriptors import describe, stack
-from unet3d.evaluation.features import RandomFeatures
+from unet3d.evaluation.features import PretrainedFeatures, RandomFeatures
 
 WINDOW = (-1000, 1000)
 
@@ -98,3 +100,14 @@ def test_thin_volumes_and_four_scans_give_finite_figures(phantoms, shape):
     assert ("continuity" in found) == (shape[0] > 1)
     for each in found.values():
         assert np.isfinite([*vars(each.samples).values(), *vars(each.floor).values()]).all()
+
+
+def test_a_pretrained_extractor_is_read_from_a_folder(tmp_path):
+    transformers = pytest.importorskip("transformers", reason="needs the extractor extra")
+    settings = transformers.ResNetConfig(
+        embedding_size=4, hidden_sizes=[6], depths=[1], layer_type="basic"
+    )
+    transformers.ResNetModel(settings).save_pretrained(tmp_path / "model")
+    assert PretrainedFeatures(str(tmp_path / "model"))(torch.zeros(3, 5, 9)).shape == (3, 6)
+    with pytest.raises(InputError, match="--extractor: cannot use"):
+        PretrainedFeatures(str(tmp_path))

@@ -21,8 +21,17 @@ COMMON = (
     "train.preview_every=0",
 )
 RUNS = {
-    "autoencoder": ("train.part=autoencoder", "autoencoder.factors=[1,2,2]", "autoencoder.widths=[2]"),
-    "latent": ("space=latent", "space.autoencoder=autoencoder", "diffusion=flow", "condition=joint"),
+    "autoencoder": (
+        "train.part=autoencoder",
+        "autoencoder.factors=[1,2,2]",
+        "autoencoder.widths=[2]",
+    ),
+    "latent": (
+        "space=latent",
+        "space.autoencoder=autoencoder",
+        "diffusion=flow",
+        "condition=joint",
+    ),
     "patches": (
         *("space=wavelet", "data.patch=[4,4,4]", "diffusion=v", "condition=mask"),
         *("data.labels=[bone]", "model.input_skip=true", "train.optimizer=muon"),

@@ -10,7 +10,8 @@ from unet3d.data.augment import Augmentation
 from unet3d.data.cache import CachedCase
 from unet3d.data.formats.nifti import read_nifti
 from unet3d.data.stream import SampleStream
-from unet3d.diffusion.windows import merged, positions, window_spans
+from unet3d.diffusion import windows
+from unet3d.diffusion.windows import merged, positions
 
 SHAPE, PATCH = (8, 24, 32), (4, 12, 16)
 
@@ -60,19 +61,22 @@ def test_windows_of_any_size_cover_the_volume_and_blend_to_what_they_agree_on():
             torch.testing.assert_close(merged(volume.__getitem__, volume, (2, 1, side)), volume)
 
 
-def border_steps(volumes, axis):
-    """The mean step between neighbours at windows' borders, and one voxel to either side."""
-    steps = np.abs(np.diff(volumes, axis=1 + axis)).mean(axis=tuple({0, 1, 2, 3} - {1 + axis}))
-    edges = {
-        2 * at
-        for span in window_spans(SHAPE[axis] // 2, PATCH[axis] // 2)
-        for at in (span.start, span.stop)
-    }
-    borders = np.array(sorted(edges - {0, SHAPE[axis]})) - 1
-    return steps[borders].mean(), (steps[borders - 2].mean() + steps[borders + 2].mean()) / 2
+def seam_ratio(volumes):
+    """The mean step between neighbouring voxels at windows' borders, over that elsewhere.
+
+    The mean volume is taken off first, or the anatomy's own edges would decide it.
+    """
+    residual, at_borders, elsewhere = volumes - volumes.mean(axis=0), [], []
+    for axis in (1, 2):
+        steps = np.abs(np.diff(residual, axis=1 + axis)).mean(axis=tuple({0, 1, 2, 3} - {1 + axis}))
+        spans = windows.window_spans(SHAPE[axis] // 2, PATCH[axis] // 2)  # In Haar blocks.
+        edges = {2 * at for span in spans for at in (span.start, span.stop)}
+        for at in range(4, SHAPE[axis] - 2, 2):  # The rim is air.
+            (at_borders if at in edges else elsewhere).append(steps[at - 1])
+    return np.mean(at_borders) / np.mean(elsewhere)
 
 
-def test_a_model_trained_on_patches_samples_one_body_without_seams(tmp_path):
+def test_a_model_trained_on_patches_samples_one_body_without_seams(tmp_path, monkeypatch):
     sizes = (f"data.shape={list(SHAPE)}", f"data.patch={list(PATCH)}", "data.phantoms=12")
     options = (
         "experiment=demo",
@@ -80,7 +84,7 @@ def test_a_model_trained_on_patches_samples_one_body_without_seams(tmp_path):
         "train.preview_every=0",
         "train.validate_every=200",
     )
-    train(tmp_path, *(each.replace(" ", "") for each in sizes), *options).require(0)
+    train(tmp_path, *sizes, *options).require(0)
     pipeline = VolumePipeline.from_pretrained(tmp_path / "model")
     volumes = np.stack([each.voxels[0] for each in pipeline.sample(8, steps=8)]).astype(float)
     for volume in volumes:
@@ -88,10 +92,11 @@ def test_a_model_trained_on_patches_samples_one_body_without_seams(tmp_path):
         assert parts.max() > 0.98 * parts.sum()
         assert 0.5 < parts.max() / volume.size < 0.75
         assert volume[:, [0, 0, -1, -1], [0, -1, 0, -1]].mean() < -800
-    for axis in (1, 2):
-        at_borders, beside = border_steps(volumes, axis)
-        print(f"axis {axis}: {at_borders:.1f} HU at borders, {beside:.1f} beside them")
-        assert at_borders < 1.1 * beside
+    blended = seam_ratio(volumes)
+    monkeypatch.setattr(windows, "_OVERLAP", 0)
+    abutting = seam_ratio(np.stack([each.voxels[0] for each in pipeline.sample(8, steps=8)]))
+    print(f"steps at borders over elsewhere: {blended:.2f}, and {abutting:.2f} without overlap")
+    assert blended < 1.05 < 1.1 < abutting
 
     command(
         "sample", tmp_path, "--whole", "--count=1", "--steps=8", "--out", tmp_path / "out"

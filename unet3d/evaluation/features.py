@@ -70,7 +70,7 @@ class PretrainedFeatures:
             ) from None
         try:
             self._model = AutoModel.from_pretrained(
-                name, use_safetensors=True, trust_remote_code=False
+                name, use_safetensors=True, trust_remote_code=False, use_kernels=False
             ).eval()
             self(torch.zeros(1, 8, 8))
         except (OSError, ValueError, TypeError, AttributeError, ImportError) as error:
