@@ -78,6 +78,9 @@ def _candidates(
     thick = spacing[0] >= 2 * min(spacing[1:]) and data.shape[0] < _SMALLEST_FOR_WAVELETS
     factors = [1 if thick or data.shape[0] < _COARSEST_SIZE else 2, 2, 2]
     base = replace(base, space=replace(space, factors=factors))
+    if data.patch:
+        yield _with_model(base, spacing, factors, levels), "patches: as given"
+        return
     if math.prod(encoded_shape(data.shape, factors)) <= _MOST_POSITIONS:
         yield _with_model(base, spacing, factors, levels), "wavelets: whole volumes fit"
     if cases >= _FEWEST_FOR_LATENTS:
@@ -106,7 +109,7 @@ def choose_route(
     experiment = "demo" if gpu_gib is None else "prostate-fast"
     base = load_config([f"experiment={experiment}"])
     told = replace(data.augment, tell_model=base.data.augment.tell_model)
-    base = replace(base, data=replace(data, augment=told, patch=None))
+    base = replace(base, data=replace(data, augment=told))
     deepest = len(base.model.block_out_channels)
     planner = gpu_gib and Planner(choose_target(None, gpu_gib, 2))
     # Dropping the widest levels is the last resort.

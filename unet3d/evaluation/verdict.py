@@ -13,7 +13,7 @@ _MOST_CLIPPED = 0.9
 _LEAST_USED = 0.25
 _OVERFIT_GAP = 1.3
 _BEHIND = 1.1
-_POOR_QUALITY = 1.5
+_POOR_QUALITY = 1.1
 
 
 @dataclass(frozen=True)
