@@ -1,4 +1,4 @@
-"""What the watchdog and the per-step agreement cost, as a share of a two-rank `demo` step.
+"""What the watchdog and the per-step agreement cost, as a share of a small model's two-rank step.
 
 Two runs differ by more than 1% on their own, so each part is timed directly. Start it with:
 torchrun --standalone --nproc-per-node 2 -m benchmarks.watchdog
@@ -24,6 +24,7 @@ from unet3d.training.agreement import agree
 from unet3d.training.optimizers import OptimizerSettings, make_optimizer
 
 _PHASES = ("fetch", "forward", "backward", "agree", "update", "log")
+_JOB = ["space=voxel", "model=small", "train.batch_size=2", "data.augment.tell_model=false"]
 _STEPS, _REPEATS = 100, 2000
 
 
@@ -36,7 +37,7 @@ def mean_seconds(work: Callable[[], object], count: int) -> float:
 
 def measure(watchdog: Watchdog, out: Path) -> None:
     (guard,) = psutil.Process().children()
-    config, placement = load_config(["experiment=demo"]), watchdog.placement
+    config, placement = load_config(_JOB), watchdog.placement
     group = Group(placement, 60)
     folder = Path(group.on_main(tempfile.mkdtemp))
     watchdog.attach(folder, folder)

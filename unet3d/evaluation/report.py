@@ -36,7 +36,8 @@ class Study:
 
 def show(estimate: Estimate) -> str:
     value, low, high = (f"{float(f'{each:.3g}'):g}" for each in asdict(estimate).values())
-    return f"{value} ({low} to {high})"
+    # One scan gives no interval, and one of no width would look like certainty.
+    return value if estimate.low == estimate.high else f"{value} ({low} to {high})"
 
 
 @dataclass(frozen=True)
