@@ -48,14 +48,13 @@ class Denoiser:
     """The volume's channels come first in every tensor, then those that the condition adds.
 
     A model that was trained on a `patch` is told its position, and is run over a whole volume in
-    windows of that size unless it is to see the volume `whole`.
+    windows of that size. One pass over it all would change what GroupNorm and the padding show.
     """
 
     space: Space
     objective: Objective
     conditioner: Conditioner
     patch: Sequence[int] | None = None
-    whole: bool = False
 
     @property
     def channels(self) -> int:
@@ -88,7 +87,7 @@ class Denoiser:
             inputs = torch.cat([part[index] for part in parts], dim=1)
             return network(inputs, timesteps, labels).sample.float()
 
-        if self.patch is None or self.whole or hints.box is not None:
+        if self.patch is None or hints.box is not None:
             return predict(...)
         return merged(predict, noisy, encoded_shape(self.patch, self.space.factors))
 

@@ -66,7 +66,7 @@ def explained() -> Iterator[None]:
             raise
         raise ResourceError(
             f"Out of memory: {str(error).strip()[:200]}\nFree the device, or ask for less at a "
-            "time: a lower --batch-size, and no --whole."
+            "time: a lower --batch-size."
         ) from None
 
 

@@ -155,7 +155,6 @@ class VolumePipeline(DiffusionPipeline):
         strength: float = 1.0,
         guidance: float | None = None,
         deformation: float = 0.0,
-        whole: bool = False,
         on_step: Callable[[], object] | None = None,
     ) -> list[Sample]:
         """Generate one batch of volumes in HU, each a function of `seed` and its index.
@@ -175,11 +174,10 @@ class VolumePipeline(DiffusionPipeline):
             strength: How far to move from `scan`: near 0 keeps it, and 1 starts from noise.
             guidance: Classifier-free guidance; 1 is none. By default, the stored one.
             deformation: Deform `mask` smoothly by about this many mm.
-            whole: Show a model that was trained on patches the whole volume, and not windows.
             on_step: Called after each step.
         """
         indices = range(indices) if isinstance(indices, int) else indices
-        generation = self.generation(seed, steps, sampler, guidance, strength, whole)
+        generation = self.generation(seed, steps, sampler, guidance, strength)
         mask, scan, region = (None if each is None else Path(each) for each in (mask, scan, region))
         prompt = Prompt(mask, scan, region, category, deformation)
         placed = [self.place(prompt, generation, index) for index in indices]
@@ -206,12 +204,11 @@ class VolumePipeline(DiffusionPipeline):
         sampler: str | None = None,
         guidance: float | None = None,
         strength: float = 1.0,
-        whole: bool = False,
     ) -> Generation:
         return Generation(
             self.unet,
             self.scheduler,
-            replace(self.denoiser, whole=whole),
+            self.denoiser,
             self.geometry,
             seed,
             self.config["sampling_steps"] if steps is None else steps,

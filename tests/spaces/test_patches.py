@@ -4,11 +4,10 @@ import numpy as np
 import torch
 from scipy import ndimage
 
-from tests.support.forked import command, train
+from tests.support.forked import train
 from unet3d import VolumePipeline
 from unet3d.data.augment import Augmentation
 from unet3d.data.cache import CachedCase
-from unet3d.data.formats.nifti import read_nifti
 from unet3d.data.stream import SampleStream
 from unet3d.diffusion import windows
 from unet3d.diffusion.windows import merged, positions
@@ -87,6 +86,7 @@ def test_a_model_trained_on_patches_samples_one_body_without_seams(tmp_path, mon
     train(tmp_path, *sizes, *options).require(0)
     pipeline = VolumePipeline.from_pretrained(tmp_path / "model")
     volumes = np.stack([each.voxels[0] for each in pipeline.sample(8, steps=8)]).astype(float)
+    assert np.median(volumes[volumes > -500]) == pytest.approx(0, abs=100)
     for volume in volumes:
         parts = np.bincount(ndimage.label(volume > -500)[0].ravel())[1:]
         assert parts.max() > 0.98 * parts.sum()
@@ -97,9 +97,3 @@ def test_a_model_trained_on_patches_samples_one_body_without_seams(tmp_path, mon
     abutting = seam_ratio(np.stack([each.voxels[0] for each in pipeline.sample(8, steps=8)]))
     print(f"steps at borders over elsewhere: {blended:.2f}, and {abutting:.2f} without overlap")
     assert blended < 1.05 < 1.1 < abutting
-
-    command(
-        "sample", tmp_path, "--whole", "--count=1", "--steps=8", "--out", tmp_path / "out"
-    ).require(0)
-    whole = read_nifti(tmp_path / "out" / "sample_0_0000.nii.gz").voxels[0]
-    assert 0 < np.abs(whole - volumes[0]).mean() < 200

@@ -24,7 +24,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="sample again what is already in --out")
     add_model_arguments(parser)
     add("--sampler", choices=("ddpm", "ddim", "dpm++", "dpm++sde"), help="default: the model's own")
-    add("--whole", action="store_true", help="run a patch model on the whole volume, not windows")
     add("--batch-size", type=positive, default=1, help="volumes at a time (default: 1)")
     add("--withhold-copies", action="store_true", help="write no sample that the screen flags")
     add("--real", type=user_path, metavar="DIR", help="for that: the run's scans, if they moved")
@@ -47,7 +46,7 @@ def _job(options: argparse.Namespace, device: "torch.device", precision: str) ->
 
     trained = FinishedRun(options.run, options.checkpoint, options.real)
     pipeline = trained.pipeline().to(device)
-    settings = (options.steps, options.sampler, options.guidance, options.strength, options.whole)
+    settings = (options.steps, options.sampler, options.guidance, options.strength)
     return SamplingJob(
         pipeline,
         pipeline.generation(options.seed, *settings),

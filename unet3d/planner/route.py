@@ -35,14 +35,6 @@ class Route:
         stages = filter(None, (self.autoencoder, self.training))
         return self._samples and all(stage.plan.fits for stage in stages)
 
-    def _whole_memory(self) -> float | None:
-        """What a model that was trained on patches needs for `--whole`."""
-        config = self.training.config
-        if not config.data.patch or config.trains_autoencoder:
-            return None
-        whole = replace(config, data=replace(config.data, patch=config.data.shape))
-        return self._planner.sampling_memory(whole, self.training.plan.parameters)
-
     def _overrides(self, stage: Stage) -> list[str] | None:
         return [] if stage.plan.fits else cheapest_overrides(stage.config, self._planner)
 
@@ -53,7 +45,6 @@ class Route:
         return record(self.training) | {
             "fits": self.fits,
             "sampling_memory_bytes": round(self.sampling_memory),
-            "whole_sampling_memory_bytes": (whole := self._whole_memory()) and round(whole),
             "autoencoder": self.autoencoder and record(self.autoencoder),
         }
 
@@ -66,6 +57,4 @@ class Route:
         first = [f"The autoencoder, on {words(self.autoencoder)}\n"] if self.autoencoder else []
         verdict = "fits" if self._samples else "does not fit"
         sampling = f"Sampling needs {self.sampling_memory / GIB:.2f} GiB, which {verdict}."
-        if whole := self._whole_memory():
-            sampling += f" With --whole it needs {whole / GIB:.2f} GiB."
         return "\n".join([*first, f"Training, on {words(self.training)}", sampling])

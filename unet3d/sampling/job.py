@@ -58,7 +58,6 @@ class SamplingJob:
             **{key: _file_record(getattr(prompt, key)) for key in ("mask", "scan", "region")},
             "class": prompt.category,
             "deformation": prompt.deformation,
-            "whole": self.generation.denoiser.whole,
             "screened": self.screen is not None,
         }
 
