@@ -110,18 +110,18 @@ def test_a_wrong_window_is_named(phantoms, window, wrong):
 
 
 @pytest.mark.parametrize(
-    ("changes", "quality", "expected"),
+    ("changes", "beyond", "expected"),
     [
-        ({}, 1.1, []),
-        ({}, 3, ["undertrained"]),
+        ({}, 1, []),
+        ({}, 2, ["undertrained"]),
         ({LINEAR: [8, 40]}, 1, ["undertrained"]),
         ({VALIDATION: [11, 90]}, 3, ["overfitting"]),
-        ({RAW: [7, 40]}, None, ["average-lags"]),
+        ({RAW: [7, 40]}, 0, ["average-lags"]),
     ],
 )
-def test_each_verdict_follows_from_its_curve(changes, quality, expected):
+def test_each_verdict_follows_from_its_curve(changes, beyond, expected):
     sound = {TRAINING: [10, 50], VALIDATION: [11, 52], RAW: [11, 51], LINEAR: [20, 60]}
-    assert [each.code for each in training_verdicts(sound | changes, quality)] == expected
+    assert [each.code for each in training_verdicts(sound | changes, beyond)] == expected
 
 
 def test_quality_during_training_picks_the_best_checkpoint_on_two_ranks(tmp_path):

@@ -18,6 +18,7 @@ from unet3d.evaluation.verdict import Verdict, training_verdicts, window_verdict
 from unet3d.runtime.console import progress_bar
 
 FORMAT_VERSION = 1
+_FEW = 16
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,10 @@ class Report:
         return figures.quality(self.fidelity) if self.fidelity else None
 
     @property
+    def _beyond(self) -> int:
+        return sum(each.beyond_floor for each in self.fidelity.values())
+
+    @property
     def flagged(self) -> list[Match]:
         return list(filter(self.screen.flags, self.matches))
 
@@ -78,7 +83,7 @@ class Report:
         if (denoising := self.study.denoising) is not None:
             histogram = self.described["real"]["histogram"].mean(axis=0)
             found += window_verdicts(histogram, self.study.real.geometry.window)
-            found += training_verdicts(denoising.curves, self.quality)
+            found += training_verdicts(denoising.curves, self._beyond)
         if self.screen.beyond_chance(len(self.flagged), len(self.matches)):
             text = "Memorising: more samples match a training scan than chance explains."
             found.append(Verdict("memorising", f"{text} Treat them as patient data."))
@@ -89,13 +94,14 @@ class Report:
         return found
 
     def headlines(self) -> list[str]:
-        beyond = sum(each.beyond_floor for each in self.fidelity.values())
         quality = f"Fidelity and diversity need {FEWEST_SCANS} real scans and as many samples."
         if self.quality is not None:
             quality = (
-                f"Quality {self.quality:.2f}, where 1 is best: {beyond} of {len(self.fidelity)} "
+                f"Quality {self.quality:.2f} (1 is best): {self._beyond} of {len(self.fidelity)} "
                 "fidelity figures are beyond what real scans show among themselves."
             )
+            if min(len(each["layout"]) for each in self.described.values()) < _FEW:
+                quality += f" With under {_FEW} scans a side, poor samples can pass too."
         lines = [*(each.text for each in self.verdicts()), quality, self.screen_summary()]
         if self.study.follows_inputs:
             lines.append(

@@ -13,7 +13,7 @@ _MOST_CLIPPED = 0.9
 _LEAST_USED = 0.25
 _OVERFIT_GAP = 1.3
 _BEHIND = 1.1
-_POOR_QUALITY = 1.1
+_BY_CHANCE = 1  # So many fidelity figures of real scans may be beyond their floor.
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,7 @@ def window_verdicts(histogram: np.ndarray, window: Window) -> Iterator[Verdict]:
     yield Verdict("wrong-window", f"Wrong window: {found}. {fix}.")
 
 
-def training_verdicts(
-    curves: Mapping[str, Sequence[float]], quality: float | None
-) -> Iterator[Verdict]:
+def training_verdicts(curves: Mapping[str, Sequence[float]], beyond: int) -> Iterator[Verdict]:
     def over_training(name: str) -> np.ndarray:
         return np.divide(curves.get(name, curves[TRAINING]), np.maximum(curves[TRAINING], 1e-6))
 
@@ -56,11 +54,11 @@ def training_verdicts(
             f"Undertrained: its error is {behind_filter:.1f} times that of a linear filter. Train "
             "for longer, or use a faster recipe (docs/recipes.md).",
         )
-    elif quality is not None and quality > _POOR_QUALITY:
+    elif beyond > _BY_CHANCE:
         yield Verdict(
             "undertrained",
-            f"Undertrained: it does not overfit, and its samples are still {quality:.1f} times "
-            "beyond the floor. Train for longer, or train a larger model.",
+            f"Undertrained: it does not overfit, and {beyond} fidelity figures are still "
+            "beyond their floor. Train for longer, or train a larger model.",
         )
     if (lag := 1 / over_training(RAW).mean()) > _BEHIND:
         yield Verdict(
