@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from unet3d.conditioning.none import Conditioner
+from unet3d.diffusion.noise import draw_uniform
 from unet3d.diffusion.objective import Objective
 from unet3d.diffusion.windows import merged, positions
 from unet3d.errors import DivergenceError
@@ -102,7 +103,7 @@ class Denoiser:
         noisy, timesteps, target = self.objective.corrupt(self.clean(batch), generators, levels)
         hints = self.hints(self.conditioner.draw(batch, generators))
         if training and self.conditioner.needs:
-            draws = torch.cat([torch.rand(1, generator=g, device=g.device) for g in generators])
+            draws = draw_uniform(generators)
             hints = hints.times(draws.to(noisy.device) >= self.conditioner.drop_probability)
         errors = (self._predict(network, noisy, timesteps, hints) - target).square()
         # The volume weighs as much as all its labels, however many they are.

@@ -42,6 +42,11 @@ class Volume:
     voxels: np.ndarray
     affine: np.ndarray
 
+    @property
+    def shape(self) -> Shape:
+        depth, height, width = self.voxels.shape[1:]
+        return depth, height, width
+
 
 @dataclass(frozen=True)
 class Sample(Volume):

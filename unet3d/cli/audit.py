@@ -59,8 +59,9 @@ def run(options: argparse.Namespace) -> int:
     keys = [override.lstrip("+").partition("=")[0] for override in options.overrides]
     config = load_config(options.overrides, options.config_dir)
     data = replace(config.data, root=str(options.root.absolute()))
-    here = local_target()
-    gpu_gib = options.memory or (here.memory / GIB if here.capability else None)
+    gpu_gib = options.memory
+    if gpu_gib is None and (here := local_target()).capability:
+        gpu_gib = here.memory / GIB
     budget = None if set(keys) & set(_GRID_KEYS) else proposal.voxel_budget(gpu_gib)
     audit = run_audit(data, config.seed, budget, keep_window="data.window" in keys)
 

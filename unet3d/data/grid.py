@@ -51,7 +51,10 @@ def denormalise(voxels: np.ndarray, window: Window) -> np.ndarray:
     return np.rint((np.clip(voxels, -1, 1) + 1) * ((high - low) / 2) + low).astype(np.int16)
 
 
+def on_grid(voxels: np.ndarray, geometry: Geometry) -> Volume:
+    return Volume(voxels, centred_affine(geometry.shape, geometry.spacing))
+
+
 def to_hounsfield(voxels: np.ndarray, geometry: Geometry) -> Volume:
     """Turn (channel, depth, height, width) in [-1, 1] into int16 HU on the model's grid."""
-    affine = centred_affine(geometry.shape, geometry.spacing)
-    return Volume(denormalise(voxels, geometry.window), affine)
+    return on_grid(denormalise(voxels, geometry.window), geometry)

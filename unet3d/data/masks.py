@@ -50,9 +50,8 @@ def merge_structures(paths: Sequence[Path], trust: str) -> Volume:
     """Number them from 1. Where they overlap, the later one wins."""
     merged = read_mask(paths[0], trust)
     labels = (merged.voxels > 0).astype(np.uint16)
-    depth, height, width = labels.shape[1:]
     for value, path in enumerate(paths[1:], 2):
-        placed = resample_labels(read_mask(path, trust), merged.affine, (depth, height, width))
+        placed = resample_labels(read_mask(path, trust), merged.affine, merged.shape)
         labels[placed.voxels > 0] = value
     return Volume(labels, merged.affine)
 
@@ -97,7 +96,7 @@ def drop_unseen_parts(mask: Volume, affine: np.ndarray, shape: Shape) -> tuple[V
 
     Also return the labels that lost a part.
     """
-    labels, (depth, height, width) = mask.voxels[0], mask.voxels.shape[1:]
+    labels = mask.voxels[0]
     numbers = np.arange(1, labels.size + 1, dtype=np.uint32).reshape(mask.voxels.shape)
     hit = np.zeros(labels.size + 1, bool)
     hit[resample_labels(Volume(numbers, mask.affine), affine, shape).voxels] = True
@@ -108,8 +107,6 @@ def drop_unseen_parts(mask: Volume, affine: np.ndarray, shape: Shape) -> tuple[V
             unseen[box] |= ~np.isin(parts, [0, *np.unique(parts[hit[box]])])
     if not unseen.any():
         return mask, set()
-    coarse = resample_labels(
-        resample_labels(mask, affine, shape), mask.affine, (depth, height, width)
-    )
+    coarse = resample_labels(resample_labels(mask, affine, shape), mask.affine, mask.shape)
     shown = Volume(np.where(unseen, coarse.voxels, labels), mask.affine)
     return shown, set(np.unique(labels[unseen]).tolist())

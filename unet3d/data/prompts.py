@@ -21,7 +21,7 @@ from unet3d.data.preprocess import Preprocessing, frame
 from unet3d.data.resample import resample, resample_labels
 from unet3d.data.vocabulary import class_index, label_indices, require_known
 from unet3d.errors import InputError
-from unet3d.structs import Condition, Sample, Shape, Vocabulary, Volume
+from unet3d.structs import Condition, Sample, Vocabulary, Volume
 
 _TOUCHED = 0.01  # A voxel with this share of a region belongs to it.
 
@@ -46,11 +46,6 @@ class Prompt:
         }
         given = {key for key, value in parts.items() if value is not None}
         return given | {"deformation"} if self.deformation else given
-
-
-def _shape(volume: Volume) -> Shape:
-    depth, height, width = volume.voxels.shape[1:]
-    return depth, height, width
 
 
 class Placed:
@@ -92,7 +87,7 @@ class Placed:
                 check_overlap(path, each, own)
         source, crop_to = prompt.scan or prompt.mask, self._mask or framing or None
         self._affine = frame(source, own, crop_to, settings, is_ct=bool(prompt.scan))[0]
-        self._own = own.affine, _shape(own)
+        self._own = own.affine, own.shape
         everywhere = Volume(np.ones((1, *shape), np.uint8), self._affine)
         self._covered = resample_labels(everywhere, *self._own).voxels.astype(bool)
         if prompt.scan is not None:

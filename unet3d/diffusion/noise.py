@@ -10,3 +10,8 @@ def draw_noise(shape: Sequence[int], generators: Sequence[torch.Generator]) -> T
     return torch.stack(
         [torch.randn(*shape, generator=each, device=each.device) for each in generators]
     )
+
+
+def draw_uniform(generators: Sequence[torch.Generator]) -> Tensor:
+    """One number in [0, 1) a volume."""
+    return torch.cat([torch.rand(1, generator=each, device=each.device) for each in generators])

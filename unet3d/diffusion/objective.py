@@ -7,7 +7,7 @@ import torch
 from diffusers.schedulers.scheduling_ddpm import DDPMScheduler
 from torch import Tensor
 
-from unet3d.diffusion.noise import draw_noise
+from unet3d.diffusion.noise import draw_noise, draw_uniform
 from unet3d.diffusion.schedules import TARGETS
 
 # From an even draw in [0, 1) to a place on the schedule.
@@ -82,7 +82,7 @@ class Objective:
         `levels` in [0, 1) are quantiles of the training times. They are random by default.
         """
         if levels is None:
-            levels = torch.cat([torch.rand(1, generator=g, device=g.device) for g in generators])
+            levels = draw_uniform(generators)
         timesteps = self.timesteps(levels.to(clean.device))
         noise = draw_noise(clean.shape[1:], generators).to(clean.device)
         path = self.path(timesteps, clean.device)

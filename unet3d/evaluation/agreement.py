@@ -6,7 +6,7 @@ import numpy as np
 
 from unet3d.evaluation.figures import MOST_SCANS
 from unet3d.evaluation.scans import Scan, evenly
-from unet3d.evaluation.statistics import Estimate, column_means
+from unet3d.evaluation.statistics import Estimate, mean_of
 
 
 def hu_by_label(scans: Sequence[Scan], labels: Mapping[str, int]) -> dict[str, Estimate]:
@@ -19,4 +19,4 @@ def hu_by_label(scans: Sequence[Scan], labels: Mapping[str, int]) -> dict[str, E
             for name, value in labels.items():
                 if (inside := chosen == value).any():
                     means[name].append(hounsfield[inside].mean())
-    return {name: column_means(np.c_[each])[0] for name, each in means.items() if each}
+    return {name: mean_of(each) for name, each in means.items() if each}

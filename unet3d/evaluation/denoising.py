@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unet3d.data.grid import to_hounsfield
+from unet3d.data.grid import denormalise
 from unet3d.denoiser import Denoiser, Network
 from unet3d.diffusion.noise import draw_noise
 from unet3d.pipeline import VolumePipeline
 from unet3d.runtime.console import progress_bar
 from unet3d.runtime.seeding import torch_generator
-from unet3d.structs import Batch, Shape
+from unet3d.structs import Batch
 
 LEVELS = (0.05, 0.15, 0.3, 0.5, 0.7, 0.85)
 TRAINING, VALIDATION, RAW, LINEAR = "training", "validation", "raw weights", "linear filter"
@@ -56,9 +56,9 @@ class _LinearFilter:
 
 
 def _one_step(
-    denoiser: Denoiser, model: Network | _LinearFilter, batch: Batch, timestep: int, shape: Shape
-) -> list[Tensor]:
-    """The original, noisy and reconstructed voxels."""
+    denoiser: Denoiser, model: Network | _LinearFilter, batch: Batch, timestep: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The original, noisy and reconstructed volume, still encoded: decoding can be costly."""
     clean, step = denoiser.clean(batch), torch.tensor([timestep])
     noise = draw_noise(clean.shape[1:], [torch_generator("diagnosis", *batch.names, timestep)])
     path = denoiser.objective.path(step, clean.device)
@@ -68,8 +68,7 @@ def _one_step(
     else:
         condition = denoiser.conditioner.draw(batch, [torch_generator("diagnosis", *batch.names)])
         estimate = denoiser.estimate(model, noisy, step, denoiser.hints(condition))
-    volumes = (denoiser.split(each)[0] for each in (clean, noisy, estimate))
-    return [denoiser.space.decode(each, shape).clamp(-1, 1) for each in volumes]
+    return clean, noisy, estimate
 
 
 @torch.no_grad()
@@ -91,28 +90,28 @@ def measure_denoising(
             training,
         )
 
+    def voxels(encoded: Tensor) -> Tensor:
+        return denoiser.space.decode(denoiser.split(encoded)[0], geometry.shape).clamp(-1, 1)
+
+    def hounsfield(encoded: Tensor) -> np.ndarray:
+        return denormalise(voxels(encoded)[0, 0].cpu().numpy(), geometry.window)
+
     half_window = (geometry.window[1] - geometry.window[0]) / 2
     curves: dict[str, list[float]] = {name: [] for name in trials}
     with progress_bar("Denoising", len(timesteps) * len(trials), "level") as bar:
         for name, (model, scans) in trials.items():
             for timestep in timesteps:
-                steps = (
-                    _one_step(denoiser, model, b.to(device), timestep, geometry.shape)
-                    for b in scans
-                )
-                errors = [(got - clean).square().mean().item() for clean, _, got in steps]
+                steps = (_one_step(denoiser, model, b.to(device), timestep) for b in scans)
+                errors = [
+                    (voxels(got) - voxels(clean)).square().mean().item() for clean, _, got in steps
+                ]
                 curves[name].append(half_window * float(np.sqrt(np.mean(errors))))
                 bar.update()
 
     shown = (batches[VALIDATION] or training)[0].to(device)
-    originals, noisy, reconstructed = zip(
-        *(
-            [
-                to_hounsfield(each[0].cpu().numpy(), geometry).voxels[0]
-                for each in _one_step(denoiser, pipeline.unet, shown, timestep, geometry.shape)
-            ]
-            for timestep in timesteps
-        ),
-        strict=True,
-    )
-    return Denoising(timesteps, curves, originals[0], list(noisy), list(reconstructed))
+    noisy, reconstructed = [], []
+    for timestep in timesteps:
+        original, noised, estimate = _one_step(denoiser, pipeline.unet, shown, timestep)
+        noisy.append(hounsfield(noised))
+        reconstructed.append(hounsfield(estimate))
+    return Denoising(timesteps, curves, hounsfield(original), noisy, reconstructed)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from unet3d.data.findings import show_shape
-from unet3d.data.grid import centred_affine
+from unet3d.data.grid import on_grid
 from unet3d.evaluation import charts
 from unet3d.evaluation.denoising import Denoising
 from unet3d.evaluation.descriptors import TISSUES
@@ -15,17 +15,13 @@ from unet3d.evaluation.report import Report, show
 from unet3d.evaluation.scans import evenly
 from unet3d.pictures.html import document, image, row, table, text
 from unet3d.pictures.montage import display_window, montage, planes
-from unet3d.structs import Geometry, Volume
+from unet3d.structs import Geometry
 
 _SHOWN = 6
 
 
-def _volume(hounsfield: np.ndarray, geometry: Geometry) -> Volume:
-    return Volume(hounsfield[None], centred_affine(geometry.shape, geometry.spacing))
-
-
 def _sheet(volumes: Sequence[np.ndarray], geometry: Geometry, caption: str, size: int = 192) -> str:
-    picture = montage([_volume(each, geometry) for each in volumes], geometry.window, size)
+    picture = montage([on_grid(each[None], geometry) for each in volumes], geometry.window, size)
     return f"<figure>{image(picture, caption)}<figcaption>{text(caption)}</figcaption></figure>"
 
 
@@ -91,7 +87,8 @@ def _memorisation(report: Report) -> Iterator[str]:
     yield '<div class="grid">'
     for match in report.matches[:_SHOWN]:
         pair = (
-            _volume(s.load(), real.geometry) for s in (samples[match.name], training[match.nearest])
+            on_grid(s.load()[None], real.geometry)
+            for s in (samples[match.name], training[match.nearest])
         )
         pictures = "".join(image(planes(each, window, 192)[0], "Axial slice") for each in pair)
         flag = '<span class="error">flagged</span>' * report.screen.flags(match)

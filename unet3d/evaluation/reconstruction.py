@@ -10,7 +10,7 @@ from monai.metrics import SSIMMetric
 
 from unet3d.evaluation.descriptors import TISSUE_EDGES, TISSUES
 from unet3d.evaluation.scans import evenly
-from unet3d.evaluation.statistics import Estimate, column_means
+from unet3d.evaluation.statistics import Estimate, mean_of
 from unet3d.structs import Geometry
 
 _SSIM_SLICES, _SSIM_SIDE = 16, 7
@@ -55,10 +55,6 @@ def _ssim(original: np.ndarray, rebuilt: np.ndarray, geometry: Geometry) -> floa
     return float(SSIMMetric(2, win_size=min(_SSIM_SIDE, *original.shape[1:]))(*pair).mean())
 
 
-def _mean(values: list[float]) -> Estimate:
-    return column_means(np.c_[values])[0]
-
-
 def measure_reconstruction(
     pairs: Iterable[tuple[np.ndarray, np.ndarray]], side: str, geometry: Geometry
 ) -> Reconstruction:
@@ -77,7 +73,7 @@ def measure_reconstruction(
             if (inside := error[tissues == index]).size:
                 errors[name].append((np.abs(inside).mean(), inside.mean()))
     absolute, bias = (
-        {name: _mean([each[part] for each in found]) for name, found in errors.items() if found}
+        {name: mean_of([each[part] for each in found]) for name, found in errors.items() if found}
         for part in (0, 1)
     )
-    return Reconstruction(side, geometry, _mean(psnr), _mean(ssim), absolute, bias, shown)
+    return Reconstruction(side, geometry, mean_of(psnr), mean_of(ssim), absolute, bias, shown)

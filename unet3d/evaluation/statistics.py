@@ -43,6 +43,10 @@ def column_means(rows: np.ndarray) -> list[Estimate]:
     return list(map(Estimate.around, rows.mean(axis=0), draws.T))
 
 
+def mean_of(values: list[float]) -> Estimate:
+    return column_means(np.c_[values])[0]
+
+
 def mean_distance(real: np.ndarray, synthetic: np.ndarray) -> tuple[Estimate, Estimate]:
     """The L1 distance between the mean rows, and its floor."""
     first, second, stand_in = _resamples(len(real), len(synthetic))

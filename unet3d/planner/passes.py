@@ -64,7 +64,7 @@ class Passes:
         """The autoencoder's weights, and its pass over the largest tile."""
         config, space = self.config, self.space
         if config.trains_autoencoder:
-            space = LatentSpace(build.autoencoder(config), config.space.tile)
+            space = LatentSpace(build.autoencoder(config))
         if not isinstance(space, LatentSpace):
             return 0
         space = replace(space, tile=config.space.tile)

@@ -65,7 +65,7 @@ def _read_sample(
 def _samples_in(listing: Listing, settings: Preprocessing, geometry: Geometry) -> list[Scan]:
     def scan(case: Case) -> Scan:
         read = partial(_read_sample, case, settings, geometry)
-        return Scan(case.name, lambda: read()[0], None, lambda: read()[1])
+        return Scan(case.name, lambda: read()[0], None, lambda: read()[1] if case.mask else None)
 
     return list(map(scan, listing.cases))
 

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from unet3d.data.cache import CachedCase
-from unet3d.data.grid import centred_affine
+from unet3d.data.grid import on_grid
 from unet3d.data.stream import SampleStream, plain_batch
 from unet3d.evaluation.quality import QualityMeter
 from unet3d.pictures.montage import montage
@@ -17,7 +17,6 @@ from unet3d.runtime.devices import autocast
 from unet3d.runtime.group import Group, sum_over_ranks
 from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.runtime.seeding import torch_generator
-from unet3d.structs import Volume
 from unet3d.training.parallel import Replicated
 from unet3d.training.pulse import beating
 from unet3d.training.state import Trainee
@@ -57,8 +56,7 @@ class Validator:
         with self.parallel.ready_to_run(self.trainee.network):
             samples = self._samples(self.preview_count, "preview")
         geometry = self.trainee.geometry
-        affine = centred_affine(geometry.shape, geometry.spacing)
-        return montage([Volume(voxels[None], affine) for voxels in samples], geometry.window)
+        return montage([on_grid(voxels[None], geometry) for voxels in samples], geometry.window)
 
     def _agreed_quality(self, meter: QualityMeter, samples: list[np.ndarray]) -> float:
         """The mean over ranks, whose rounding may differ: the loop branches on it."""
