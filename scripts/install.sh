@@ -14,13 +14,15 @@ fi
 
 extras=$(IFS=,; echo "$*")
 # The build of torch that runs on this machine's driver and cards.
-read -ra torch < <(.venv/bin/python -m unet3d.checks.doctor.builds)
-sum=$(cat pyproject.toml constraints.txt - <<<"${torch[*]}" | cksum | cut -d' ' -f1)
+torch=$(.venv/bin/python -m unet3d.checks.doctor.builds)
+sum=$(cat pyproject.toml constraints.txt - <<<"$torch" | cksum | cut -d' ' -f1)
 stamp=".venv/.installed-$extras-$sum"
 if [ ! -e "$stamp" ]; then
-  echo "Installing into .venv, with ${torch[0]}. The first time takes a few minutes." >&2
+  echo "Installing into .venv, with ${torch%% *}. The first time takes a few minutes." >&2
   # torch goes first, so that no other package picks its build.
-  .venv/bin/pip install --quiet "${torch[@]}"
+  while read -ra arguments; do
+    .venv/bin/pip install --quiet "${arguments[@]}" </dev/null
+  done <<<"$torch"
   .venv/bin/pip install --quiet --constraint constraints.txt --editable ".${extras:+[$extras]}"
   touch "$stamp"
 fi

@@ -136,8 +136,9 @@ def map_anomalies(path: Path, inputs: Mapping[str, Any], out: Path, options: Ano
     for name in (*names, _SCORES):
         ledger.require(out / name, "--out")
     run = FinishedRun(path, options.checkpoint, trust_remote_code=options.trust_remote_code)
-    device, precision = options.hardware()
-    _require_inputs(pipeline := run.pipeline().to(device), inputs)
+    pipeline = run.pipeline()
+    device, precision = options.checked_hardware(pipeline.unet)
+    _require_inputs(pipeline.to(device), inputs)
     settings = run.measured(pipeline.unet) | {"size": options.size, "seed": options.seed}
     _check(pipeline, requests)
     with ExitStack() as stack:

@@ -5,7 +5,9 @@ from dataclasses import dataclass, fields
 from typing import Self
 
 import torch
+from torch import nn
 
+from unet3d.checks.doctor.convolutions import require_convolutions
 from unet3d.runtime.devices import capability_of, choose_device, choose_precision
 from unet3d.runtime.placement import Placement
 
@@ -28,3 +30,9 @@ class ModelOptions:
         """The device, and the precision to run in."""
         device = choose_device(self.device, Placement())
         return device, choose_precision(self.precision, [capability_of(device)])
+
+    def checked_hardware(self, network: nn.Module | None = None) -> tuple[torch.device, str]:
+        """The same, once convolutions like those of `network` have proved to work there."""
+        device, precision = self.hardware()
+        require_convolutions(device, precision, network)
+        return device, precision

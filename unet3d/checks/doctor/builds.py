@@ -1,7 +1,7 @@
 """Which build of torch runs on a machine's driver and cards.
 
 It needs only the standard library, so `scripts/install.sh` can run it before anything is installed:
-`python -m unet3d.checks.doctor.builds` prints pip's arguments.
+`python -m unet3d.checks.doctor.builds` prints the arguments of each `pip install`, one to a line.
 """
 
 import sys
@@ -26,16 +26,23 @@ def driver_needed(driver: str, capabilities: Sequence[str]) -> int | None:
     return needed if int(driver.split(".")[0]) < needed else None
 
 
-def pip_arguments(driver: str, capabilities: Sequence[str]) -> list[str]:
+def build_for(driver: str, capabilities: Sequence[str]) -> str:
     numbers = _numbers(capabilities)
     is_old = int(driver.split(".")[0]) < _CUDA_13_DRIVER or min(numbers, default=_TURING) < _TURING
-    build = "cu126" if is_old and max(numbers, default=0) < _BLACKWELL else "cu130"
-    index = f"https://download.pytorch.org/whl/{build}"
-    return [f"torch=={TESTED_TORCH}+{build}", "--index-url", index]
+    return "cu126" if is_old and max(numbers, default=0) < _BLACKWELL else "cu130"
+
+
+def pip_installs(build: str) -> list[str]:
+    """The arguments of two installs: torch from PyTorch's index, then its needs from the usual one.
+
+    pip before 23.3, as in Debian 12, rejects how PyTorch's index spells some of those needs.
+    """
+    torch = f"torch=={TESTED_TORCH}+{build}"
+    return [f"{torch} --index-url https://download.pytorch.org/whl/{build} --no-deps", torch]
 
 
 def main(cards: Sequence[ListedCard]) -> None:
-    arguments = [f"torch=={TESTED_TORCH}"]  # PyPI's build is for CUDA 13.
+    installs = [f"torch=={TESTED_TORCH}"]  # PyPI's build is for CUDA 13.
     if cards:
         driver, capabilities = cards[0].driver, [card.capability for card in cards]
         if needed := driver_needed(driver, capabilities):
@@ -43,9 +50,9 @@ def main(cards: Sequence[ListedCard]) -> None:
                 f"Warning: driver {driver} is too old for torch. Update it to {needed} or later."
             )
             print(message, file=sys.stderr)
-        if "+cu126" in (chosen := pip_arguments(driver, capabilities))[0]:
-            arguments = chosen
-    print(*arguments)
+        if build_for(driver, capabilities) == "cu126":
+            installs = pip_installs("cu126")
+    print("\n".join(installs))
 
 
 if __name__ == "__main__":

@@ -62,7 +62,8 @@ def check_software(topology: Topology, cards: Sequence[Card], wheel: Wheel) -> I
             yield Finding("no-gpu", "GPU", found, "Training will use the CPU", fatal=False)
         return
     machine = topology.driver or "0", [card.capability for card in cards or topology.cards]
-    install = f"Run `pip install {' '.join(builds.pip_arguments(*machine))}`"
+    commands = [f"pip install {each}" for each in builds.pip_installs(builds.build_for(*machine))]
+    install = f"Run `{' && '.join(commands)}`"
     if not wheel.sees_cards and (needed := builds.driver_needed(*machine)):
         found = f"is too old for any build of torch, so the {topology.cards[0].name} stays idle"
         yield Finding(

@@ -16,6 +16,7 @@ from unet3d.checks.doctor.checks import (
     check_software,
     visible_cards,
 )
+from unet3d.checks.doctor.convolutions import check_convolutions
 from unet3d.checks.doctor.probe import ProbeRank, run_probe
 from unet3d.checks.doctor.topology import Card, Topology, read_topology
 from unet3d.checks.doctor.transports import Transport, Trial
@@ -101,14 +102,19 @@ def examine(
         )
     # Last, since this process then holds the cards, which may allow only one.
     devices = [torch.device("cuda", index) for index in range(processes)] if on_gpu else [_CPU]
-    kernels = _check_kernels(devices, findings)
+    precision = choose_precision("auto", list(map(capability_of, devices)))
+    faults = [fault for device in devices if (fault := check_convolutions(device, precision))]
+    findings += faults
+    # The kernels call convolutions too, and would take the blame.
+    kernels = not faults and _check_kernels(devices, DTYPES[precision], findings)
     return Examination(wheel, topology, free, findings, trials, kernels)
 
 
-def _check_kernels(devices: list[torch.device], findings: list[Finding]) -> bool:
+def _check_kernels(
+    devices: list[torch.device], dtype: torch.dtype, findings: list[Finding]
+) -> bool:
     if not switch.are_wanted(devices[0].type == "cuda"):
         return False
-    dtype = DTYPES[choose_precision("auto", list(map(capability_of, devices)))]
     for device in devices:
         if fault := switch.find_fault(device, dtype):
             found, fix = f"cannot be used on {device}, because {fault}", "Runs go on, more slowly"

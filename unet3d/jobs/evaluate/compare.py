@@ -159,8 +159,9 @@ class _Judge:
         return figures, [] if options.shareable else shown
 
     def __call__(self, run: FinishedRun, cases: _Cases) -> Judged:
-        options, (device, precision) = self.options, self.options.hardware()
-        pipeline, keys = run.pipeline().to(device), comparable(as_keys(run.config))
+        options, pipeline = self.options, run.pipeline()
+        device, precision = options.checked_hardware(pipeline.unet)
+        pipeline, keys = pipeline.to(device), comparable(as_keys(run.config))
         made = sampled_with(pipeline.generation(options.seed, options.steps), precision)
         settings = run.measured(pipeline.unet) | {"samples": made}
         measure = self._of_pairs if is_paired(pipeline) else self._of_samples

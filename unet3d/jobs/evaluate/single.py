@@ -63,7 +63,7 @@ def is_paired(pipeline: VolumePipeline) -> bool:
 def report_on(
     run: FinishedRun, pipeline: VolumePipeline, options: EvaluationOptions
 ) -> Report | PairedReport:
-    device, precision = options.hardware()
+    device, precision = options.checked_hardware(pipeline.unet)
     pipeline, seed, steps = pipeline.to(device), options.seed, options.steps
     count, extractor = options.count_for(pipeline), options.features()
     if not is_paired(pipeline):
@@ -75,7 +75,7 @@ def report_on(
 
 
 def _autoencoder(run: FinishedRun, options: EvaluationOptions) -> Evaluated:
-    space = run.autoencoder(options.hardware()[0])
+    space = run.autoencoder(options.checked_hardware()[0])
     settings, found = run.measured(space.autoencoder), reconstruction_of(run, space)
     record = {
         "format_version": FORMAT_VERSION,

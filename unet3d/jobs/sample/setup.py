@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from unet3d.checks.doctor.convolutions import require_convolutions
 from unet3d.config.writers import make_writer
 from unet3d.data.numbers import parse_number
 from unet3d.data.prompts import Prompt
@@ -74,6 +75,7 @@ def run_sampling(
     def make_job() -> None:
         heartbeat.beat("load", str(trained.path))
         pipeline = trained.pipeline().to(device)
+        require_convolutions(device, precision, pipeline.unet)
         settings = (options.steps, options.sampler, options.guidance, options.strength)
         conditioner = pipeline.denoiser.conditioner
         vocabulary = conditioner.vocabulary

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DistributedDataParallelKwargs
 
+from unet3d.checks.doctor.convolutions import require_convolutions
 from unet3d.checks.planner.plan import Planner
 from unet3d.config import build
 from unet3d.config.keys import as_keys, without_paths
@@ -92,6 +93,8 @@ def _train_in(
     choose_transport(config, model.num_parameters(), device, group, heartbeat)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    heartbeat.beat("preflight", "checking convolutions")
+    group.together(lambda: require_convolutions(device, precision, model))
     heartbeat.beat("preflight", "checking the kernels")
     dtypes = [DTYPES[precision]] * model.has_kernels + space.dtypes()
     kernels = switch.settle(device, dtypes, config.hardware.fused and bool(dtypes), group)
