@@ -24,6 +24,7 @@ data:
   source_modality: null # of the source images of condition=image. null: the scans' own.
   shape: [32, 64, 64] # depth, height, width
   spacing: null # mm, same order: crop and pad to the shape. null: resize each scan to it.
+  spacing_tolerance: 0.0 # an axis within this share of the spacing keeps its voxels as they are
   patch: null # train on parts of this size, each with its position. null: on whole volumes.
   window: [-1000, 1000] # HU. Left at this, MR and PET get windows of their own.
   crop: null # body, mask, or a mask label's name or number
@@ -122,7 +123,7 @@ train:
   weight_decay: 0.01
   max_grad_norm: 1.0 # null: no clipping
   ema_decay: 0.9999
-  init_from: null # a run, an exported model, a checkpoint or a state_dict file. It sets the model.
+  init_from: null # a run, an exported model, a checkpoint or a state_dict file, to fine-tune
   freeze: [] # parts of the model to keep as they are, such as [down_blocks, mid_block]
   checkpoint_every: 1000
   keep_checkpoints: 3 # the latest; the best is kept besides
@@ -146,6 +147,7 @@ hardware:
   cpu_offload: false # with sharding=full, keep weights, moments and the average on the host
   check_memory: true # ask the planner before the first step
   workers: null # data workers for each process. null: sized to the machine.
+  threads: null # CPU threads, shared by a machine's processes. null: as the launcher sets them.
   transport: auto # auto, p2p, shm, socket. See docs/hangs.md.
   preflight: true # test the transport before a multi-process run
 

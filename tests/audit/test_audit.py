@@ -3,6 +3,7 @@ import math
 import re
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,8 +13,11 @@ from unet3d.checks.audit.experiment import experiment_yaml
 from unet3d.checks.audit.proposal import CLINICAL_VOXELS, CPU_VOXELS, propose_grid, propose_window
 from unet3d.checks.audit.strategies import block_axes, choose_strategy
 from unet3d.config import build
+from unet3d.config.data import preprocessing, volume_cache
 from unet3d.config.load import load_config
 from unet3d.data.profile import Profile
+from unet3d.data.survey import survey
+from unet3d.jobs import proposal
 
 NO_CARD = {"PATH": ""}
 
@@ -60,6 +64,42 @@ def test_problems_exit_2_and_names_stay_text(tmp_path):
     assert [each["code"] for each in report["findings"]] == ["label-mask", "outlier"]
     assert report["findings"][1]["subject"] == "thick.nii"
     assert report["fingerprint"]["field_of_view"]["median"] == pytest.approx([96, 256, 384])
+
+
+def test_scans_that_nearly_share_a_grid_are_cropped_and_never_interpolated(tmp_path):
+    rng, originals = np.random.default_rng(0), {}
+    for index in range(8):
+        values, _, affine = scans.scan(index)
+        values = values[: len(values) - index % 3] + rng.integers(0, 40, 1, np.int16)
+        stretched = affine * [*rng.uniform(0.98, 1.02, 3), 1]
+        scans.save(tmp_path / "scans" / f"{index}.nii", values[:, :, :10], stretched)
+        originals[f"{index}.nii"] = values[:, :, :10].T
+    audit(tmp_path / "scans", "--write-config", tmp_path / "mine.yaml").require(0)
+    data = load_config([f"experiment={tmp_path / 'mine.yaml'}"]).data
+    assert data.shape == [10, 32, 46]
+    settings = preprocessing(data)
+    for name, case in survey(tmp_path / "scans", settings, volume_cache(data)).cached.items():
+        seen, scan = settings.scale.denormalise(case.load())[0], originals[name].clip(*data.window)
+        crops = (scan[..., at : at + 46] for at in range(scan.shape[-1] - 45))
+        assert min(np.abs(seen - crop).max() for crop in crops) <= 1
+
+
+def with_native_bf16():
+    proposal.cpu_has_bf16 = lambda: True
+
+
+def without_native_bf16():
+    proposal.cpu_has_bf16 = lambda: False
+
+
+@pytest.mark.parametrize(
+    ("setup", "precision"), [(with_native_bf16, "bf16"), (without_native_bf16, "auto")]
+)
+def test_a_cpu_trains_in_bf16_only_if_that_is_native(labelled, tmp_path, setup, precision):
+    words = ("--html", tmp_path / "audit.html", "--write-config", tmp_path / "mine.yaml")
+    command("audit", labelled, *words, env=NO_CARD, setup=setup).require(0)
+    hardware = load_config([f"experiment={tmp_path / 'mine.yaml'}"]).hardware
+    assert (hardware.precision, hardware.threads) == (precision, 1)
 
 
 def test_another_page_is_not_overwritten(tmp_path):

@@ -94,8 +94,9 @@ def test_a_run_adopts_its_sources_architecture_says_what_is_new_and_outlives_it(
 def test_a_run_of_the_first_release_crosses_conditions_too(labelled, tmp_path):
     source = f"train.init_from={CHECKOUT / 'tests' / 'released' / '0.1.0' / 'patches'}"
     job = (source, f"data.root={labelled}", "condition=joint", "train.steps=1")
-    train(tmp_path, *job).require(2, "another space", "space=wavelet 'space.factors=[2,2,2]'")
-    train(tmp_path, *job, "space=wavelet").require(
+    refused = train(tmp_path, *job, "space=voxel")
+    refused.require(2, "another space", "space=wavelet 'space.factors=[2,2,2]'")
+    train(tmp_path, *job, "data.patch=null").require(
         0, "dropped: position, mask background, mask bone"
     )
 

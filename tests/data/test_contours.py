@@ -10,7 +10,8 @@ from pydicom.sr.codedict import codes as concepts
 from tests.support import dicom, scans
 from tests.support.dicom import circle, points_of, rod, save, slices, structure_set
 from tests.support.scans import SETTINGS, codes, surveyed
-from unet3d.config.load import load_config, stored_config, to_yaml
+from unet3d.config.load import load_config, to_yaml
+from unet3d.config.stored import stored_config
 from unet3d.data.cache import Cache
 from unet3d.data.formats import read_scan
 from unet3d.data.formats.dicom.contours import fill

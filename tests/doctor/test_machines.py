@@ -1,16 +1,21 @@
 """Labs' machines, played by an `nvidia-smi` that is written to that program's format."""
 
+import ensurepip
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+import venv
+import zipfile
+from pathlib import Path
 
 import pytest
 
 from tests.support.forked import command, train
 from tests.support.paths import CHECKOUT
-from unet3d.checks.doctor import probe
+from unet3d.checks.doctor import builds, probe
 from unet3d.checks.doctor.transports import GLOO
 from unet3d.checks.planner.targets import local_target
 
@@ -92,13 +97,48 @@ def test_the_installer_takes_the_build_for_the_driver_and_card(
     assert (
         first.split()[2] == next(each for each in constraints if each.startswith("torch==")) + build
     )
-    assert first.endswith("/whl/cu126") == bool(build)
+    assert first.endswith("/whl/cu126 --no-deps") == bool(build)
+
+
+def publish(index, name, version, requires=()):
+    """An empty wheel, listed with its metadata beside it, as PyTorch's index lists them."""
+    (folder := index / name.replace("_", "-")).mkdir(parents=True)
+    file, info = f"{name}-{version}-py3-none-any.whl", f"{name}-{version}.dist-info"
+    metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+    metadata += "".join(f"Requires-Dist: {each}\n" for each in requires)
+    with zipfile.ZipFile(folder / file, "w") as wheel:
+        wheel.writestr(f"{info}/METADATA", metadata)
+        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        wheel.writestr(f"{info}/RECORD", "")
+    (folder / f"{file}.metadata").write_text(metadata)
+    listed = 'data-dist-info-metadata="true"' if index.name == "pytorch" else ""
+    (folder / "index.html").write_text(f'<!DOCTYPE html><a href="{file}" {listed}>{file}</a>')
+
+
+def test_an_old_pip_can_install_the_build_for_cuda_12(tmp_path):
+    """Python 3.11.7 and Debian 12 bring a pip that compares `typing_extensions` letter by letter."""
+    publish(tmp_path / "pytorch", "torch", f"{builds.TESTED_TORCH}+cu126", ["typing-extensions"])
+    publish(tmp_path / "pypi", "typing_extensions", "4.15.0")
+    publish(tmp_path / "pytorch", "typing_extensions", "4.16.0")
+    venv.create(tmp_path / "venv")
+    bundled = [Path(ensurepip.__file__).parent / "_bundled", Path("/usr/share/python-wheels")]
+    pip = next(wheel for folder in bundled for wheel in folder.glob("pip-*.whl"))
+    local = {"PIP_CONFIG_FILE": os.devnull, "PIP_INDEX_URL": (tmp_path / "pypi").as_uri()}
+    local |= {"PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_NO_CACHE_DIR": "1"}
+    for arguments in builds.pip_installs("cu126"):
+        words = re.sub(r"https://\S+", (tmp_path / "pytorch").as_uri(), arguments).split()
+        program = [tmp_path / "venv/bin/python", pip / "pip", "install", *words]
+        subprocess.run(program, env=local, check=True)
+    installed = {path.name for path in tmp_path.glob("venv/lib/*/site-packages/*.dist-info")}
+    assert installed == {"torch-2.13.0+cu126.dist-info", "typing_extensions-4.15.0.dist-info"}
 
 
 @pytest.mark.skipif(shutil.which("nvidia-smi") is not None, reason="needs a machine with no card")
 def test_the_doctor_gives_the_command_and_an_old_driver_stops_training(machine, tmp_path):
     doctor = command("doctor", "--processes=1", "--json", env=machine([TITAN]))
-    assert "torch==2.13.0+cu126 --index-url" in json.loads(doctor.output)["findings"][0]["fix"]
+    fix = json.loads(doctor.output)["findings"][0]["fix"]
+    assert "torch==2.13.0+cu126 --index-url" in fix
+    assert re.findall(r"pip install (.*?)(?: &&|`)", fix) == builds.pip_installs("cu126")
     old = machine([TITAN], "470.256.02")
     train(tmp_path / "run", "hardware=auto", env=old).require(2, "Driver 470.256.02: is too old")
 

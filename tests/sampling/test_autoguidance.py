@@ -71,6 +71,30 @@ def test_a_resumed_run_keeps_its_guide(run, tmp_path):
     assert runs.differences(run, copy) == []
 
 
+@pytest.mark.parametrize(
+    ("first", "then", "guide"),
+    [
+        (("diffusion.autoguidance=1",), ("train.steps=8",), 4),  # Turned on late.
+        (("diffusion.autoguidance=1",), (), 3),  # Turned on when the run is over.
+        (("train.steps=20",), ("train.steps=8",), 4),  # Shortened.
+    ],
+)
+def test_a_run_that_resumes_past_halfway_gets_a_guide(tmp_path, first, then, guide):
+    train(tmp_path, *GUIDED, *first, fault="term:0:5")
+    assert json.loads((tmp_path / "model/model_index.json").read_text())["autoguidance"] == 1
+    train(tmp_path, *GUIDED, *then).require(0, f"step {guide} is the guide")
+    pipeline = VolumePipeline.from_pretrained(tmp_path)
+    assert holds(pipeline.guide, tmp_path, guide)
+    assert pipeline.config["autoguidance"] == pipeline.generation(0).autoguidance == 3
+
+
+def test_an_export_without_a_guide_does_not_claim_autoguidance(tmp_path):
+    once = ("train.steps=2", "train.checkpoint_every=2")
+    train(tmp_path, *once).require(0)
+    train(tmp_path, *once, "diffusion.autoguidance=2").require(0, "The model samples without it")
+    assert VolumePipeline.from_pretrained(tmp_path).config["autoguidance"] == 1
+
+
 def test_sharded_ranks_keep_a_whole_guide(tmp_path):
     train(tmp_path, *GUIDED, "hardware.sharding=full", ranks=2).require(0)
     assert holds(VolumePipeline.from_pretrained(tmp_path).guide, tmp_path, 3)

@@ -3,20 +3,25 @@
 import argparse
 import json
 import shlex
-import statistics
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from unet3d.checks.planner.targets import local_target
-from unet3d.cli.arguments import add_config_arguments, gibibytes, user_path
+from unet3d.checks.planner.targets import CARDS, Target, choose_target, local_target
+from unet3d.cli.arguments import add_config_arguments, gibibytes, not_negative, positive, user_path
 from unet3d.runtime.console import printable, say
 from unet3d.runtime.errors import ExitStatus, InputError
 from unet3d.runtime.limits import require_holdable
 from unet3d.runtime.memory import GIB
 from unet3d.runtime.ownership import Ledger, is_page_of, require_writable
 
-_PRESETS = ("experiment", "data")
+if TYPE_CHECKING:
+    from unet3d.checks.audit.result import Audit
+    from unet3d.config.schema import Config
+
+# With any of these, the grid and the window are already settled.
+_PRESETS = ("experiment", "data", "train.init_from")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +39,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--write-config", type=user_path, metavar="FILE", help="write an experiment for these scans"
     )
     add("--memory", type=gibibytes, help="size it for a card, as in 24GB (default: this machine)")
+    add("--gpu", type=str.lower, help=f"size it for one of {', '.join(CARDS)}")
+    add("--gpus", type=positive, help="how many cards the run will have")
+    length = parser.add_mutually_exclusive_group().add_argument
+    length("--minutes", type=not_negative, help="size the run to take this long")
+    length("--hours", type=not_negative, help="the same, in hours")
     add(
         "--overwrite",
         action="store_true",
@@ -53,6 +63,8 @@ def _check_paths(options: argparse.Namespace) -> None:
     config = options.write_config
     if not options.root.exists():
         raise InputError(f"{options.root} is neither a folder nor a file. Point at your scans.")
+    if (seconds := _seconds(options)) is not None and not (config and seconds):
+        raise InputError("--minutes and --hours need a time above 0, and --write-config FILE.")
     if config and config.suffix.lower() not in (".yaml", ".yml"):
         raise InputError(f"--write-config: {config} does not end in .yaml. Rename it.")
     for flag, path in {"--write-config": config, "--html": options.html}.items():
@@ -63,15 +75,65 @@ def _check_paths(options: argparse.Namespace) -> None:
         raise InputError(f"--write-config: {config} exists. Choose another, or pass --overwrite.")
 
 
+def _seconds(options: argparse.Namespace) -> float | None:
+    if options.minutes is not None:
+        return 60 * options.minutes
+    return None if options.hours is None else 3600 * options.hours
+
+
+def _card(options: argparse.Namespace) -> Target | None:
+    """The card to size the run for, or None for this machine's CPU."""
+    here = local_target()
+    if options.gpu:
+        return choose_target(options.gpu, options.memory, options.gpus)
+    if here.capability is not None:
+        memory = options.memory * GIB if options.memory else here.memory
+        return replace(here, memory=memory, processes=options.gpus or here.processes)
+    if options.memory and _seconds(options):
+        raise InputError(
+            "--memory does not say how fast the card is, and this machine has none to time. Name "
+            f"it with --gpu: {', '.join(CARDS)}."
+        )
+    if options.gpus and not options.memory:
+        raise InputError("--gpus counts cards, and this machine has none. Name one with --gpu.")
+    return choose_target(None, options.memory, options.gpus) if options.memory else None
+
+
+def _write_config(
+    options: argparse.Namespace, audit: "Audit", config: "Config", card: Target | None
+) -> None:
+    from unet3d.jobs.proposal import Request, propose_experiment
+
+    request = Request(
+        options.overrides, options.config_dir, card, not options.gpu, _seconds(options)
+    )
+    proposal = propose_experiment(audit, config, request)
+    _ledger(options.write_config).write_text(options.write_config, proposal.text)
+    words = shlex.join([f"experiment={options.write_config}", *proposal.overrides])
+    command = f"accelerate launch -m unet3d.train {words}"
+    if proposal.needs_autoencoder:
+        command = (
+            f"{command} train.part=autoencoder run.dir=runs/autoencoder\n"
+            f"Then: {command} space.autoencoder=runs/autoencoder"
+        )
+    say(f"Config: {options.write_config}, in {' '.join(proposal.notes)}\nNext: {command}")
+
+
 def run(options: argparse.Namespace) -> int:
     _check_paths(options)
+    card = _card(options)
     from unet3d.config.load import load_config
     from unet3d.config.schema import PAIRED
 
     config = load_config(options.overrides, options.config_dir)
     require_holdable("data.shape", config.data.shape)
     from unet3d.checks.audit import page
-    from unet3d.checks.audit.proposal import propose_grid, propose_modality, propose_window
+    from unet3d.checks.audit.proposal import (
+        SPACING_TOLERANCE,
+        propose_grid,
+        propose_modality,
+        propose_window,
+    )
     from unet3d.checks.audit.result import Proposer, run_audit
 
     keys = [override.lstrip("+").partition("=")[0] for override in options.overrides]
@@ -79,11 +141,11 @@ def run(options: argparse.Namespace) -> int:
         recipe = "translate" if config.condition.class_name in PAIRED else "quick"
         config = load_config([f"experiment={recipe}", *options.overrides], options.config_dir)
     data = replace(config.data, root=str(options.root.absolute()))
-    gpu_gib = options.memory
-    if gpu_gib is None and (here := local_target()).capability:
-        gpu_gib = here.memory / GIB
+    gpu_gib = None if card is None else card.memory / GIB
     proposers: list[Proposer] = []
     if not set(keys) & {*_PRESETS, "data.shape", "data.spacing"}:
+        if "data.spacing_tolerance" not in keys:
+            data = replace(data, spacing_tolerance=SPACING_TOLERANCE)
         proposers.append(partial(propose_grid, gpu_gib=gpu_gib))
     if not set(keys) & {*_PRESETS, "data.window"}:
         proposers.append(propose_window)
@@ -91,6 +153,7 @@ def run(options: argparse.Namespace) -> int:
     fit_scale = (
         bool(options.write_config)
         and not is_paired
+        and not config.train.init_from
         and not any(k.startswith("data.intensity") for k in keys)
     )
     needs = {}
@@ -106,25 +169,5 @@ def run(options: argparse.Namespace) -> int:
     _ledger(options.html).write_text(options.html, page.render(audit))
     say(f"Page: {options.html}. It shows real scans and their names: treat it as patient data.")
     if options.write_config and audit.survey.cached:
-        from unet3d.checks.audit import strategies
-        from unet3d.checks.audit.experiment import experiment_yaml
-
-        spacings = zip(*(each.spacing for each in audit.survey.cached.values()), strict=True)
-        data = replace(audit.data, on_error="skip") if audit.survey.errors else audit.data
-        spacing, cases = list(map(statistics.median, spacings)), len(audit.survey.cached)
-        choice = strategies.choose_strategy(data, spacing, cases, gpu_gib)
-        _ledger(options.write_config).write_text(
-            options.write_config, experiment_yaml(choice, gpu_gib, config if is_paired else None)
-        )
-        told = [each for each in options.overrides if each.lstrip("+").startswith("condition")]
-        told *= not is_paired  # That condition is in the file.
-        words = shlex.join([f"experiment={options.write_config}", *told])
-        command = f"accelerate launch -m unet3d.train {words}"
-        if choice.config.space.name == "latent":
-            command = (
-                f"{command} train.part=autoencoder run.dir=runs/autoencoder\n"
-                f"Then: {command} space.autoencoder=runs/autoencoder"
-            )
-        skips = " It leaves out the cases with errors." if audit.survey.errors else ""
-        say(f"Config: {options.write_config}, in {choice.reason}.{skips}\nNext: {command}")
+        _write_config(options, audit, config, card)
     return ExitStatus.BAD_INPUT if audit.survey.errors else ExitStatus.DONE

@@ -24,8 +24,7 @@ def run(options: argparse.Namespace) -> int:
 
     from unet3d.checks.planner.job import JobPlan
     from unet3d.checks.planner.plan import Planner
-    from unet3d.jobs.train.initial import adopt_architecture
 
-    plan = JobPlan(adopt_architecture(config)[0], Planner(target))
+    plan = JobPlan(config, Planner(target))
     print(json.dumps(plan.as_json()) if options.json else plan)
     return 0

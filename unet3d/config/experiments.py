@@ -48,6 +48,12 @@ def _without_empty_sections(tree: Any, keys: Collection[str], prefix: str = "") 
     return kept
 
 
+def package_of(file: Path, default: str) -> str:
+    """The section that a config file's keys belong to, as its `# @package` line says."""
+    named = re.search(rb"^# *@package +([\w.]+)", file.read_bytes(), re.MULTILINE)
+    return named[1].decode() if named else default
+
+
 def _copy(file: Path, target: Path, keys: Collection[str]) -> None:
     """Hydra wants `@package` on the first line, and takes an empty section for a null."""
     try:
@@ -60,9 +66,7 @@ def _copy(file: Path, target: Path, keys: Collection[str]) -> None:
     if not tree:
         raise InputError(f"experiment: {file} is empty. Write the keys that it should change.")
     text = OmegaConf.to_yaml(_without_empty_sections(tree, keys))
-    named = re.search(rb"^# *@package +([\w.]+)", file.read_bytes(), re.MULTILINE)
-    package = named[1].decode() if named else "_global_"
-    target.write_text(f"# @package {package}\n{text}", encoding="utf-8")
+    target.write_text(f"# @package {package_of(file, '_global_')}\n{text}", encoding="utf-8")
 
 
 def stage_experiment(

@@ -1,4 +1,4 @@
-"""Compose the config from YAML and overrides, and read back the one stored with a run."""
+"""Compose the config from YAML, overrides and what a fine-tuned run inherits."""
 
 import re
 import tempfile
@@ -14,9 +14,11 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from unet3d.config.chosen import chosen_by
 from unet3d.config.conflicts import conflicts
 from unet3d.config.experiments import find_experiment, stage_experiment
 from unet3d.config.files import CONFIG_DIR, GROUPS
+from unet3d.config.inheritance import inherit
 from unet3d.config.keys import (
     as_tree,
     defaults,
@@ -122,7 +124,10 @@ def with_modality(data: DataConfig, name: str) -> DataConfig:
     return data
 
 
-def load_config(overrides: Sequence[str] = (), config_dir: Path | None = None) -> Config:
+def load_config(
+    overrides: Sequence[str] = (), config_dir: Path | None = None, sweep_job: str = ""
+) -> Config:
+    """`sweep_job` is the folder within `run.dir` that a job of a sweep will run in."""
     for_hydra, paths = _split_overrides(overrides)
     composed = _compose(for_hydra, config_dir)
     try:
@@ -131,7 +136,11 @@ def load_config(overrides: Sequence[str] = (), config_dir: Path | None = None) -
         raise InputError(f"{error.full_key} has no value. Set it.") from None
     except OmegaConfBaseException as error:
         raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}.") from None
-    config = from_keys(flatten(tree) | paths)
+    keys = flatten(tree) | paths
+    if keys.keys() >= defaults().keys():  # Otherwise a section is malformed, as from_keys will say.
+        run = Path(str(keys["run.dir"]), sweep_job).expanduser() if keys["run.dir"] else None
+        keys = inherit(keys, chosen_by(overrides, config_dir), run)
+    config = from_keys(keys)
     check_version("The config", config.format_version, FORMAT_VERSION)
     config.data = with_modality(config.data, config.data.modality)
     check_conflicts(config)
@@ -151,20 +160,3 @@ def with_absolute_paths(config: Config) -> Config:
 
 def to_yaml(config: Config) -> str:
     return yaml.safe_dump(as_tree(config), sort_keys=False, allow_unicode=True)
-
-
-def read_stored(path: Path) -> dict[str, Any]:
-    """A run's config by dotted key. Keys newer than the run get their defaults."""
-    try:
-        stored = flatten(yaml.safe_load(path.read_bytes()))
-        version = stored["format_version"]
-    except (OSError, yaml.YAMLError, AttributeError, KeyError):
-        raise InputError(
-            f"{path} is not the config of a unet3d run. Restore it, or choose another run.dir."
-        ) from None
-    check_version(path, version, FORMAT_VERSION)
-    return {**defaults(), **stored}
-
-
-def stored_config(path: Path) -> Config:
-    return from_keys(read_stored(path), stored=True)

@@ -72,6 +72,7 @@ class DataConfig:
     source_modality: _Modality | None
     shape: Sides
     spacing: _Spacing | None
+    spacing_tolerance: Annotated[Real, between(0, 0.2)]
     patch: Sides | None
     window: Annotated[
         list[Real],
@@ -214,6 +215,7 @@ class HardwareConfig:
     cpu_offload: bool
     check_memory: bool
     workers: Annotated[CountOrZero | None, Mark.PER_MACHINE]
+    threads: Annotated[Count | None, Mark.PER_MACHINE]
     transport: Annotated[Text, one_of("auto", "p2p", "shm", "socket")]
     preflight: bool
 

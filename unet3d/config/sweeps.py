@@ -91,9 +91,9 @@ def sweep_jobs(overrides: Sequence[str], config_dir: Path | None) -> list[SweepJ
     unseeded = [each for each in expanded[0] if _key(each) != "seed" or "seed" not in swept]
     split_seed, jobs = load_config(unseeded, config_dir).split_seed, {}
     for own in expanded:
-        config = load_config(own, config_dir)
+        name = _folder_name([each for each in own if _key(each) in swept])
+        config = load_config(own, config_dir, sweep_job=name)
         if config.data.split_seed is None:
             config.data.split_seed = split_seed
-        name = _folder_name([each for each in own if _key(each) in swept])
         jobs[name] = SweepJob(name, config)
     return [*jobs.values()]

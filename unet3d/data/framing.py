@@ -71,6 +71,20 @@ def body_mask(values: np.ndarray, modality: Modality) -> np.ndarray:
     return ndimage.binary_fill_holes(_large_parts(values > modality.body_above), axes=(1, 2))
 
 
+def kept_spacing(own: np.ndarray, wanted: np.ndarray, tolerance: float) -> np.ndarray:
+    """The wanted spacing, but a scan's own on each axis where the two nearly agree.
+
+    Interpolation changes the texture of noise far more than a few percent of scale does.
+    """
+    return np.where(np.abs(own / wanted - 1) <= tolerance, own, wanted)
+
+
+def spacing_for(scan: Volume, wanted: Spacing, tolerance: float) -> Spacing:
+    own = np.array(spacing_of(scan.affine))
+    depth, height, width = kept_spacing(own, np.array(wanted), tolerance).tolist()
+    return depth, height, width
+
+
 def target_affine(
     scan: Volume, box: Box, shape: Shape, spacing: Spacing | None, keeps_corners: bool = True
 ) -> np.ndarray:

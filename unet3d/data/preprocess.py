@@ -11,7 +11,7 @@ from unet3d.data import checks, masks
 from unet3d.data.findings import UnusableError
 from unet3d.data.formats import read_scan, read_volume
 from unet3d.data.formats.dicom.series import Series
-from unet3d.data.framing import Box, body_box, box_around, target_affine
+from unet3d.data.framing import Box, body_box, box_around, spacing_for, target_affine
 from unet3d.data.grid import to_ras
 from unet3d.data.intensity import IntensityScale, scale_beside
 from unet3d.data.modality import Units, channel_modalities
@@ -41,6 +41,7 @@ class Preprocessing:
     keeps_corners: bool = True  # Of a tilted scan. Release 0.1 cut them off, and its runs still do.
     channels: Sequence[str] = ()  # Their names, if the config gives any. The first is the scan.
     source_modality: str | None = None  # By default, the scan's.
+    spacing_tolerance: float = 0.0  # An axis this near to `spacing` is not resampled.
 
     @property
     def scale(self) -> IntensityScale:
@@ -117,9 +118,10 @@ def frame(
     region = Box.whole(scan) if no_body else _region(subject, scan, mask, settings)
     if source and (shared := box_around(np.ones(source.shape, bool), source.affine, scan)):
         region = region.within(shared)
-    return target_affine(
-        scan, region, settings.shape, settings.spacing, settings.keeps_corners
-    ), region
+    spacing = settings.spacing
+    if spacing is not None:
+        spacing = spacing_for(scan, spacing, settings.spacing_tolerance)
+    return target_affine(scan, region, settings.shape, spacing, settings.keeps_corners), region
 
 
 def read_masks(

@@ -7,7 +7,7 @@ import torch
 from nibabel.affines import from_matvec
 
 from unet3d.data import masks
-from unet3d.data.framing import Box, target_affine
+from unet3d.data.framing import Box, spacing_for, target_affine
 from unet3d.data.grid import centred_affine, spacing_of, to_ras
 from unet3d.data.modality import Units
 from unet3d.data.preprocess import Preprocessing, as_declared, in_units, place_image
@@ -60,9 +60,10 @@ class SourceInputs:
         self._rotation = _upright(source) if restores else np.eye(4)
         source = self._turned(source)
         whole = Box.whole(source)
-        sizes = np.maximum(np.ceil(whole.extent(source) / geometry.spacing - 0.01), 1)
+        spacing = spacing_for(source, geometry.spacing, settings.spacing_tolerance)
+        sizes = np.maximum(np.ceil(whole.extent(source) / spacing - 0.01), 1)
         require_holdable(f"{subject}, at the model's spacing,", _shape(sizes))
-        self._affine = target_affine(source, whole, _shape(sizes), geometry.spacing)
+        self._affine = target_affine(source, whole, _shape(sizes), spacing)
         self._covered = coverage(source, self._affine, _shape(sizes))
         self.shape = _shape(np.maximum(sizes, geometry.shape))
         corner = ((self.shape - sizes) // 2).astype(int)
@@ -75,10 +76,10 @@ class SourceInputs:
             self._place_slices(subject, source, affine, thickness)
         else:
             self._keep(SOURCE, place_image(SOURCE, subject, source, affine, settings))
-            if restores and not np.allclose(spacing_of(source.affine), geometry.spacing, 0.002):
-                spacing = " x ".join(f"{each:.5g}" for each in geometry.spacing)
+            if restores and not np.allclose(spacing_of(source.affine), spacing, 0.002):
+                sides = " x ".join(f"{each:.5g}" for each in geometry.spacing)
                 self.notices.append(
-                    f"{subject} is resampled to the model's voxels of {spacing} mm. That smooths "
+                    f"{subject} is resampled to the model's voxels of {sides} mm. That smooths "
                     "its noise, and the model may then smooth too much. Train at its spacing."
                 )
         for name in set(names_of(Kind.IMAGE, vocabulary.reads)) - {SOURCE}:

@@ -12,8 +12,8 @@ import torch
 import unet3d
 from unet3d.checks.doctor import transports
 from unet3d.config.keys import as_keys, comparable, marks_of
-from unet3d.config.load import read_stored
 from unet3d.config.schema import Config
+from unet3d.config.stored import read_stored
 from unet3d.config.types import Mark
 from unet3d.pipeline.exports import CODE
 from unet3d.runtime.console import say

@@ -13,8 +13,8 @@ from safetensors import SafetensorError
 from torch import nn
 
 from unet3d.config.data import preprocessing
-from unet3d.config.load import stored_config
 from unet3d.config.schema import Config
+from unet3d.config.stored import stored_config
 from unet3d.data.cohort import Cohort, cohort_changes, read_split, restore_cohort
 from unet3d.data.preprocess import Preprocessing
 from unet3d.data.survey import Survey

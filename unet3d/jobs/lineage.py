@@ -1,49 +1,22 @@
-"""What a run inherits from the run whose weights it starts from."""
+"""Keep each scan on the side of the split that it had in the run that this one starts from."""
 
 from pathlib import Path
 
-from unet3d.config.keys import as_keys, comparable
-from unet3d.config.load import read_stored
+from unet3d.config.pretrained import Pretrained
 from unet3d.config.schema import Config
+from unet3d.config.stored import read_stored
 from unet3d.data.cohort import read_split, scan_digest
 from unet3d.data.survey import Survey
 from unet3d.runtime.console import say
 from unet3d.runtime.errors import bullet_list
 
-_MEANINGS = (
-    *("data.window", "data.patch", "data.intensity._target_"),
-    *("diffusion.target", "diffusion.schedule", "diffusion.timesteps", "diffusion.shift"),
-    *("space.name", "space.autoencoder", "space.factors", "space.detail_gain"),
-)
-
-
-def parent_run(config: Config) -> Path | None:
-    """The run that `train.init_from` lies in, if any."""
-    if not config.train.init_from:
-        return None
-    source = Path(config.train.init_from).expanduser().absolute()
-    needed = ("split.json", "config.yaml")
-    folders = (source, *source.parents[:3])
-    return next((each for each in folders if all((each / name).is_file() for name in needed)), None)
-
-
-def changes_of_meaning(config: Config) -> list[str]:
-    """Keys in which the parent differs, though its weights may well fit."""
-    if (folder := parent_run(config)) is None:
-        return []
-    before, now = read_stored(folder / "config.yaml"), as_keys(config)
-    before, now = comparable(before), comparable(now)
-    # In another cohort, a label's number or a fitted condition may stand for something else.
-    had_condition = before["condition._target_"] or before["condition.name"] != "none"
-    keys = _MEANINGS + ("data.root",) * bool(had_condition)
-    return [f"{k}: {before[k]} then, {now[k]} now" for k in keys if before[k] != now[k]]
-
 
 def inherited_sides(config: Config, found: Survey) -> dict[str, str]:
     """The sides that the parent gave to these scans, whatever they are now called."""
-    if (folder := parent_run(config)) is None:
-        if config.train.init_from:
-            say("Warning: train.init_from is not in a run, so its training scans are unknown.")
+    if not config.train.init_from:
+        return {}
+    if (folder := Pretrained(Path(config.train.init_from).expanduser()).run) is None:
+        say("Warning: train.init_from is not in a run, so its training scans are unknown.")
         return {}
     split = read_split(folder / "split.json")
     held_out = read_stored(folder / "config.yaml")["data.limit"] is None

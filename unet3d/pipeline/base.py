@@ -185,6 +185,8 @@ class PipelineBase(DiffusionPipeline):
                 (code / name).write_bytes(source)
         twin = copy.copy(self)  # DPM-Solver alters a schedule that ends in pure noise.
         DiffusionPipeline.__setattr__(twin, "scheduler", self.trained_scheduler)
+        if self.guide is None:  # The export states the weight that it will sample with.
+            twin.register_to_config(autoguidance=1.0)
         DiffusionPipeline.save_pretrained(twin, save_directory, *arguments, **options)
 
     @classmethod

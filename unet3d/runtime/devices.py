@@ -1,13 +1,16 @@
 """Choose the device and the precision."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
 
 import torch
 
 from unet3d.runtime.errors import InputError
+from unet3d.runtime.memory import available_cores
 from unet3d.runtime.placement import Placement
 
+_BF16_FLAGS = {"amx_bf16", "avx512_bf16"}
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
@@ -44,6 +47,19 @@ def choose_precision(requested: str, capabilities: Sequence[int | None]) -> str:
     if oldest is None or oldest < 7:
         return "fp32"
     return "bf16" if oldest >= 8 else "fp16"
+
+
+def cpu_has_bf16() -> bool:
+    """Whether the CPU multiplies in bf16 itself. Elsewhere torch emulates it, more slowly."""
+    with suppress(OSError):
+        return bool(_BF16_FLAGS.intersection(Path("/proc/cpuinfo").read_text().split()))
+    return False
+
+
+def share_threads(threads: int | None, local_ranks: int) -> None:
+    """`accelerate launch` leaves each process one thread, however many cores are idle."""
+    if threads is not None:
+        torch.set_num_threads(max(min(threads, available_cores()) // local_ranks, 1))
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:

@@ -1,7 +1,5 @@
 """The moving average of the weights (EMA), which is what gets validated, previewed and exported."""
 
-import copy
-
 import torch
 import torch.distributed as dist
 
@@ -28,13 +26,6 @@ def update_ema(state: TrainState, limit: float) -> None:
         if dist.is_initialized():
             dist.broadcast(buffer, 0)
         state.ema.get_buffer(name).copy_(buffer)
-
-
-def keep_as_guide(state: TrainState) -> None:
-    """Keep the EMA as it is now, for autoguidance to steer away from. A collective."""
-    state.parallel.complete(state.ema)
-    state.export.guide = None  # Or a longer run would hold two for a moment.
-    state.export.guide = copy.deepcopy(state.ema)
 
 
 @torch.no_grad()

@@ -13,6 +13,8 @@ from unet3d.runtime.errors import InputError, bullet_list
 from unet3d.structs import AFFINE, AUGMENTATION, Channels
 
 Names = tuple[list[str] | None, ...]  # Along a tensor's first axes.
+# Below this, it is another architecture in which a few names and sizes happen to agree.
+_LEAST_SHARE_KEPT = 0.5
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Source:
     weights: dict[str, Tensor]
     channels: Sequence[Channels]
     is_described: bool  # Whether its architecture is known, and so has been adopted.
+    class_name: str | None = None  # As its config.json gives it.
 
 
 def _has_sizes(tensor: Tensor, names: Names) -> bool:
@@ -58,10 +61,22 @@ def _another_model(source: Source, network: Network) -> InputError:
         if found.get(name) != expected.get(name)
     ]
     fix = "Give its run folder or exported model, which says what it is, or repeat its settings"
-    return InputError(
-        f"train.init_from: {source.path} holds another model:\n{bullet_list(differences, 6)}\n"
-        f"{'Set model._target_ to its class' if source.is_described else fix}."
-    )
+    if source.class_name:
+        fix = (
+            f"It is described as a {source.class_name}, and this run trains a "
+            f"{type(network).__name__}. Weights carry over only within one architecture"
+        )
+    listed = bullet_list(differences, 6)
+    return InputError(f"train.init_from: {source.path} holds another model:\n{listed}\n{fix}.")
+
+
+def _share_kept(network: Network, kept: Collection[str], resized: Collection[str]) -> float:
+    """Of the values in the network's trunk. Its ends may start afresh when the channels change."""
+    ends = {*network.boundary_parameters(), *resized}
+    sizes = {name: each.numel() for name, each in network.named_parameters() if name not in ends}
+    if not sizes:
+        return float(bool(kept))
+    return sum(size for name, size in sizes.items() if name in kept) / sum(sizes.values())
 
 
 def initialise(network: Network, channels: Channels, source: Source) -> list[str]:
@@ -87,7 +102,8 @@ def initialise(network: Network, channels: Channels, source: Source) -> list[str
     if before != channels and not new_axes:
         kept = {k: tensor for k, tensor in kept.items() if k not in network.boundary_parameters()}
     is_whole = kept.keys() == own.keys() == weights.keys()
-    if not (kept.keys() - new_axes.keys() and (is_whole or source.is_described)):
+    is_akin = source.is_described and _share_kept(network, kept, new_axes) >= _LEAST_SHARE_KEPT
+    if not (is_whole or is_akin):
         raise _another_model(source, network)
     network.load_state_dict(kept, strict=False)
 

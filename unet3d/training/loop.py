@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from unet3d.data.stream import ExampleStream
@@ -10,7 +11,7 @@ from unet3d.runtime.group import Group
 from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.structs import Batch
 from unet3d.training.checkpointer import Checkpointer
-from unet3d.training.ema import keep_as_guide
+from unet3d.training.guide import guide_step, keep_as_guide
 from unet3d.training.metrics import MetricsLogger
 from unet3d.training.state import StepSettings, TrainState
 from unet3d.training.step import train_step
@@ -57,9 +58,11 @@ def train(job: Job) -> None:
         result = train_step(job.state, job.batches, job.settings, job.stopping.code)
         step, seconds = progress.step, time.perf_counter() - began
 
-        due = intervals.is_due(intervals.validate_every, step)
-        validation = job.validator.validate() if due else {}
-        if intervals.keeps_guide and step == intervals.steps // 2:
+        validation = {}
+        if intervals.is_due(intervals.validate_every, step):
+            with _activity(job, "Validating"):
+                validation = job.validator.validate()
+        if intervals.keeps_guide and step == guide_step(intervals.steps):
             job.heartbeat.beat("checkpoint", "keeping the guide")
             keep_as_guide(job.state)
         job.heartbeat.beat("log")
@@ -73,16 +76,22 @@ def train(job: Job) -> None:
         job.stopping.announce(result, step)
         is_best = progress.note_validation(validation)
         if checkpoint_owed or is_best or any(result.stop_codes):
-            _checkpoint(job)
+            with _activity(job, "Saving"):
+                _checkpoint(job)
             checkpoint_owed = False
         if any(result.stop_codes) and step < intervals.steps:
             raise job.stopping.error(result, step)
 
         if intervals.is_due(intervals.preview_every, step):
-            pictures = job.validator.preview()
+            with _activity(job, "Sampling previews"):
+                pictures = job.validator.preview()
             job.heartbeat.beat("log")
             if logger:
                 logger.log_preview(*pictures)
+
+
+def _activity(job: Job, name: str) -> AbstractContextManager[None]:
+    return job.logger.activity(name) if job.logger else nullcontext()
 
 
 def _checkpoint(job: Job) -> None:

@@ -6,8 +6,8 @@ import os
 import resource
 import sys
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from unet3d.training.result import StepResult
 from unet3d.training.state import TrainState
 
 FORMAT_VERSION = 1
+_TRAINING = "Training"
 _COMPARED = ("val_error", "score", "distance", "variety", "copies", "volumes_per_second")
 
 
@@ -87,7 +88,7 @@ class MetricsLogger:
         if path.exists():
             _drop_lines_after(path, state.progress.step)
         self._metrics = path.open("a", buffering=1)
-        self._bar = progress_bar("Training", total_steps, "step", start=state.progress.step)
+        self._bar = progress_bar(_TRAINING, total_steps, "step", start=state.progress.step)
         self._shown: dict[str, float] = {}
         self._is_first = True
 
@@ -126,6 +127,13 @@ class MetricsLogger:
             self._shown["loss"] = 0.95 * self._shown.get("loss", result.loss) + 0.05 * result.loss
         self._bar.set_postfix(self._shown, refresh=False)
         self._bar.update()
+
+    @contextmanager
+    def activity(self, name: str) -> Iterator[None]:
+        """Put `name` on the progress bar in place of "Training", since the bar stands still."""
+        self._bar.set_description(name)
+        yield
+        self._bar.set_description(_TRAINING, refresh=False)
 
     def log_preview(self, with_scan: Image.Image, without: Image.Image) -> None:
         """The patient's scan stays on this machine."""

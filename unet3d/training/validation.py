@@ -55,7 +55,7 @@ class Validator:
             if self.cases and self.meter is not None:
                 results["val_error"] = self._mean_error(self.meter)
             if self.scorecard is not None:
-                samples = self._samples(self.scorecard.samples, "validate")
+                samples = self.samples(self.scorecard.samples, "validate")
                 results |= self._agreed_scores(self.scorecard, [each[0] for each in samples])
         return results
 
@@ -63,7 +63,7 @@ class Validator:
         """The same few samples every time: beside one of the scans, and on their own."""
         self.heartbeat.beat("preview")
         with self.state.parallel.ready_to_run(self.state.ema, self.state.export.guide):
-            samples = self._samples(self.preview_count, "preview")
+            samples = self.samples(self.preview_count, "preview")
         geometry = self.state.export.geometry
         affine, step = centred_affine(geometry.shape, geometry.spacing), self.state.progress.step
         # Both were summed over the ranks as floats.
@@ -120,7 +120,7 @@ class Validator:
                 errors[index] = meter(self.state.ema, example(index), beat)
         return sum_over_ranks(errors).mean().item()
 
-    def _samples(self, count: int, phase: str) -> list[np.ndarray]:
+    def samples(self, count: int, phase: str) -> list[np.ndarray]:
         """Each holds the scan, and then its labels if the model knows any."""
         device, channels = self.state.parallel.device, 1 + bool(self.stream.vocabulary.labels)
         shape = (channels, *self.state.export.geometry.shape)

@@ -5,9 +5,12 @@ from dataclasses import asdict
 
 import numpy as np
 
-from unet3d.checks.audit.strategies import COUNTED_IN_STEPS, Choice
+from unet3d.checks.audit.strategies import Choice
 from unet3d.config.keys import as_tree, defaults
 from unet3d.config.schema import FORMAT_VERSION, Config
+
+_LENGTHS = ("steps", "warmup_steps", "checkpoint_every", "validate_every", "validation_cases")
+_PREVIEWS = ("preview_every", "preview_count")
 
 
 def _yaml(value: object) -> str:
@@ -35,12 +38,35 @@ def _sections(paired: Config) -> str:
     )
 
 
-def experiment_yaml(choice: Choice, gpu_gib: float | None, paired: Config | None = None) -> str:
+def _hardware(config: Config) -> str:
+    lines = []
+    if config.hardware.precision == "bf16":
+        lines.append(
+            "  precision: bf16 # This CPU has it natively. On another machine, use auto.\n"
+        )
+    if threads := config.hardware.threads:
+        lines.append(f"  threads: {threads} # `accelerate launch` alone would use one.\n")
+    return "".join(["\nhardware:\n", *lines]) if lines else ""
+
+
+def experiment_yaml(
+    choice: Choice, gpu_gib: float | None, paired: Config | None = None, timing: str = ""
+) -> str:
+    """`timing` says how the number of steps was found."""
     config = choice.config
     data, model = config.data, config.model
     known, placed = (
         defaults(),
-        ("root", "shape", "spacing", "window", "phantoms", "augment", "intensity"),
+        (
+            "root",
+            "shape",
+            "spacing",
+            "spacing_tolerance",
+            "window",
+            "phantoms",
+            "augment",
+            "intensity",
+        ),
     )
     carried = "".join(
         f"  {key}: {_yaml(value)}\n"
@@ -55,7 +81,9 @@ def experiment_yaml(choice: Choice, gpu_gib: float | None, paired: Config | None
         "latent": "  autoencoder: null # the folder of a run with train.part=autoencoder\n"
         f"autoencoder:\n  factors: {_yaml(config.autoencoder.factors)}\n",
     }.get(config.space.name, "")
-    lengths = "".join(f"  {key}: {getattr(config.train, key)}\n" for key in COUNTED_IN_STEPS)
+    lengths = "".join(f"  {key}: {getattr(config.train, key)}\n" for key in _LENGTHS + _PREVIEWS)
+    if timing:
+        lengths = f"  # {timing}\n{lengths}"
     scored = 0 if paired else config.train.quality_samples
     target = (
         f"a {gpu_gib:.0f} GiB card" if gpu_gib else "a CPU; pass --memory to size it for a card"
@@ -76,6 +104,8 @@ data:
   # shape. With `spacing: null`, each scan is resized whole.
   shape: {_yaml(data.shape)}
   spacing: {_yaml(data.spacing)}
+  # An axis whose spacing is within this share of that one is cropped, and not interpolated.
+  spacing_tolerance: {_yaml(data.spacing_tolerance)}
   # Values outside it are clipped.
   window: {_yaml(data.window)}
 {carried}  # Set flip_probability to 0 where left and right differ, as in the chest and abdomen.
@@ -95,4 +125,4 @@ train:
   batch_size: {config.train.batch_size} # for each process
 {lengths}\
   quality_samples: {scored} # scored at each validation, to choose the best
-{_sections(paired) if paired else ""}"""
+{_hardware(config)}{_sections(paired) if paired else ""}"""

@@ -13,6 +13,7 @@ from unet3d.config.load import with_modality
 from unet3d.config.schema import DataConfig
 from unet3d.config.types import Plugin
 from unet3d.data.cache import CachedCase
+from unet3d.data.framing import kept_spacing
 from unet3d.data.layouts import list_cohort
 from unet3d.data.modality import modality_named
 from unet3d.data.profile import Profile
@@ -21,6 +22,7 @@ from unet3d.structs import Kind, Modality
 
 # What is worth training, whatever fits: minutes on a CPU, and a whole clinical scan on a card.
 CPU_VOXELS, CLINICAL_VOXELS = 16_384, 128 * 512 * 512
+SPACING_TOLERANCE = 0.05  # Less than patients differ in size.
 _SOFT_HU = 200
 _SAMPLED_CASES, _SAMPLED_VOXELS = 32, 10_000
 
@@ -40,11 +42,16 @@ def propose_modality(data: DataConfig, reads: Mapping[str, Kind]) -> DataConfig:
 
 def propose_data(data: DataConfig, profiles: Mapping[str, Profile], budget: int) -> DataConfig:
     """Keep true spacing. Coarsen the finest axes first, until the volume fits the budget."""
-    # The lower quartile, because padding puts air where the patient goes on.
-    view = np.percentile(column(profiles, "field_of_view"), 25, axis=0)
-    spacing = native = np.median(column(profiles, "spacing"), axis=0)
+    views, own = column(profiles, "field_of_view"), column(profiles, "spacing")
+
+    def shape_at(spacing: np.ndarray) -> np.ndarray:
+        voxels = views / kept_spacing(own, spacing, data.spacing_tolerance)
+        # The lower quartile, because padding puts air where the patient goes on.
+        return np.maximum(np.percentile(voxels, 25, axis=0) + 1e-3, 1).astype(int)
+
+    spacing = native = np.median(own, axis=0)
     finest = native.min()
-    while np.prod(shape := np.maximum(view / spacing + 1e-3, 1).astype(int)) > budget:
+    while np.prod(shape := shape_at(spacing)) > budget:
         finest *= 1.01
         spacing = np.maximum(native, finest)
     return replace(data, shape=shape.tolist(), spacing=spacing.round(4).tolist())

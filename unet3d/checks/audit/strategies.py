@@ -21,7 +21,7 @@ _MOST_POSITIONS = 2**20
 _FEWEST_FOR_LATENTS = 50
 _FEWEST_LEVELS = 3
 _VOXELS_A_CPU_STEP = 2**17
-COUNTED_IN_STEPS = ("steps", "validate_every", "preview_every")
+_COUNTED_IN_STEPS = ("steps", "validate_every", "preview_every")
 # The experiment, its model for a coarser grid, and the most voxels that it takes as they are.
 _ON_A_CPU = ("quick", "small-wavelet", 2**17)
 _ON_A_CARD = ("full", "reference-wavelet", 2**21)
@@ -79,7 +79,7 @@ def _scaled_up(config: Config) -> Config:
         widths.append(widths[-1] + widths[0])
     train = config.train
     if train.batch_size * math.prod(shape) > _VOXELS_A_CPU_STEP:  # One volume is batch enough.
-        counts = {key: getattr(train, key) * train.batch_size for key in COUNTED_IN_STEPS}
+        counts = {key: getattr(train, key) * train.batch_size for key in _COUNTED_IN_STEPS}
         train = replace(train, batch_size=1, **counts)
     return replace(config, model=replace(config.model, block_out_channels=widths), train=train)
 

@@ -46,6 +46,10 @@ class Plan:
         return self.total_memory <= self.target.memory
 
     @property
+    def communication_seconds(self) -> float:
+        return self.communication / _LINK_BYTES_PER_SECOND
+
+    @property
     def estimated_seconds(self) -> float | None:
         """Assumes that communication overlaps with nothing."""
         exact = self.precision == "fp32"
@@ -53,7 +57,7 @@ class Plan:
         if peak is None:
             return None
         compute = self.flops / (peak * 1e12 * _SHARE_OF_PEAK[exact])
-        return compute + self.communication / _LINK_BYTES_PER_SECOND
+        return compute + self.communication_seconds
 
     def as_json(self) -> dict[str, Any]:
         return {

@@ -9,6 +9,7 @@ from unet3d.config.build.training import (
     step_settings,
     stream,
     train_state,
+    worker_limits,
 )
 from unet3d.config.schema import Config
 
@@ -21,6 +22,7 @@ __all__ = [
     "step_settings",
     "stream",
     "train_state",
+    "worker_limits",
 ]
 
 

@@ -30,7 +30,7 @@ from unet3d.training.state import Export, Task
 _ASSUMED_LABELS = 8
 _FRAMING = ("spacing", "crop", "crop_margin", "check_hu", "trust", "mask_alignment")
 _DECLARED = ("hu_slope", "hu_intercept")
-_IMAGES = ("channels", "source_modality")
+_IF_SET = ("channels", "source_modality", "spacing_tolerance")
 
 
 class Blueprint:
@@ -65,6 +65,12 @@ class Blueprint:
     def method(self) -> str:
         space, diffusion = self.config.space, self.config.diffusion
         return f"{space.name} space, target {diffusion.target}, {diffusion.schedule} schedule"
+
+    @property
+    def shift(self) -> float:
+        """The schedule's shift: the config's, or else what this many positions need."""
+        positions = math.prod(encoded_shape(self.config.data.shape, self.space.factors))
+        return self.config.diffusion.shift or shift_for(positions)
 
     @property
     def width_key(self) -> str:
@@ -158,7 +164,6 @@ class Blueprint:
         assert self.cohort is not None
         config, cohort, diffusion = self.config, self.cohort, self.config.diffusion
         geometry = cohort.geometry(preprocessing(config.data))
-        positions = math.prod(encoded_shape(geometry.shape, self.space.factors))
         space = {"name": config.space.name, **vars(self.space)}
         autoencoder = space.pop("autoencoder", None)
         return VolumePipeline(
@@ -168,14 +173,14 @@ class Blueprint:
                 diffusion.schedule,
                 diffusion.target,
                 diffusion.zero_terminal_snr,
-                diffusion.shift or shift_for(positions),
+                self.shift,
             ),
             **asdict(geometry),
             space=space,
             condition=self.condition_settings() | {"fitted": self.conditioner.fitted},
             vocabulary=asdict(cohort.vocabulary),
             framing={key: getattr(config.data, key) for key in (*_FRAMING, *_DECLARED)}
-            | {key: value for key in _IMAGES if (value := getattr(config.data, key))}
+            | {key: value for key in _IF_SET if (value := getattr(config.data, key))}
             | {"crop_label": cohort.crop_label},
             sampler=diffusion.sampler,
             sampling_steps=diffusion.sampling_steps,

@@ -42,7 +42,7 @@ def _require_same_scale(path: Path, stored: Mapping[str, Any], data: DataConfig)
         if ours[key] != theirs[key]:
             raise InputError(
                 f"data.{key} is {ours[key]}, but the autoencoder in {path} was trained with "
-                f"{theirs[key]}. Use that {key}."
+                f"{theirs[key]}. Leave data.{key} out, and it will be the autoencoder's."
             )
 
 

@@ -10,6 +10,7 @@ from accelerate import Accelerator
 from unet3d.config.build.diffusion import Blueprint
 from unet3d.config.data import preprocessing
 from unet3d.config.schema import Config, HardwareConfig, TrainConfig
+from unet3d.data import loader
 from unet3d.data.augment import Augmentation
 from unet3d.data.cohort import Cohort
 from unet3d.data.sides import Mirror
@@ -43,6 +44,11 @@ def stream(blueprint: Blueprint, cohort: Cohort) -> ExampleStream:
         reads_voxels=not is_cached or blueprint.conditioner.reads_voxels,
         mirror=Mirror.of(cohort.label_names, cohort.vocabulary.classes),
     )
+
+
+def worker_limits(config: Config, stream: ExampleStream, local_ranks: int) -> dict[str, int]:
+    batch_bytes = 4 * config.train.batch_size * math.prod(stream.patch or config.data.shape)
+    return loader.worker_limits(batch_bytes, local_ranks)
 
 
 def reduce_dtype(hardware: HardwareConfig, precision: str, on_gpu: bool) -> torch.dtype:

@@ -34,6 +34,7 @@ _GRID = (
     "modality",
     "shape",
     "spacing",
+    "spacing_tolerance",
     "window",
     "crop",
     "crop_margin",

@@ -9,24 +9,18 @@ from unet3d.config.keys import as_keys, defaults, without_paths
 from unet3d.data.cohort import read_split
 from unet3d.evaluation.paired import CAUTION, PairedReport
 from unet3d.evaluation.report import Report, show, show_settings
+from unet3d.jobs.export.usage import Usage
 from unet3d.jobs.finished import FinishedRun
 from unet3d.pipeline import VolumePipeline
 from unet3d.reports.pages import render_markdown
 from unet3d.runtime.plugins import TARGET, is_own
-from unet3d.structs import MASK, SOURCE
+from unet3d.structs import SOURCE
 
 _RECIPE = ("seed", "model", "diffusion", "space", "condition", "loss", "train")
 _RECIPE_DATA = ("data.augment", "data.intensity", "data.patch", "data.crop", "data.spacing")
 _DECLARED = ("data.hu_slope", "data.hu_intercept")
 _ALWAYS = ("space.name", "diffusion.target", "diffusion.schedule", "diffusion.sampler")
 _ALWAYS_TRAINING = ("train.steps", "train.batch_size", "train.optimizer", "train.lr")
-_FLAGS = {
-    MASK: "--masks DIR",
-    "class": "--class NAME",
-    "scan": "--scans DIR",
-    "region": "--regions DIR",
-    SOURCE: "--sources DIR",
-}
 
 
 def _recipe(run: FinishedRun) -> dict[str, Any]:
@@ -83,8 +77,7 @@ def model_card(
         config=pipeline.config,
         vocabulary=conditioner.vocabulary,
         channels=pipeline.preprocessing.channels,
-        flags=[_FLAGS.get(name, "--input NAME=VALUE") for name in needs],
-        has_code=not all(is_own(str(section.class_name)) for section in run.config.plugins),
+        usage=Usage(run.config, needs),
         caution=CAUTION if SOURCE in needs else None,
         counts={side: len(cases) for side, cases in split.items()},
         recipe=_recipe(run),

@@ -37,7 +37,7 @@ def prepare_space(
     heartbeat: Heartbeat,
     export: Path | None = None,
 ) -> tuple[Space, Cohort]:
-    """The ranks of each node share the work. A run that resumes keeps the fit in its `export`."""
+    """The ranks of each node share the work. If `export` holds a fit, the space keeps that one."""
     placement = group.placement
     if (key := space.to(device).cache_key()) is None:
         return space, cohort

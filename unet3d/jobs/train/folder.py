@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from unet3d.config.load import read_stored
 from unet3d.config.schema import Config
+from unet3d.config.stored import read_stored
 from unet3d.jobs.consistency import require_same_run
 from unet3d.jobs.train.run_files import require_run_or_room
 from unet3d.runtime.errors import InputError

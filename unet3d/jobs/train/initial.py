@@ -1,101 +1,44 @@
-"""`train.init_from`: adopt the source's architecture, and start from its weights."""
+"""`train.init_from`: start from the source's weights, and say what is kept and what differs."""
 
 import json
-from contextlib import suppress
+import math
 from pathlib import Path
-from typing import Any
 
 from unet3d.config.build import Blueprint
-from unet3d.config.keys import as_keys, comparable, defaults, flatten, from_keys
-from unet3d.config.load import check_conflicts, read_stored
-from unet3d.config.schema import UNET, Config
+from unet3d.config.chosen import is_within
+from unet3d.config.inheritance import differs, gives_meaning, is_architecture, superseded
+from unet3d.config.keys import as_keys, comparable, defaults
+from unet3d.config.pretrained import Pretrained
+from unet3d.config.schema import Config
 from unet3d.diffusion.denoiser import network_channels
-from unet3d.jobs.lineage import changes_of_meaning, parent_run
+from unet3d.diffusion.spaces.base import Space
 from unet3d.models.network import Network
 from unet3d.pipeline import VolumePipeline
-from unet3d.pipeline.exports import INDEX, read_index
+from unet3d.pipeline.exports import read_index
+from unet3d.runtime.digests import weights_digest
 from unet3d.runtime.errors import InputError, bullet_list
-from unet3d.runtime.plugins import TARGET, is_own
+from unet3d.runtime.plugins import TARGET
 from unet3d.structs import Channels
-from unet3d.training.checkpointer import checkpoint_steps
 from unet3d.training.finetuning import Source, initialise
+from unet3d.training.pretrained import open_autoencoder
 from unet3d.training.weights import read_weights
 
-# A network's sizes follow from the data, and the rest are choices of training.
-_NOT_ARCHITECTURE = {
-    *("in_channels", "out_channels", "vector_channels", "label_channels", "format_version"),
-    *("shape", "sample_size", "sample_depth", "window", "dropout", "zero_init"),
-    *("predicted_channels", "patch", "edge_weight", "kl_weight", "intensity"),
-}
+# These say which kind of thing a section describes, and so are named whenever they change.
+_KINDS = ("data.modality", f"data.intensity.{TARGET}", "space.name")
+_CONDITION = ("condition.name", f"condition.{TARGET}")
 
 
-def _source_folders(config: Config) -> list[Path]:
-    path, run = Path(config.train.init_from or "").expanduser(), parent_run(config)
-    beside = [path.parent, path.parent.parent] if path.is_file() else [path / "model", path]
-    if path.is_file() and not path.name.startswith("diffusion_pytorch_model"):
-        beside = []  # A config.json that lies beside it may describe something else.
-    return [*beside, *[path.parent] * (path.name == "unet"), *([run / "model"] if run else [])]
+def source_of(config: Config) -> Pretrained:
+    return Pretrained(Path(str(config.train.init_from)).expanduser())
 
 
-def _export(config: Config) -> Path | None:
-    return next((each for each in _source_folders(config) if (each / INDEX).is_file()), None)
-
-
-def _stored_network(config: Config) -> dict[str, Any]:
-    """The source's config.json, if it has one of ours."""
-    for folder in _source_folders(config):
-        for file in (folder / "unet" / "config.json", folder / "config.json"):
-            with suppress(OSError, ValueError, TypeError, KeyError):
-                record = json.loads(file.read_bytes())
-                if (record["_class_name"] == "Autoencoder3D") == config.trains_autoencoder:
-                    return record
-    return {}
-
-
-def _architecture(config: Config, section: str) -> dict[str, Any]:
-    """As config keys. A run that resumes has its own, and may have outlived its source."""
-    run = Path(config.run.dir or "").expanduser()
-    if config.run.dir and checkpoint_steps(run):
-        with suppress(InputError):  # Reported once the folder is ours.
-            stored = read_stored(run / "config.yaml")
-            own = {k: v for k, v in stored.items() if k in defaults() or _is_same(stored, config)}
-            if stored["train.init_from"]:
-                return {k: v for k, v in own.items() if k.startswith(f"{section}.")}
-        return {}
-    if not config.train.init_from:
-        return {}
-    export, ours = _export(config), comparable(as_keys(config))[f"model.{TARGET}"]
-    theirs = (read_index(export).get("network") or {}).get(TARGET, UNET) if export else ours
-    if theirs != ours and not is_own(theirs) and not config.trains_autoencoder:
-        raise InputError(
-            f"train.init_from: {export} holds a {theirs}, which is code from outside unet3d. If "
-            f"you trust it, name it yourself: use its experiment file, or set model.{TARGET}."
-        )
-    keys = flatten({k: v for k, v in _stored_network(config).items() if k[0] != "_"}, f"{section}.")
-    return {
-        k: v for k, v in keys.items() if k in defaults() or (theirs == ours and not is_own(ours))
-    }
-
-
-def _is_same(stored: dict[str, Any], config: Config) -> bool:
-    key = f"model.{TARGET}"
-    return comparable(stored)[key] == comparable(as_keys(config))[key]
-
-
-def adopt_architecture(config: Config) -> tuple[Config, list[str]]:
-    """Return the config with the source's architecture, and the keys that this changed."""
-    keys = as_keys(config)
-    adopted = {
-        key: value
-        for key, value in _architecture(
-            config, "autoencoder" if config.trains_autoencoder else "model"
-        ).items()
-        if key.split(".")[1] not in (*_NOT_ARCHITECTURE, TARGET) and keys.get(key) != value
-    }
-    if adopted:
-        config = from_keys(keys | adopted)
-        check_conflicts(config)
-    return config, [f"{key}={value}" for key, value in adopted.items()]
+def export_with_same_latents(config: Config, space: Space) -> Path | None:
+    """The source's export, if its latents are those of this run's autoencoder."""
+    export = source_of(config).export if config.train.init_from else None
+    if export is None or space.autoencoder is None or not (export / "autoencoder").is_dir():
+        return None
+    theirs = open_autoencoder(export, config.space.monai_range)
+    return export if weights_digest(theirs) == weights_digest(space.autoencoder) else None
 
 
 def _source_channels(blueprint: Blueprint, export: Path | None) -> list[Channels]:
@@ -112,30 +55,87 @@ def _source_channels(blueprint: Blueprint, export: Path | None) -> list[Channels
     else:  # Release 0.1 did not name them, and had no classes but its own.
         channels = VolumePipeline.from_pretrained(export).denoiser.channels()
     if sum(name.startswith("volume/") for name in channels.generated) != space.channels:
-        name, factors = record["space"]["name"], record["space"].get("factors")
-        fix = (
-            f"space={name}"
-            + f" 'space.factors={json.dumps(factors, separators=(',', ':'))}'" * bool(factors)
-        )
+        fix = f"space={record['space']['name']}"
+        if factors := record["space"].get("factors"):
+            fix += f" 'space.factors={json.dumps(factors, separators=(',', ':'))}'"
         raise InputError(
             f"train.init_from: {export} was trained in another space, so its weights do not fit "
-            f"this run's volumes. Set {fix}, with its autoencoder if it had one."
+            f"this run's volumes. Leave the space to it, or set {fix}."
         )
     return [channels]
 
 
-def start_from_source(blueprint: Blueprint, network: Network) -> list[str]:
-    """Return what to tell the user."""
+def _inherited(config: Config, source: Pretrained) -> list[str]:
+    """The source's settings that this run shares, where they are not the package's defaults."""
+    own, theirs = comparable(as_keys(config)), source.keys | source.architecture()
+    unused = "model" if config.trains_autoencoder else "autoencoder"
+    return [
+        f"{key}={value}"
+        for key, value in own.items()
+        if (gives_meaning(key) or is_architecture(key))
+        and not is_within(key, [unused])
+        and key in theirs
+        and not differs(key, own, theirs)
+        and value != defaults().get(key)
+    ]
+
+
+def changes_of_meaning(blueprint: Blueprint, source: Pretrained) -> list[str]:
+    """The settings in which this run departs from its source, though the weights may well fit."""
     config = blueprint.config
-    path = Path(str(config.train.init_from)).expanduser()
-    weights = read_weights(path, "train.init_from")
-    channels = _source_channels(blueprint, _export(config))
-    source = Source(path, weights, channels, is_described=bool(_stored_network(config)))
+    before, now = comparable(source.keys), comparable(as_keys(config))
+    # The arguments of a class are listed only where they were set.
+    known = {*before, *(key for key in now if before and key not in defaults())}
+    unrelated = [*superseded(now, before), "space.autoencoder", "diffusion.shift"]
+    if config.space.name != "wavelet":
+        unrelated += ["space.factors", "space.detail_gain"]
+    changed = [
+        key
+        for key in now | before
+        if key in known and gives_meaning(key) and differs(key, before, now)
+        if key in (*_KINDS, *_CONDITION) or not is_within(key, unrelated)
+    ]
+    if before.get("diffusion.shift"):
+        now["diffusion.shift"] = blueprint.shift
+        if not math.isclose(before["diffusion.shift"], blueprint.shift, rel_tol=1e-3):
+            changed.append("diffusion.shift")
+    is_latent = before.get("space.name") == config.space.name == "latent"
+    if is_latent and not export_with_same_latents(config, blueprint.space):
+        changed.append("space.autoencoder")
+    # In another cohort, a label's number or a fitted condition may stand for something else.
+    had_condition = any(before.get(key) not in (None, "none") for key in _CONDITION)
+    if had_condition and "data.root" in before and differs("data.root", before, now):
+        changed.append("data.root")
+    return [
+        f"{key}: {before.get(key, 'unset')} then, {now.get(key, 'unset')} now" for key in changed
+    ]
+
+
+def start_from_source(blueprint: Blueprint, network: Network) -> list[str]:
+    """Load the source's weights into `network`. Return what to tell the user."""
+    config = blueprint.config
+    source = source_of(config)
+    weights = read_weights(source.path, "train.init_from")
+    channels = _source_channels(blueprint, source.export)
+    is_described = source.is_described_for(str(config.model.class_name))
+    kind = source.network.get("_class_name")
+    changes = initialise(
+        network, blueprint.channels(), Source(source.path, weights, channels, is_described, kind)
+    )
     lines = []
-    if changes := initialise(network, blueprint.channels(), source):
-        lines.append(f"Starting from the weights of {path}:\n{bullet_list(changes)}")
-    if changes := changes_of_meaning(config):
+    if inherited := _inherited(config, source):
+        lines.append(f"As in train.init_from:\n{bullet_list(inherited, len(inherited))}")
+    if changes:
+        lines.append(f"Starting from the weights of {source.path}:\n{bullet_list(changes)}")
+    if changes := changes_of_meaning(blueprint, source):
         lines.append(
-            f"Warning: the weights of train.init_from must adapt to:\n{bullet_list(changes)}"
+            "Warning: the weights of train.init_from must adapt to these settings. To keep the "
+            "source's, leave them out of your command and your experiment file.\n"
+            + bullet_list(changes, len(changes))
+        )
+    if not source.keys:
+        lines.append(
+            f"Warning: {source.path} does not say how it was trained. Give this run its window, "
+            "intensity scale, space, target and schedule yourself."
         )
     return lines

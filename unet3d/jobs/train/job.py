@@ -1,6 +1,5 @@
 """Set a training job up, run it, and take it down."""
 
-import math
 import os
 from contextlib import ExitStack, closing
 
@@ -23,18 +22,26 @@ from unet3d.jobs.train import capacity
 from unet3d.jobs.train.briefing import briefing, rate_jump
 from unet3d.jobs.train.encodings import prepare_space
 from unet3d.jobs.train.folder import RunFolder, open_run_folder
-from unet3d.jobs.train.initial import adopt_architecture, start_from_source
+from unet3d.jobs.train.initial import export_with_same_latents, start_from_source
 from unet3d.jobs.train.preflight import check_machine, choose_transport
 from unet3d.jobs.train.run_files import write_run_file
 from unet3d.models.kernels import switch
 from unet3d.models.network import require_trainable
 from unet3d.runtime.console import say
-from unet3d.runtime.devices import DTYPES, capability_of, choose_device, choose_precision
-from unet3d.runtime.errors import InputError, JobError, bullet_list
+from unet3d.runtime.devices import (
+    DTYPES,
+    capability_of,
+    choose_device,
+    choose_precision,
+    cpu_has_bf16,
+    share_threads,
+)
+from unet3d.runtime.errors import InputError, JobError
 from unet3d.runtime.group import Group
 from unet3d.runtime.memory import GIB, MemoryGuard
 from unet3d.runtime.plugins import is_own
 from unet3d.runtime.watchdog.client import Watchdog
+from unet3d.training import guide
 from unet3d.training.checkpoint import load_checkpoint
 from unet3d.training.loop import Intervals, Job, train
 from unet3d.training.metrics import MetricsLogger, start_trackers
@@ -51,9 +58,7 @@ def run_training(config: Config, watchdog: Watchdog) -> None:
     consistency.require_one_job(placement)
     group = Group(placement, config.watchdog.join_timeout)
     device = choose_device(config.hardware.device, placement)
-    config, adopted = adopt_architecture(config)
-    if adopted and placement.is_main:
-        say(f"The architecture is that of train.init_from:\n{bullet_list(adopted)}")
+    share_threads(config.hardware.threads, placement.local_size)
     consistency.require_same("config or code", group.gather(consistency.identity(config, device)))
     run = open_run_folder(config, group, watchdog)
     try:
@@ -89,6 +94,8 @@ def _train_in(
     check_machine(config, run.path, model.num_parameters(), device, group)
     consistency.require_own_cards(group.gather(consistency.card_of(device)))
     precision = choose_precision(config.hardware.precision, group.gather(capability_of(device)))
+    if placement.is_main and (device.type, precision) == ("cpu", "bf16") and not cpu_has_bf16():
+        say("Warning: this CPU only emulates bf16. hardware.precision=fp32 is faster here.")
     # Before this process first uses its card, which may allow only one process at a time.
     choose_transport(config, model.num_parameters(), device, group, heartbeat)
     if device.type == "cuda":
@@ -104,7 +111,9 @@ def _train_in(
     watchdog.memory_advice = lambda: capacity.advice_after_running_out(config, planner)
     accelerator = _start_accelerator(config, group, device)
 
-    blueprint.space, cohort = prepare_space(space, cohort, device, group, heartbeat, export)
+    # The statistics that scale the latents give the weights their meaning too.
+    fitted_in = export_with_same_latents(config, space) if run.resume_step is None else export
+    blueprint.space, cohort = prepare_space(space, cohort, device, group, heartbeat, fitted_in)
     heartbeat.beat("load")
     stream = build.stream(blueprint, cohort)
     state = build.train_state(blueprint, model, precision, accelerator)
@@ -172,13 +181,12 @@ def _assemble(
     placement, heartbeat, settings = group.placement, watchdog.heartbeat, config.train
     progress, model, device = state.progress, state.ema, state.parallel.device
     rate = build.learning_rate(settings, progress, len(cohort.training), placement.world_size)
+    if config.keeps_guide:
+        guide.recover(state, run.checkpointer, rate.total_steps, group)
     workers, notice = loader.choose_workers(
         config.hardware.workers,
         device.type == "cuda",
-        loader.worker_limits(
-            4 * settings.batch_size * math.prod(stream.patch or config.data.shape),
-            placement.local_size,
-        ),
+        build.worker_limits(config, stream, placement.local_size),
     )
     if notice and placement.local_rank == 0:
         say(notice)

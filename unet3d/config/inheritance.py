@@ -1,0 +1,183 @@
+"""Fine-tuning: take from the source model whatever gives its weights their meaning.
+
+The user's own choice of a key wins, except for the architecture. A run that resumes inherits from
+its own stored config instead, so it outlives its source and goes on exactly as it began.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from unet3d.config.chosen import Chosen, is_within
+from unet3d.config.keys import defaults, plugin_section
+from unet3d.config.pretrained import Pretrained, autoencoder_keys
+from unet3d.config.schema import UNET
+from unet3d.config.stored import read_stored
+from unet3d.runtime.errors import InputError
+from unet3d.runtime.plugins import TARGET, is_own, portable
+
+Keys = Mapping[str, Any]
+
+_NETWORK, _CONDITION, _SCALE = (f"{s}.{TARGET}" for s in ("model", "condition", "data.intensity"))
+# Inherited only if no experiment is named.
+_RECIPE = (
+    *("train.optimizer", "train.lr", "train.lr_scaling", "train.betas", "train.weight_decay"),
+    *("train.batch_size", "train.accumulation", "train.warmup_steps", "train.max_grad_norm"),
+    *("train.ema_decay", "data.augment", "diffusion.stratified", "diffusion.min_snr"),
+    *("diffusion.sampler", "diffusion.sampling_steps", "diffusion.step_placement"),
+    *("diffusion.autoguidance", "condition.drop_probability", "condition.guidance"),
+    *("condition.regions", "autoencoder.patch", "autoencoder.edge_weight", "autoencoder.kl_weight"),
+)
+_MEANING = (
+    *("data.modality", "data.channels", "data.source_modality", "data.window", "data.intensity"),
+    *("data.shape", "data.spacing", "data.spacing_tolerance", "data.patch", "data.crop"),
+    *("data.crop_margin", "data.labels", "data.label_names", "diffusion", "condition"),
+    *("space.name", "space.factors", "space.detail_gain", "space.autoencoder", "train.part"),
+)
+# Where the keys on the left change, the source's values for those on the right no longer apply.
+_DEPENDENTS = {
+    ("data.modality",): ("data.window", "data.intensity", "data.channels", "data.source_modality"),
+    (_SCALE,): ("data.intensity",),
+    ("space.name",): ("space",),
+    ("condition.name", _CONDITION): (
+        *("condition", "data.labels", "data.label_names", "data.source_modality"),
+    ),
+}
+# A network's sizes follow from the data, and the rest are choices of training.
+_NOT_ARCHITECTURE = {
+    *("in_channels", "out_channels", "vector_channels", "label_channels", "format_version"),
+    *("shape", "sample_size", "sample_depth", "window", "dropout", "zero_init"),
+    *("predicted_channels", "patch", "edge_weight", "kl_weight", "intensity", TARGET),
+}
+
+
+def is_recipe(key: str) -> bool:
+    return is_within(key, _RECIPE)
+
+
+def gives_meaning(key: str) -> bool:
+    return is_within(key, _MEANING) and not is_recipe(key)
+
+
+def is_architecture(key: str) -> bool:
+    section, _, name = key.partition(".")
+    return section in ("model", "autoencoder") and name.split(".")[0] not in _NOT_ARCHITECTURE
+
+
+def differs(key: str, first: Keys, second: Keys) -> bool:
+    """A class is the same wherever its file lies."""
+    values = [keys.get(key) for keys in (first, second)]
+    if key.endswith(TARGET):
+        values = [value and portable(str(value)) for value in values]
+    return values[0] != values[1]
+
+
+def superseded(keys: Keys, source: Keys) -> list[str]:
+    """The source's keys and sections that belong to a choice which `keys` does not share."""
+    names: list[str] = []
+    for kind, dependents in _DEPENDENTS.items():
+        if any(key in source and differs(key, keys, source) for key in kind):
+            names += dependents
+    return names
+
+
+def _keeps_kind(kind: Sequence[str], keys: Keys, source: Keys, chosen: Chosen) -> bool:
+    """Whether the config keeps its own modality, scale, space or condition, whichever `kind` is."""
+    section = plugin_section(kind[-1])
+    # An argument that the source's class did not have can only be meant for the config's class.
+    new_arguments = [key for key in keys if key not in defaults() and key not in source]
+    if section and any(is_within(key, [section]) for key in new_arguments):
+        return True
+    # Code from outside the package runs only if the user names it.
+    target = source.get(f"{section}.{TARGET}")
+    return any(key in chosen for key in kind) or bool(target and not is_own(str(target)))
+
+
+def _with_settings(keys: Keys, source: Keys, chosen: Chosen) -> dict[str, Any]:
+    kept: list[str] = []
+    for kind, dependents in _DEPENDENTS.items():
+        if _keeps_kind(kind, keys, source, chosen):
+            kept += kind
+            if any(key in source and differs(key, keys, source) for key in kind):
+                kept += dependents
+    result = dict(keys)
+    for key, value in source.items():
+        is_wanted = gives_meaning(key) or (is_recipe(key) and not chosen.names_experiment)
+        if is_wanted and key not in chosen and not is_within(key, kept):
+            result[key] = value
+    zoom = "data.augment.zoom_probability"
+    became_latent = result["space.name"] == "latent" and keys["space.name"] != "latent"
+    if became_latent and zoom not in chosen:
+        result[zoom] = 0.0  # As `space=latent` would have set it.
+    return result
+
+
+def _with_architecture(keys: Keys, architecture: Keys, network: str) -> dict[str, Any]:
+    """`network` is the class that has this architecture. Only a user's class has further keys."""
+    ours = portable(str(keys[_NETWORK]))
+    is_same_class = portable(network) == ours and not is_own(ours)
+    section = "autoencoder" if keys["train.part"] == "autoencoder" else "model"
+    result = dict(keys)
+    for key, value in architecture.items():
+        is_known = key in defaults() or is_same_class
+        if is_known and is_within(key, [section]) and is_architecture(key):
+            result[key] = value
+    return result
+
+
+def _fine_tuned(keys: Keys, source: Pretrained, chosen: Chosen) -> dict[str, Any]:
+    if keys["train.part"] == "autoencoder" and not source.is_autoencoder:
+        return dict(keys)  # Its weights will be refused.
+    ours = str(keys[_NETWORK])
+    theirs = str(source.keys.get(_NETWORK, ours))
+    if portable(theirs) != portable(ours) and not is_own(theirs):
+        raise InputError(
+            f"train.init_from: {source.path} holds a {portable(theirs)}, which is code from "
+            "outside unet3d. If you trust it, name it yourself: use its experiment file, or set "
+            f"{_NETWORK}."
+        )
+    result = _with_settings(keys, source.keys, chosen)
+    if not source.is_described_for(ours):
+        return result
+    return _with_architecture(result, source.architecture(), theirs)
+
+
+def _with_scale(keys: Keys, source: Keys, chosen: Chosen) -> dict[str, Any]:
+    """Take the window and the intensity scale alone, as a frozen autoencoder needs them."""
+    scale = {k: v for k, v in source.items() if is_within(k, ["data.window", "data.intensity"])}
+    if not scale:
+        return dict(keys)
+    # Arguments that came from train.init_from belong to that model's scale.
+    own = {
+        key: value
+        for key, value in keys.items()
+        if key in defaults() or key in chosen or not is_within(key, ["data.intensity"])
+    }
+    return _with_settings(own, scale, chosen)
+
+
+def _resumed(run: Path) -> dict[str, Any] | None:
+    """The stored config of a run that has a checkpoint to go on from."""
+    if not any(run.glob("checkpoints/step-*")):
+        return None
+    with suppress(InputError):  # It is reported once the folder is ours.
+        return read_stored(run / "config.yaml")
+    return {}
+
+
+def inherit(keys: Keys, chosen: Chosen, run: Path | None) -> dict[str, Any]:
+    """Return the composed `keys` with what they inherit. `run` is the run's folder, if named."""
+    stored, result = _resumed(run) if run else None, dict(keys)
+    if stored and stored["train.init_from"]:
+        result = _with_settings(result, stored, chosen)
+        result = _with_architecture(result, stored, stored.get(_NETWORK, UNET))
+        result["train.init_from"] = keys["train.init_from"] or stored["train.init_from"]
+    elif stored is None and keys["train.init_from"]:
+        source = Pretrained(Path(str(keys["train.init_from"])).expanduser())
+        result = _fine_tuned(result, source, chosen)
+    autoencoder = result["space.autoencoder"]
+    if result["space.name"] == "latent" and autoencoder and result["train.part"] != "autoencoder":
+        scale = stored or autoencoder_keys(Path(str(autoencoder)).expanduser())
+        result = _with_scale(result, scale, chosen)
+    return result

@@ -1,0 +1,78 @@
+"""The commands and the program on a model card. Capitals stand for what the reader fills in."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from unet3d.config.chosen import is_within
+from unet3d.config.inheritance import is_recipe
+from unet3d.config.keys import as_keys, comparable
+from unet3d.config.load import load_config
+from unet3d.config.schema import Config
+from unet3d.pipeline.exports import CODE
+from unet3d.runtime.plugins import TARGET, is_own
+from unet3d.structs import MASK, SOURCE
+
+# Each input's flag, and its argument in Python.
+_INPUTS = {
+    MASK: ("--masks DIR", 'mask="MASK.nii.gz"'),
+    "class": ("--class NAME", 'category="NAME"'),
+    "scan": ("--scans DIR", 'scan="SCAN.nii.gz"'),
+    "region": ("--regions DIR", 'region="REGION.nii.gz"'),
+    SOURCE: ("--sources DIR", 'source="SOURCE.nii.gz"'),
+}
+_NOT_EXPORTED = ("train", "data.augment", "diffusion.stratified")
+
+
+def _override(key: str, value: object) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+    return f"{key}={text}"
+
+
+@dataclass(frozen=True)
+class Usage:
+    config: Config
+    needs: Sequence[str]  # The inputs that sampling takes.
+
+    @property
+    def has_code(self) -> bool:
+        return not all(is_own(str(section.class_name)) for section in self.config.plugins)
+
+    @property
+    def sample(self) -> str:
+        words = ["unet3d sample MODEL --out samples"]
+        words += [_INPUTS[n][0] if n in _INPUTS else "--input NAME=VALUE" for n in self.needs]
+        if self.has_code:
+            words.append("--trust-remote-code")
+        return " ".join(words)
+
+    @property
+    def python(self) -> str:
+        arguments = ["seed=0", *(_INPUTS[name][1] for name in self.needs if name in _INPUTS)]
+        if others := [f"{json.dumps(name)}: VALUE" for name in self.needs if name not in _INPUTS]:
+            arguments.append(f"inputs={{{', '.join(others)}}}")
+        trust = ", trust_remote_code=True" if self.has_code else ""
+        return (
+            "from unet3d import VolumePipeline\n\n"
+            f'pipeline = VolumePipeline.from_pretrained("MODEL"{trust})\n'
+            f"(sample,) = pipeline({', '.join(arguments)})\n"
+            'sample.save("sample.nii.gz")'
+        )
+
+    @property
+    def fine_tune(self) -> str:
+        """It repeats the settings of training that the export does not hold."""
+        words = ["unet3d", "train", "train.init_from=MODEL", "data.root=DIR", "run.dir=runs/tuned"]
+        keys, usual = comparable(as_keys(self.config)), as_keys(load_config())
+        for key, value in keys.items():
+            if is_recipe(key) and is_within(key, _NOT_EXPORTED) and value != usual[key]:
+                words.append(_override(key, value))
+        classes = {
+            key: value
+            for key, value in keys.items()
+            if key.endswith(TARGET) and value and not is_own(value) and not is_within(key, ["loss"])
+        }
+        if classes:
+            words += ["--config-dir", f"MODEL/{CODE}", *(_override(*c) for c in classes.items())]
+        return shlex.join(words)
