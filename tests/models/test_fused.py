@@ -1,5 +1,6 @@
 """The tuned layers against plain torch modules: the same function from the same weights."""
 
+import contextlib
 import itertools
 
 import pytest
@@ -19,7 +20,7 @@ def path(request, monkeypatch):
     if request.param.startswith("fused"):
         monkeypatch.setattr("unet3d.models.fused.LARGE", 1)
     if request.param.endswith("Winograd"):
-        monkeypatch.setattr(cpu_kernels, "_WINOGRAD_CHANNELS", 2)
+        monkeypatch.setattr(cpu_kernels, "_WINOGRAD_CHANNELS", 1)
         monkeypatch.setattr(cpu_kernels, "_WINOGRAD_VOXELS_A_CHANNEL", 0)
         monkeypatch.setattr(cpu_kernels, "_WINOGRAD_DEPTH", 1)
 
@@ -73,10 +74,36 @@ def test_rounding_is_about_that_of_the_plain_model(dtype):
     exact = output_and_gradients(model_of().double(), shape, fused=False)
 
     def error(fused):
-        pairs = zip(output_and_gradients(model_of(), shape, fused, dtype), exact, strict=True)
+        # A CPU would take the plain layers in bf16.
+        with cpu_kernels.as_on_a_gpu() if dtype else contextlib.nullcontext():
+            pairs = zip(output_and_gradients(model_of(), shape, fused, dtype), exact, strict=True)
         return sum((value - truth).square().sum() for value, truth in pairs).sqrt()
 
     assert error(fused=True) < (3 if dtype else 10) * error(fused=False)
+
+
+def test_in_bf16_a_cpu_runs_the_plain_layers():
+    plain, tuned = (
+        output_and_gradients(model_of(), (1, 1, 7, 16, 15), fused, torch.bfloat16)
+        for fused in (False, True)
+    )
+    torch.testing.assert_close(tuned, plain, rtol=0, atol=0)
+
+
+def test_one_volume_keeps_off_the_slow_convolution_and_equals_its_place_in_a_batch():
+    model, volumes = model_of(), torch.randn(2, 1, 12, 28, 24)
+
+    def generic_kernels(fused):
+        model.set_fused(fused)
+        with torch.profiler.profile(record_shapes=True) as profile:
+            model(volumes[:1], 5).sample.sum().backward()
+        forward = [e for e in profile.events() if e.name == "aten::slow_conv3d_forward"]
+        return [each for each in forward if each.input_shapes[1][2:] == [3, 3, 3]]
+
+    assert generic_kernels(fused=False)
+    assert not generic_kernels(fused=True)
+    alone, together = model(volumes[1:], 5).sample, model(volumes, 5).sample[1:]
+    torch.testing.assert_close(alone, together, rtol=1e-4, atol=1e-4)
 
 
 def test_large_activations_do_not_overflow_in_fp16():

@@ -9,6 +9,7 @@ from diffusers.configuration_utils import ConfigMixin, register_to_config
 from diffusers.models.modeling_utils import ModelMixin
 from torch import Tensor, nn
 
+from unet3d.models.cpu_kernels import call_onednn
 from unet3d.models.kernels import blocks, switch
 from unet3d.models.layers import convolution
 from unet3d.models.network import Network
@@ -50,8 +51,8 @@ class _Residual(nn.Module):
         if switch.runs_on(features):
             return blocks.local_resnet(self, features, _NORM_EPS)
         scale = (features.float().square().mean(dim=1, keepdim=True) + _NORM_EPS).rsqrt()
-        hidden = self.conv1(F.silu(features * scale.to(features.dtype)))
-        return features + self.conv2(F.silu(hidden))
+        hidden = call_onednn(self.conv1, F.silu(features * scale.to(features.dtype)))
+        return features + call_onednn(self.conv2, F.silu(hidden))
 
 
 class Autoencoder3D(Network):

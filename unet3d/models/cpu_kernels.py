@@ -6,13 +6,18 @@ from contextlib import contextmanager
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 
 from unet3d.models import winograd
 
 _FEW_VOXELS = 32
-_WINOGRAD_CHANNELS = 32
+# Of in * out / (in + out): the work that is saved, over the values that must be transformed.
+_WINOGRAD_CHANNELS = 20
 _WINOGRAD_VOXELS_A_CHANNEL = 16
 _WINOGRAD_DEPTH = 7
+# With one volume, torch uses oneDNN only if channels * depth * height is above this.
+_ONEDNN_ROWS = 20_480
+_ONEDNN_VOXELS_A_CHANNEL = 2  # With fewer, reordering the weights costs more than it saves.
 _enabled = True
 
 
@@ -27,14 +32,43 @@ def as_on_a_gpu() -> Iterator[None]:
         _enabled = True
 
 
+def prefers_plain_layers(features: Tensor) -> bool:
+    """In bf16 a CPU's convolutions are so quick that the tuned layers' extra passes lose."""
+    casts = torch.is_autocast_enabled("cpu")
+    dtype = torch.get_autocast_dtype("cpu") if casts else features.dtype
+    return _enabled and features.is_cpu and dtype == torch.bfloat16
+
+
+def misses_onednn(features: Tensor, weight: Tensor) -> bool:
+    """Whether torch would take its generic kernel, which is up to ten times slower.
+
+    Its rule was made for images, and leaves a volume's width out. It does use oneDNN for any
+    tensor that is in oneDNN's own layout.
+    """
+    batch, channels, depth, height, width = features.shape
+    return (
+        _enabled
+        and features.is_cpu
+        and features.dtype == torch.float32
+        and not torch.is_autocast_enabled("cpu")
+        and not torch.compiler.is_compiling()
+        and not isinstance(features, FakeTensor)
+        and torch.backends.mkldnn.is_available()
+        and batch == 1
+        and channels * depth * height <= _ONEDNN_ROWS
+        and depth * height * width >= _ONEDNN_VOXELS_A_CHANNEL * len(weight)
+    )
+
+
 def suits_winograd(features: Tensor, weight: Tensor) -> bool:
+    outputs, inputs = weight.shape[:2]
     return (
         _enabled
         and features.is_cpu
         and features.dtype.itemsize >= 4
         and not torch.is_autocast_enabled("cpu")
         and weight.shape[2] == 3
-        and min(weight.shape[:2]) >= _WINOGRAD_CHANNELS
+        and inputs * outputs >= _WINOGRAD_CHANNELS * (inputs + outputs)
         and features[:, 0].numel() >= _WINOGRAD_VOXELS_A_CHANNEL * len(weight)
         and features.shape[2] >= _WINOGRAD_DEPTH
     )
@@ -55,4 +89,11 @@ def convolve(features: Tensor, conv: nn.Conv3d) -> Tensor:
         return winograd.Convolution.apply(features, conv.weight, conv.bias)
     if _enabled and features.is_cpu and features[:, 0].numel() <= _FEW_VOXELS:
         return _as_matrix_product(features, conv)
+    return call_onednn(conv, features)
+
+
+def call_onednn(conv: nn.Conv3d, features: Tensor) -> Tensor:
+    """`conv(features)`, as quickly for one volume as for each of a batch."""
+    if misses_onednn(features, conv.weight):
+        return conv(features.to_mkldnn()).to_dense()
     return conv(features)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unet3d.models import winograd
-from unet3d.models.cpu_kernels import suits_winograd
+from unet3d.models.cpu_kernels import misses_onednn, suits_winograd
 
 _SPACE = (2, 3, 4)
 # Below this many values, a tensor's memory is no concern and torch's own norm takes fewer calls.
@@ -69,7 +69,15 @@ def _conv_backward(
     upstream: Tensor, features: Tensor, weight: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     settings = ([1, 1, 1], padding_of(weight), [1, 1, 1], False, [0, 0, 0], 1, [True, True, True])
-    return torch.ops.aten.convolution_backward(upstream, features, weight, [len(weight)], *settings)
+    layout = torch.channels_last_3d if features.stride(1) == 1 else torch.contiguous_format
+    if in_onednn := misses_onednn(features, weight):
+        upstream, features, weight = upstream.to_mkldnn(), features.to_mkldnn(), weight.contiguous()
+    gradient, *others = torch.ops.aten.convolution_backward(
+        upstream, features, weight, [len(weight)], *settings
+    )
+    if in_onednn:
+        gradient = gradient.to_dense().contiguous(memory_format=layout)
+    return gradient, *others
 
 
 class _NormActConv(torch.autograd.Function):
@@ -99,6 +107,9 @@ class _NormActConv(torch.autograd.Function):
         hidden = F.silu(hidden, inplace=True)
         if ctx.winograd:
             return winograd.forward(hidden, weight, bias)
+        if misses_onednn(hidden, weight):
+            output = F.conv3d(hidden.to_mkldnn(), weight, bias, padding=padding_of(weight))
+            return output.to_dense().contiguous(memory_format=layout)
         kernel = weight.to(dtype, memory_format=layout)
         return F.conv3d(hidden, kernel, bias.to(dtype), padding=padding_of(weight))
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unet3d.models import subpixel
-from unet3d.models.cpu_kernels import convolve
+from unet3d.models.cpu_kernels import call_onednn, convolve, prefers_plain_layers
 from unet3d.models.fused import is_large, norm_act_conv, pointwise, prepare
 from unet3d.models.kernels import blocks, convolutions, switch
 
@@ -22,9 +22,16 @@ def convolution(
 
 def apply_convolution(conv: nn.Conv3d, features: Tensor, fused: bool) -> Tensor:
     """`conv(features)`, in the kernels' layout if they are in use."""
-    return (
-        convolutions.call(conv, features) if fused and switch.runs_on(features) else conv(features)
-    )
+    if not fused:
+        return conv(features)
+    if switch.runs_on(features):
+        return convolutions.call(conv, features)
+    return call_onednn(conv, features)
+
+
+def is_tuned(features: Tensor, fused: bool) -> bool:
+    """Whether the tuned layers are wanted, and are the faster ones for this tensor."""
+    return fused and (switch.runs_on(features) or not prefers_plain_layers(features))
 
 
 class TimestepEmbedding(nn.Module):
@@ -90,7 +97,7 @@ class ResnetBlock(nn.Module):
             return self._with_kernels(parts, time)
         # Shift after the norm: with one channel a group, the norm would erase an earlier shift.
         shift = self.time_shift(time)
-        fuses = self.fused and is_large(parts[0], self.conv1.out_channels)
+        fuses = is_tuned(parts[0], self.fused) and is_large(parts[0], self.conv1.out_channels)
         if fuses:
             parts = prepare(parts, self.conv1.out_channels)
             hidden = norm_act_conv(parts, self.norm1, self.conv1)
@@ -113,7 +120,7 @@ class ResnetBlock(nn.Module):
         return blocks.resnet(self, parts, shift, seed)
 
     def _convolve(self, features: Tensor, conv: nn.Conv3d) -> Tensor:
-        return convolve(features, conv) if self.fused else conv(features)
+        return convolve(features, conv) if is_tuned(features, self.fused) else conv(features)
 
 
 class SelfAttention(nn.Module):
@@ -144,7 +151,7 @@ class Upsample(nn.Module):
 
     def forward(self, features: Tensor, size: torch.Size) -> Tensor:
         # The size comes from the skip connection, so odd sizes need no padding.
-        if self.fused and subpixel.pays_off(features):
+        if is_tuned(features, self.fused) and subpixel.pays_off(features):
             return subpixel.upsample_conv(features, self.conv, size)
         upsampled = F.interpolate(features, size=size, mode="nearest")
         return apply_convolution(self.conv, upsampled, self.fused)

@@ -19,6 +19,7 @@ from unet3d.models.layers import (
     Upsample,
     apply_convolution,
     convolution,
+    is_tuned,
 )
 from unet3d.models.layout import BlockKind, read_layout
 from unet3d.models.network import ChannelAxes, Network, NetworkOutput
@@ -159,13 +160,14 @@ class UNet3DModel(Network):
         time = self.time_embedding(timesteps.expand(len(sample)), labels)
 
         width, last_level = self.conv_in.out_channels, len(self.down_blocks) - 1
-        with_kernels = self._fused and switch.runs_on(sample)
+        tuned = is_tuned(sample, self._fused)
+        with_kernels = tuned and switch.runs_on(sample)
         if with_kernels and torch.compiler.is_compiling():
             torch._dynamo.mark_static(sample)  # Inductor fails on channels-last of unknown size.
         skips = [apply_convolution(self.conv_in, sample, self._fused)]
         if with_kernels:
             time = time.to(sample.dtype)  # Once, and not in every block.
-        elif self._fused:
+        elif tuned:
             skips = prepare(skips, width)
         for level, block in enumerate(self.down_blocks):
             skips += block(skips[-1], time, self._caller(level))
@@ -177,10 +179,10 @@ class UNet3DModel(Network):
 
         if with_kernels:
             output = blocks.head(features, self.norm_out, self.conv_out).contiguous()
-        elif self._fused and is_large(features, width):
+        elif tuned and is_large(features, width):
             output = norm_act_conv([features], self.norm_out, self.conv_out).contiguous()
         else:
-            output = self.conv_out(F.silu(self.norm_out(features)))
+            output = apply_convolution(self.conv_out, F.silu(self.norm_out(features)), tuned)
         if self.time_gate is not None:
             gate = self.time_gate(time)[:, :, None, None, None]
             carried, noised = gate * sample[:, : gate.shape[1]], gate.shape[1]

@@ -27,39 +27,45 @@ _TILE = 4
 Table = Sequence[Sequence[int]]
 
 
-def _tiled(padded: Tensor, table: Table) -> list[Tensor]:
-    """For each column of the table, that slice of every tile. Input tiles overlap."""
-    return list(padded.unfold(1, len(table[0]), _TILE).unbind(-1))
+def _tiles(table: Table, like: Tensor) -> Iterator[tuple[Tensor, slice]]:
+    """For each tile, the table's columns that fall within the volume, and their slices of it.
+
+    Input tiles overlap. The slices beyond the volume are zero, so their columns are left out.
+    """
+    matrix, depth = like.new_tensor(table), like.shape[2]
+    width = matrix.shape[1]
+    for start in range(-(width - _TILE) // 2, depth - (width - _TILE) // 2, _TILE):
+        first, last = max(start, 0), min(start + width, depth)
+        yield matrix[:, first - start : last - start], slice(first, last)
 
 
-def _margins(table: Table, depth: int) -> tuple[int, int]:
-    halo = (len(table[0]) - _TILE) // 2
-    return halo, halo + -depth % _TILE
+def _to_planes(table: Table, volumes: Tensor) -> Tensor:
+    """Six batches of channels-last planes, as (6, batch * tiles, channel, height, width).
 
-
-def _to_planes(table: Table, volumes: Tensor) -> Iterator[Tensor]:
-    """Six batches of channels-last planes, one at a time."""
-    padding = (0, 0, 0, 0, 0, 0, *_margins(table, volumes.shape[2]))
-    slices = _tiled(F.pad(volumes.movedim(1, -1), padding).contiguous(), table)
-    for row in table:
-        (first, factor), *others = ((each, f) for each, f in zip(slices, row, strict=True) if f)
-        planes = first * factor
-        for each, factor in others:
-            planes.add_(each, alpha=factor)
-        yield planes.flatten(0, 1).movedim(-1, 1)
+    Each tile is one matrix product, which reads and writes every value once.
+    """
+    batch, channels, _, height, width = volumes.shape
+    slices, tiles = volumes.movedim(1, -1).contiguous().flatten(2), list(_tiles(table, volumes))
+    planes = slices.new_empty(len(table), batch, len(tiles), slices.shape[2])
+    for index in range(batch):
+        for tile, (matrix, span) in enumerate(tiles):
+            planes[:, index, tile].addmm_(matrix, slices[index, span], beta=0)
+    return planes.view(len(table), -1, height, width, channels).movedim(-1, 2)
 
 
 def _to_volumes(table: Table, sets: Iterable[Tensor], like: Tensor, channels: int) -> Tensor:
     """The transpose of `_to_planes`."""
     batch, _, depth, height, width = like.shape
-    before, after = _margins(table, depth)
-    padded = like.new_zeros(batch, before + depth + after, height, width, channels)
-    slices = _tiled(padded, table)
-    for row, planes in zip(table, sets, strict=True):
-        for each, factor in zip(slices, row, strict=True):
-            if factor:
-                each.add_(planes.movedim(1, -1).unflatten(0, (batch, -1)), alpha=factor)
-    return padded[:, before : before + depth].contiguous().movedim(-1, 1)
+    tiles = list(_tiles(table, like))
+    planes = like.new_empty(len(table), batch * len(tiles), height, width, channels)
+    for place, each in enumerate(sets):
+        planes[place] = each.movedim(1, -1)
+    planes = planes.view(len(table), batch, len(tiles), -1)
+    slices = like.new_zeros(batch, depth, planes.shape[3])
+    for index in range(batch):
+        for tile, (matrix, span) in enumerate(tiles):
+            slices[index, span].addmm_(matrix.T, planes[:, index, tile])
+    return slices.view(batch, depth, height, width, channels).movedim(-1, 1)
 
 
 def _kernels(weight: Tensor) -> Tensor:
