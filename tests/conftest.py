@@ -1,5 +1,8 @@
+import fcntl
+import hashlib
 import importlib
 import os
+import shutil
 
 import pytest
 
@@ -20,13 +23,35 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def smoke_run(tmp_path_factory, private_cache):
+def once(tmp_path_factory, private_cache):
+    """`once(name, make)` returns a folder that `make` has filled, once for all the workers."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+
+    def folder_of(name, make):
+        stem = f"once-{hashlib.sha256(name.encode()).hexdigest()[:12]}"
+        folder, done = root / stem, root / f"{stem}.done"
+        with (root / f"{stem}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not done.exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                make(folder)
+                done.touch()
+        return folder
+
+    return folder_of
+
+
+@pytest.fixture(scope="session")
+def smoke_run(once):
     """A finished run. Copy it before changing it."""
     from tests.support.forked import train
 
-    run = tmp_path_factory.mktemp("smoke") / "run"
-    train(run, "train.checkpoint_every=4").require(0)
-    return run
+    def make(folder):
+        train(folder / "run", "train.checkpoint_every=4").require(0)
+
+    return once("smoke run", make) / "run"
 
 
 @pytest.fixture(scope="session")

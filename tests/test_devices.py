@@ -1,7 +1,7 @@
 """Every tensor and generator is on the right device, as shown on a pretend card."""
 
 from functools import partial
-from itertools import product
+from itertools import cycle, product
 
 import pytest
 import torch
@@ -47,19 +47,19 @@ def on_card(run, *words):
 
 
 @pytest.fixture(scope="module")
-def files(shared):
+def files(once):
     def make(folder):
         command("phantom", "--out", folder / "scans", "--count=6", "--shape", 8, 16, 16).require(0)
         command("phantom", "--out", folder / "thick", "--count=1", "--shape", 2, 16, 16).require(0)
         rows = [
-            f"imagesTr/{path.name},labelsTr/{path.name},imagesTr/{path.name},{('a', 'venous')[at % 2]}"
-            for at, path in enumerate(sorted(folder.glob("scans/imagesTr/*")))
+            f"imagesTr/{path.name},labelsTr/{path.name},imagesTr/{path.name},{phase}"
+            for path, phase in zip(folder.glob("scans/imagesTr/*"), cycle(["arterial", "venous"]))
         ]
         (folder / "scans" / "cases.csv").write_text("\n".join(["image,mask,source,class", *rows]))
         small = ("train.part=autoencoder", "autoencoder.factors=[1,2,2]", "autoencoder.widths=[4]")
         on_card(train, folder / "autoencoder", *BRIEF, *small)
 
-    folder = shared("devices", make)
+    folder = once("devices", make)
     return {
         "root": folder / "scans" / "cases.csv",
         "scan": folder / "scans" / "imagesTr" / "phantom_0000.nii.gz",

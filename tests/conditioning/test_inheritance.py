@@ -39,11 +39,11 @@ def source(trained):
 
 
 @pytest.fixture(scope="module")
-def export(source, shared):
+def export(source, once):
     def make(folder):
         command("export", source, "--no-evaluation", "--out", folder / "export").require(0)
 
-    return shared("inherited export", make) / "export"
+    return once("inherited export", make) / "export"
 
 
 def meaning(config):

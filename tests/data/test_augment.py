@@ -1,9 +1,10 @@
 import numpy as np
 import torch
+from monai.transforms import Zoom
 
 from tests.support.forked import train
 from unet3d import VolumePipeline
-from unet3d.data.augment import Augmentation
+from unet3d.data.augment import Augmentation, _zoomed
 from unet3d.structs import AFFINE, AUGMENTATION
 
 
@@ -23,6 +24,20 @@ def test_a_warp_moves_the_labels_with_the_scan_and_says_so_in_the_vector():
         assert bool(vector.any()) != torch.equal(scan, labels.float())
         moved += not torch.equal(mask, labels)
     assert 12 <= moved <= 28
+
+
+def test_the_zoom_equals_monais_bit_for_bit():
+    rng = np.random.default_rng(0)
+    for _ in range(40):
+        factor, shape = rng.uniform(0.5, 2), rng.integers(2, 15, 3)
+        volume = torch.from_numpy(rng.integers(0, 200, (2, *shape))).float()
+        for mode, values in [
+            ("nearest-exact", volume),
+            ("bilinear", volume[0]),
+            ("linear", volume[0, 0]),
+        ]:
+            expected = Zoom(factor, mode=mode, padding_mode="edge")(values).as_tensor()
+            assert torch.equal(_zoomed(values, factor, mode), expected)
 
 
 def test_a_warping_run_starts_from_a_plain_one_and_samples(smoke_run, tmp_path):

@@ -116,7 +116,7 @@ def publish(index, name, version, requires=()):
 
 
 def test_an_old_pip_can_install_the_build_for_cuda_12(tmp_path):
-    """Python 3.11.7 and Debian 12 bring a pip that compares `typing_extensions` letter by letter."""
+    """Python 3.11.7 and Debian 12 bring a pip that takes `typing_extensions` for another name."""
     publish(tmp_path / "pytorch", "torch", f"{builds.TESTED_TORCH}+cu126", ["typing-extensions"])
     publish(tmp_path / "pypi", "typing_extensions", "4.15.0")
     publish(tmp_path / "pytorch", "typing_extensions", "4.16.0")

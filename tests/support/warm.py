@@ -3,9 +3,23 @@
 import gc
 import importlib
 
-from unet3d.config.load import load_config
+import PIL.Image
 
-for name in ("cli.main", "checks.audit.strategies", "jobs.sample.setup", "jobs.convert"):
-    importlib.import_module(f"unet3d.{name}")
+from unet3d.config.keys import defaults, marks_of
+from unet3d.config.load import load_config
+from unet3d.evaluation import charts
+
+for name in (
+    *("unet3d.cli.main", "unet3d.jobs.proposal", "unet3d.jobs.sample.setup", "unet3d.jobs.convert"),
+    *("unet3d.config.sweeps", "unet3d.jobs.train.sweep", "diffusers.guiders", "torch.profiler"),
+    *("monai.metrics", "highdicom", "torch.distributed.optim", "multiprocessing.synchronize"),
+):
+    importlib.import_module(name)
 load_config()
+for key in defaults():
+    marks_of(key)
+PIL.Image.preinit()
+axes = charts._axes("Fonts", "and", "mathematics")
+axes.semilogy([1e-3, 1], label="are loaded by the first chart")
+charts._picture(axes)
 gc.freeze()

@@ -49,6 +49,7 @@ def comparable(keys: Mapping[str, Any]) -> dict[str, Any]:
     return {k: portable(v) if v and k.endswith(TARGET) else v for k, v in keys.items()}
 
 
+@cache
 def marks_of(key: str) -> set[Mark]:
     kind: Any = Config
     marks: set[Mark] = set()

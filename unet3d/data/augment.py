@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 import torch.nn.functional as F
-from monai.transforms.spatial.array import Flip, Zoom
 from scipy import ndimage
 
 from unet3d.data.grid import spacing_of
@@ -18,12 +17,24 @@ _CONTROL_POINTS = 4
 _TURN, _STRETCH, _SHIFT = 0.07, 0.06, 0.06
 
 
+def _zoomed(values: torch.Tensor, factor: float, mode: str) -> torch.Tensor:
+    """Scale every axis but the first about its middle, and crop or repeat the edges to fit.
+
+    It equals MONAI's `Zoom`, whose import would add a third to the time that a run takes to start.
+    """
+    sizes = [math.floor(size * factor) for size in values.shape[1:]]
+    zoomed = F.interpolate(values[None].float(), sizes, mode=mode)[0]
+    for axis, (old, new) in enumerate(zip(values.shape[1:], sizes, strict=True), start=1):
+        first = new // 2 - old // 2 if new > old else -((old - new) // 2)
+        zoomed = zoomed.index_select(axis, torch.arange(first, first + old).clamp(0, new - 1))
+    return zoomed
+
+
 def _zoom(voxels: torch.Tensor, factor: float) -> torch.Tensor:
-    """MONAI's trilinear zoom, in-plane and then in depth, which takes half as long."""
-    planes = Zoom(factor, mode="bilinear", padding_mode="edge")(voxels.flatten(0, 1))
-    along_depth = Zoom(factor, mode="linear", padding_mode="edge")(torch.eye(voxels.shape[1]))
-    columns = planes.as_subclass(torch.Tensor).reshape(*voxels.shape[:2], -1)
-    return (along_depth.as_subclass(torch.Tensor).T @ columns).view(voxels.shape)
+    """A trilinear zoom, in-plane and then in depth, which takes half as long as all at once."""
+    planes = _zoomed(voxels.flatten(0, 1), factor, "bilinear")
+    along_depth = _zoomed(torch.eye(voxels.shape[1]), factor, "linear")
+    return (along_depth.T @ planes.reshape(*voxels.shape[:2], -1)).view(voxels.shape)
 
 
 def _warp(voxels: torch.Tensor, amounts: Sequence[float], mode: str) -> torch.Tensor:
@@ -52,8 +63,7 @@ class Transform:
 
     def __call__(self, voxels: torch.Tensor) -> torch.Tensor:
         if self.flip:
-            # Width is the patient's left-right axis.
-            voxels = Flip(spatial_axis=2)(voxels).as_subclass(torch.Tensor)
+            voxels = voxels.flip(-1)  # Width is the patient's left-right axis.
         if self.zoom != 1 and min(voxels.shape[1:]) > 1:
             voxels = _zoom(voxels, self.zoom)
         return _warp(voxels, self.affine, "bilinear") if any(self.affine) else voxels
@@ -62,8 +72,7 @@ class Transform:
         if self.flip:
             labels = labels.flip(-1)
         if self.zoom != 1 and min(labels.shape[1:]) > 1:
-            zoom = Zoom(self.zoom, mode="nearest-exact", padding_mode="edge")
-            labels = zoom(labels).as_subclass(torch.Tensor).to(labels.dtype)
+            labels = _zoomed(labels, self.zoom, "nearest-exact").to(labels.dtype)
         if any(self.affine):
             labels = _warp(labels, self.affine, "nearest").to(labels.dtype)
         return labels

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from monai.metrics.regression import KernelType, compute_ssim_and_cs
 
 from unet3d.evaluation.baselines import Pair
 from unet3d.evaluation.descriptors import tissue_classes
@@ -23,6 +22,8 @@ _SHOWN = 3
 
 def _ssim(scan: np.ndarray, result: np.ndarray, body: np.ndarray, span: float) -> float:
     """Of values from 0 to `span`. Outside the body, both count as 0."""
+    from monai.metrics.regression import KernelType, compute_ssim_and_cs  # Slow to import.
+
     sides = [min(_SSIM_SIDE, size - 1 + size % 2) for size in scan.shape]
     made, true = (torch.from_numpy(each * body).float()[None, None] for each in (result, scan))
     local = compute_ssim_and_cs(made, true, 3, sides, [0] * 3, span, KernelType.UNIFORM)[0][0, 0]

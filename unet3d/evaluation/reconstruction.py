@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from monai.metrics import SSIMMetric
 
 from unet3d.evaluation.descriptors import tissue_classes
 from unet3d.evaluation.scans import evenly
@@ -55,6 +54,8 @@ def _ssim(original: np.ndarray, rebuilt: np.ndarray, geometry: Geometry) -> floa
     pair = (
         torch.from_numpy((each[chosen, None] - low) / (high - low)) for each in (rebuilt, original)
     )
+    from monai.metrics import SSIMMetric  # Slow to import.
+
     return float(SSIMMetric(2, win_size=min(_SSIM_SIDE, *original.shape[1:]))(*pair).mean())
 
 

@@ -1,0 +1,1 @@
+from tests.conditioning.conftest import labelled  # noqa: F401 - a fixture
