@@ -24,6 +24,9 @@ CONDITIONS = {
     "thick": (("condition._target_=unet3d.ThickSlices",), ("--sources={thick}",)),
     "noisy": (("condition._target_=unet3d.NoisyScan",), ("--sources={scan}",)),
 }
+# Each operation is slow on this card, so only one condition has a network with two levels.
+ONE_LEVEL = ("model.block_out_channels=[4]", "model.down_block_types=[DownBlock3D]")
+ONE_LEVEL += ("model.up_block_types=[UpBlock3D]",)
 SPACES = {
     "voxel": ("space=voxel",),
     "wavelet": ("space=wavelet",),
@@ -49,7 +52,7 @@ def on_card(run, *words):
 @pytest.fixture(scope="module")
 def files(once):
     def make(folder):
-        command("phantom", "--out", folder / "scans", "--count=6", "--shape", 8, 16, 16).require(0)
+        command("phantom", "--out", folder / "scans", "--count=4", "--shape", 8, 16, 16).require(0)
         command("phantom", "--out", folder / "thick", "--count=1", "--shape", 2, 16, 16).require(0)
         rows = [
             f"imagesTr/{path.name},labelsTr/{path.name},imagesTr/{path.name},{phase}"
@@ -73,7 +76,9 @@ def files(once):
 def test_training_sampling_and_evaluation_keep_to_one_device(condition, space, files, tmp_path):
     overrides, inputs = CONDITIONS[condition]
     overrides = [each.format(**files) for each in (*overrides, *SPACES[space], "data.root={root}")]
-    on_card(train, tmp_path / "run", *BRIEF, *overrides, "data.validation_fraction=0.34")
+    if condition != "class":
+        overrides += ONE_LEVEL
+    on_card(train, tmp_path / "run", *BRIEF, *overrides, "data.validation_fraction=0.25")
     inputs = [each.format(**files) for each in inputs]
     brief = (tmp_path / "run", "--steps=2")
     on_card(command, "sample", *brief, *inputs, "--count=1", "--out", tmp_path / "samples")

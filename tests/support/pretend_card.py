@@ -95,6 +95,8 @@ class _Placement(TorchFunctionMode):
             wanted = _destination((), {"device": options.get("device")})
         if wanted:
             arguments, options = _on_host((arguments, options))
+        if name == "one_hot" and on_card:  # It makes its result in C++, where `device` is the host.
+            return _place(function(_place(first.clone(), False), *arguments[1:], **options), True)
         result = function(*arguments, **options)
         if name == "__deepcopy__" and on_card:
             return _place(result, True)

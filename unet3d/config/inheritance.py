@@ -85,10 +85,9 @@ def superseded(keys: Keys, source: Keys) -> list[str]:
 def _keeps_kind(kind: Sequence[str], keys: Keys, source: Keys, chosen: Chosen) -> bool:
     """Whether the config keeps its own modality, scale, space or condition, whichever `kind` is."""
     section = plugin_section(kind[-1])
-    # An argument that the source's class did not have can only be meant for the config's class.
-    new_arguments = [key for key in keys if key not in defaults() and key not in source]
-    if section and any(is_within(key, [section]) for key in new_arguments):
-        return True
+    has_arguments = any(is_within(key, [str(section)]) for key in keys.keys() - defaults().keys())
+    if has_arguments and differs(f"{section}.{TARGET}", keys, defaults()):
+        return True  # They are meant for the class that the experiment names.
     # Code from outside the package runs only if the user names it.
     target = source.get(f"{section}.{TARGET}")
     return any(key in chosen for key in kind) or bool(target and not is_own(str(target)))

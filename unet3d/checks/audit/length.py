@@ -49,7 +49,7 @@ class _Monitoring:
     def cost(self, config: Config, costs: Costs, held_out: int) -> float:
         def sampling(times: int) -> float:
             """One sample each time. The guide doubles the work in the second half of the run."""
-            guided = math.ceil(times / 2) if config.keeps_guide else 0
+            guided = min(times // 2 + 1, times) if config.keeps_guide else 0
             return (times + guided) * config.train.preview_steps * costs.sampling_step
 
         total = self.preview_count * sampling(self.previews)
