@@ -107,7 +107,8 @@ def test_thin_volumes_and_four_scans_give_finite_metrics(phantoms, shape):
 
 
 def test_a_pretrained_extractor_is_read_from_a_folder(tmp_path):
-    transformers = pytest.importorskip("transformers", reason="needs the extractor extra")
+    import transformers
+
     settings = transformers.ResNetConfig(
         embedding_size=4, hidden_sizes=[6], depths=[1], layer_type="basic"
     )

@@ -1,22 +1,34 @@
-"""What each release stored must still open, resume and give the same samples."""
+"""What each release stored must still open, resume as it would have and give the same samples."""
 
+import json
+import os
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.released.make import COMMON, RUNS, SAMPLES
+from tests.released.make import MODIFIED_NS, RUNS, SAMPLES, WORKPLACE, resume
 from tests.support.forked import command
+from tests.support.runs import contents
+from unet3d import VolumePipeline
+from unet3d.config.data import preprocessing
+from unet3d.config.load import load_config
+from unet3d.config.stored import stored_config
+from unet3d.data.cache import Cache
 from unet3d.data.formats.nifti import read_nifti
+from unet3d.data.survey import survey
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/scans"))
+HERE = Path(__file__).parent
+RELEASES = sorted(path.parent for path in HERE.glob("*/scans"))
+STORED = [
+    (release.name, name) for release in RELEASES for name in RUNS if (release / name).is_dir()
+]
 
 
-@pytest.mark.parametrize("name", RUNS)
-@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+@pytest.mark.parametrize(("release", "name"), STORED)
 def test_a_stored_run_samples_as_it_did_and_resumes(release, name, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(release, tmp_path / "release"))
+    monkeypatch.chdir(shutil.copytree(HERE / release, tmp_path / "release"))
     if name in SAMPLES:
         words = ("sample", name, *SAMPLES[name], "--device=cpu")
         command(*words, f"--out={name}/generated").require(0, "1 were already done")
@@ -25,5 +37,30 @@ def test_a_stored_run_samples_as_it_did_and_resumes(release, name, tmp_path, mon
         before, now = read_nifti(stored), read_nifti(Path("again", stored.name))
         np.testing.assert_allclose(now.voxels, before.voxels, atol=2)
         np.testing.assert_array_equal(now.affine, before.affine)
-    resumed = command("train", *COMMON, *RUNS[name], "train.steps=3", f"run.dir={name}")
-    resumed.require(0, "Resuming from step 2")
+    expected = json.loads((HERE / f"{release}.json").read_text())[name]
+    assert resume(name) == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_stored_export_samples_as_its_run_did_and_can_be_fine_tuned():
+    release = HERE / "5dcc57a"
+    (sample,) = VolumePipeline.from_pretrained(release / "export")()
+    stored = read_nifti(release / "guided" / "generated" / "sample_0_0000.nii.gz")
+    np.testing.assert_allclose(sample.voxels, stored.voxels, atol=2)
+    tuned = load_config([f"train.init_from={release / 'export'}"])
+    assert (tuned.data.window, tuned.diffusion.target) == ([-1000, 1400], "v")
+
+
+def test_a_stored_cache_is_used_as_it_is(tmp_path, monkeypatch):
+    release = shutil.copytree(HERE / "5dcc57a", tmp_path / "release")
+    for scan in release.glob("scans/*/*.nii.gz"):
+        os.utime(scan, ns=(MODIFIED_NS, MODIFIED_NS))
+    settings = preprocessing(stored_config(release / "guided" / "config.yaml").data)
+    before, realpath = contents(release / "cache"), os.path.realpath
+
+    def where_it_was(path, **options):
+        return realpath(path, **options).replace(str(release), str(WORKPLACE))
+
+    monkeypatch.setattr(os.path, "realpath", where_it_was)
+    found = survey(release / "scans", settings, Cache(release / "cache" / "volumes"))
+    assert len(found.cached) == 2
+    assert contents(release / "cache") == before

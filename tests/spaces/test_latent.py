@@ -187,4 +187,4 @@ def test_a_missing_or_unsuitable_autoencoder_is_named(autoencoder_run, smoke_run
         2, "holds no autoencoder"
     )
     other = (f"space.autoencoder={autoencoder_run}", "data.window=[-500,500]")
-    train(tmp_path, "space=latent", *other).require(2, "Use that window")
+    train(tmp_path, "space=latent", *other).require(2, "Leave data.window out")

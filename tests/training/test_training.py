@@ -116,7 +116,6 @@ def test_fp16_backs_off_from_an_overflow_on_all_ranks(tmp_path):
 
 
 def test_wandb_gets_the_metrics(tmp_path):
-    pytest.importorskip("wandb", reason="needs the wandb extra")
     env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     train(tmp_path, "run.wandb_project=trial", env=env).require(0)
     (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
