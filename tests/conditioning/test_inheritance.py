@@ -76,6 +76,9 @@ def test_the_recipe_is_the_sources_unless_an_experiment_is_named(source):
         ("data.window=[-500,500]", {"data.window": [-500, 500], "data.intensity.centre": -20}),
         ("data.intensity.width=50", {"data.intensity.centre": -20, "data.intensity.width": 50}),
         ("data.intensity._target_=unet3d.IntensityScale", {"data.intensity.centre": None}),
+        ("data={window:[-500,500]}", {"data.window": [-500, 500], "data.crop": "body"}),
+        ("train={steps:3}", {"train.steps": 3, "train.lr": 0.002}),
+        ("experiment=smoke", {"data.augment.tell_model": True}),
         ("data=head", {"data.window": [-100, 200], "data.crop": "body"}),
         ("data.modality=mr", {"data.intensity._target_": "unet3d.IntensityScale"}),
         ("diffusion=ddpm", {"diffusion.zero_terminal_snr": False, "diffusion.shift": 1}),
@@ -95,6 +98,37 @@ def test_the_recipe_is_the_sources_unless_an_experiment_is_named(source):
 def test_the_users_choice_wins_and_takes_what_depends_on_it_along(source, overrides, expected):
     keys = as_keys(load_config([f"train.init_from={source}", overrides]))
     assert {key: keys.get(key) for key in expected} == expected
+
+
+@pytest.mark.parametrize("choice", ["data=mine", "data=[folder,base]", "experiment=sub/mine"])
+def test_keys_in_the_files_of_a_config_dir_are_the_users(source, tmp_path, choice):
+    files = {
+        "data/base": "window: [-500, 500]",
+        "data/mine": "defaults: [base, _self_]\nphantoms: 3",
+        "experiment/sub/mine": "# @package _global_\ndata: {window: [-500, 500]}",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / f"{name}.yaml").write_text(text)
+    data = load_config([f"train.init_from={source}", choice], tmp_path).data
+    assert (data.window, data.crop) == ([-500, 500], "body")
+
+
+def test_an_export_that_lies_in_another_run_keeps_its_own_settings(export, smoke_run, tmp_path):
+    run = shutil.copytree(smoke_run, tmp_path / "run")
+    shutil.copytree(export, run / "base")
+    shutil.copytree(export, tmp_path / "beside")
+    for path in (run / "base", run / ".." / "beside"):
+        assert load_config([f"train.init_from={path}"]).data.window == [-1000, 1400]
+
+
+def test_the_audit_writes_a_config_that_fine_tunes(source, labelled, tmp_path):
+    words = ("--html", tmp_path / "audit.html", "--write-config", tmp_path / "mine.yaml")
+    job = (f"train.init_from={source}", "data.crop=null")
+    command("audit", labelled, *job, *words, env={"PATH": ""}).require(0)
+    written = load_config([f"experiment={tmp_path / 'mine.yaml'}"])
+    assert written.train.init_from == str(source)
+    assert meaning(written) == meaning(load_config(job))
 
 
 def test_a_key_in_the_users_own_file_wins_and_is_named(source, labelled, tmp_path):

@@ -106,6 +106,24 @@ def test_one_volume_keeps_off_the_slow_convolution_and_equals_its_place_in_a_bat
     torch.testing.assert_close(alone, together, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("path", ["any"], indirect=True)
+def test_a_small_convolution_keeps_second_derivatives_hooks_and_torch_func():
+    conv, volume = convolution(3, 4, planar=False, stride=(1, 2, 2)), torch.randn(1, 3, 4, 6, 5)
+    assert cpu_kernels.misses_onednn(volume, conv.weight)
+
+    def derivatives(call):
+        given = volume.clone().requires_grad_()
+        first = torch.autograd.grad(call(given).square().sum(), [given, *conv.parameters()])
+        (slope,) = torch.autograd.grad(call(given).square().sum(), given, create_graph=True)
+        second = torch.autograd.grad(slope.square().sum(), conv.weight)
+        return first, second, torch.func.grad(lambda each: call(each).sum())(volume)
+
+    found = derivatives(lambda each: cpu_kernels.call_onednn(conv, each))
+    torch.testing.assert_close(found, derivatives(conv), rtol=1e-4, atol=1e-4)
+    conv.register_forward_hook(lambda _, inputs, output: 0 * output)
+    assert not cpu_kernels.call_onednn(conv, volume).any()
+
+
 def test_large_activations_do_not_overflow_in_fp16():
     model = model_of()
     model.conv_in.weight.data *= 1000

@@ -161,7 +161,7 @@ def run(options: argparse.Namespace) -> int:
         from unet3d.config.build import blueprint  # Slow to import.
 
         needs = blueprint(config).case_needs()
-    if "experiment" not in keys and data.modality == "ct" and "data.modality" not in keys:
+    if data.modality == "ct" and not {"experiment", "data.modality", "train.init_from"} & set(keys):
         data = propose_modality(data, needs.get("reads", {}))
     audit = run_audit(data, config.split_seed, proposers, fit_scale, **needs)
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import OmegaConf
 
 from unet3d.config.experiments import find_experiment, package_of
 from unet3d.config.files import CONFIG_DIR, GROUPS
-from unet3d.config.keys import flatten
+from unet3d.config.keys import flatten, is_path_key
 
 # The packaged experiments that say how to train, and not what for. Their grid, scale and space are
 # only starting points. Those that name a task, as `translate` does, count as the user's choice.
@@ -17,6 +18,8 @@ RECIPES = (
     *("autoencoder", "demo", "full", "large", "overfit"),
     *("prostate", "prostate-fast", "quick", "smoke"),
 )
+# An empty section says nothing, and the audit leaves the autoencoder to be filled in.
+_BLANK = (*GROUPS, "train", "data.augment", "data.intensity", "space.autoencoder")
 
 
 def is_within(key: str, names: Iterable[str]) -> bool:
@@ -33,54 +36,50 @@ class Chosen:
         return is_within(key, self.keys)
 
 
-def _read(file: Path, package: str) -> tuple[set[str], list[Any]]:
-    """Return the dotted keys that a config file states, and its defaults list."""
-    tree = yaml.safe_load(file.read_bytes()) or {}
-    included = tree.pop("defaults", None) or []
-    package = package_of(file, package)
-    stated = flatten(tree, "" if package == "_global_" else f"{package}.")
-    # An empty section says nothing, and the audit leaves the autoencoder to be filled in.
-    blank = (*GROUPS, "train", "data.augment", "data.intensity", "space.autoencoder")
-    return {key for key, value in stated.items() if value or key not in blank}, included
-
-
-def _group_keys(group: str, name: str, config_dir: Path | None) -> set[str]:
+def _file_keys(group: str, name: str, config_dir: Path | None) -> set[str]:
+    """The keys that one choice of a group states, with those of the files that it builds on."""
     folders = [folder / group for folder in (CONFIG_DIR, config_dir) if folder]
     files = [folder / f"{name.removesuffix('.yaml')}.yaml" for folder in folders]
+    is_experiment = group == "experiment"
+    if is_experiment and (found := find_experiment(name, config_dir)):
+        files.insert(0, found)
     file = next(filter(Path.is_file, files), None)
-    keys = _read(file, group)[0] if file else set()
-    # A diffusion recipe holds together, down to the keys that it leaves at their defaults.
-    return keys | {group} if group == "diffusion" else keys
-
-
-def _experiment_keys(name: str, config_dir: Path | None) -> set[str]:
-    if (file := find_experiment(name, config_dir)) is None:
+    if file is None or (file.parent == CONFIG_DIR / "experiment" and file.stem in RECIPES):
         return set()
-    keys, included = _read(file, "_global_")
-    parents = []
+    with file.open("rb") as stream:
+        tree: Any = OmegaConf.to_container(OmegaConf.load(stream))
+    included = tree.pop("defaults", None) or []
+    package = package_of(file, "_global_" if is_experiment else group)
+    stated = flatten(tree, "" if package == "_global_" else f"{package}.")
+    keys = {key for key, value in stated.items() if value or key not in _BLANK}
+    if group == "diffusion":  # Such a recipe holds together, down to the defaults that it keeps.
+        keys.add(group)
     for entry in included:
-        if isinstance(entry, dict):
-            for words, choice in entry.items():  # As in {"override /space": "wavelet"}.
-                keys |= _group_keys(words.split()[-1].lstrip("/"), str(choice), config_dir)
-        elif entry != "_self_":
-            parents.append(str(entry).rpartition("/")[2])
-    if file.parent == CONFIG_DIR / "experiment" and file.stem in RECIPES:
-        return set()
-    for parent in parents:
-        if find_experiment(parent, config_dir) != file:
-            keys |= _experiment_keys(parent, config_dir)
+        if isinstance(entry, dict):  # As in {"override /space": "wavelet"}.
+            ((words, choice),) = entry.items()
+            keys |= _choice_keys(words.split()[-1].lstrip("/"), choice, config_dir)
+        elif entry not in ("_self_", name):
+            keys |= _file_keys(group, entry.removeprefix(f"/{group}/"), config_dir)
     return keys
+
+
+def _choice_keys(group: str, choice: object, config_dir: Path | None) -> set[str]:
+    names = choice if isinstance(choice, list) else [choice]
+    return {key for name in names for key in _file_keys(group, str(name), config_dir)}
 
 
 def chosen_by(overrides: Sequence[str], config_dir: Path | None) -> Chosen:
     """From the command line, and from the files that it names. Hydra has accepted them all."""
-    given = dict(override.lstrip("+").partition("=")[::2] for override in overrides)
     keys: set[str] = set()
-    for key, value in given.items():
-        if key == "experiment":
-            keys |= _experiment_keys(value, config_dir)
-        elif key in GROUPS:
-            keys |= _group_keys(key, value, config_dir)
+    names_experiment = False
+    for override in overrides:
+        key, _, text = override.lstrip("+").partition("=")
+        value: object = text
+        if text.startswith(("{", "[")) and not is_path_key(key) and key != "experiment":
+            value = OverridesParser.create().parse_override(f"{key}={text}").value()
+        if key in GROUPS and not isinstance(value, dict):
+            keys |= _choice_keys(key, value, config_dir)
         else:
-            keys.add(key)
-    return Chosen(keys, "experiment" in given)
+            keys |= flatten({key: value}).keys()
+        names_experiment |= key == "experiment"
+    return Chosen(keys, names_experiment)

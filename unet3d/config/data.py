@@ -22,7 +22,7 @@ def preprocessing(data: DataConfig) -> Preprocessing:
         window=(float(data.window[0]), float(data.window[1])),
         intensity=scale,
         spacing=(data.spacing[0], data.spacing[1], data.spacing[2]) if data.spacing else None,
-        spacing_tolerance=data.spacing_tolerance,
+        spacing_tolerance=data.spacing_tolerance if data.spacing else 0.0,
         crop=data.crop,
         crop_margin=data.crop_margin,
         hu_slope=data.hu_slope,

@@ -93,6 +93,16 @@ def _keeps_kind(kind: Sequence[str], keys: Keys, source: Keys, chosen: Chosen) -
     return any(key in chosen for key in kind) or bool(target and not is_own(str(target)))
 
 
+def _recipe_needed(source: Keys) -> list[str]:
+    """The keys of the source's recipe that another experiment's would not suit."""
+    needed = []
+    if source.get("data.augment.tell_model"):  # Or half of the samples would be mirror images.
+        needed.append("data.augment.tell_model")
+    if source.get("diffusion.times") == "last":  # A regressor has no use for guidance.
+        needed += ["condition.drop_probability", "diffusion.autoguidance"]
+    return needed
+
+
 def _with_settings(keys: Keys, source: Keys, chosen: Chosen) -> dict[str, Any]:
     kept: list[str] = []
     for kind, dependents in _DEPENDENTS.items():
@@ -100,9 +110,10 @@ def _with_settings(keys: Keys, source: Keys, chosen: Chosen) -> dict[str, Any]:
             kept += kind
             if any(key in source and differs(key, keys, source) for key in kind):
                 kept += dependents
-    result = dict(keys)
+    result, needed = dict(keys), _recipe_needed(source)
     for key, value in source.items():
-        is_wanted = gives_meaning(key) or (is_recipe(key) and not chosen.names_experiment)
+        is_wanted = gives_meaning(key) or key in needed
+        is_wanted |= is_recipe(key) and not chosen.names_experiment
         if is_wanted and key not in chosen and not is_within(key, kept):
             result[key] = value
     zoom = "data.augment.zoom_probability"

@@ -111,7 +111,12 @@ def _code_folders(overrides: Sequence[str], config_dir: Path | None) -> list[Pat
 
 def check_conflicts(config: Config) -> None:
     if problems := list(conflicts(config)):
-        raise InputError(f"The config cannot be used:\n{bullet_list(problems)}")
+        message = f"The config cannot be used:\n{bullet_list(problems)}"
+        if config.train.init_from:
+            message += (
+                "\nA key that you did not set may come from train.init_from. Set it yourself."
+            )
+        raise InputError(message)
 
 
 def with_modality(data: DataConfig, name: str) -> DataConfig:

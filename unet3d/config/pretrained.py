@@ -131,7 +131,7 @@ class Pretrained:
     @cached_property
     def run(self) -> Path | None:
         """The run that it lies in, if any."""
-        path = self.path.absolute()
+        path = self.path.resolve()
         for folder in (path, *path.parents[:3]):
             if (folder / "split.json").is_file() and (folder / "config.yaml").is_file():
                 return folder
@@ -187,7 +187,10 @@ class Pretrained:
     @cached_property
     def keys(self) -> dict[str, Any]:
         """All that is known of how it was trained. A bare file of weights gives none."""
-        keys = read_stored(self.run / "config.yaml") if self.run else {}
+        keys = {}
+        # Another model's export may have been copied into the run's folder.
+        if self.run and (self.export is None or self.export.resolve() == self.run / "model"):
+            keys = read_stored(self.run / "config.yaml")
         if self.is_autoencoder:
             used = ("data.", "train.", "autoencoder.")
             keys = {key: value for key, value in keys.items() if key.startswith(used)}

@@ -60,7 +60,8 @@ class SourceInputs:
         self._rotation = _upright(source) if restores else np.eye(4)
         source = self._turned(source)
         whole = Box.whole(source)
-        spacing = spacing_for(source, geometry.spacing, settings.spacing_tolerance)
+        tolerance = settings.spacing_tolerance if settings.spacing else 0.0
+        spacing = spacing_for(source, geometry.spacing, tolerance)
         sizes = np.maximum(np.ceil(whole.extent(source) / spacing - 0.01), 1)
         require_holdable(f"{subject}, at the model's spacing,", _shape(sizes))
         self._affine = target_affine(source, whole, _shape(sizes), spacing)

@@ -34,5 +34,5 @@ class ModelOptions:
     def checked_hardware(self, network: nn.Module | None = None) -> tuple[torch.device, str]:
         """The same, once convolutions like those of `network` have proved to work there."""
         device, precision = self.hardware()
-        require_convolutions(device, precision, network)
+        require_convolutions(device, precision, network, backward=False)
         return device, precision

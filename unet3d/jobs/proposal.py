@@ -25,6 +25,7 @@ from unet3d.jobs.train.timing import IMPORT_SECONDS, checkpoint_estimate, timed_
 from unet3d.runtime.devices import cpu_has_bf16
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.memory import GIB
+from unet3d.runtime.plugins import TARGET
 
 _TIMED_SHARE, _MOST_TIMED_SECONDS = 0.025, 30.0
 _SHORT = 0.25  # Of the recipe's own length.
@@ -122,7 +123,9 @@ def _strategy(audit: Audit, given: Config, gpu_gib: float | None) -> Choice:
     choice = choose_strategy(data, spacing, len(cases), gpu_gib)
     if not given.train.init_from:
         return choice
-    config = replace(choice.config, data=data, space=given.space, model=given.model)
+    source = Path(given.train.init_from).expanduser().absolute()
+    train = replace(choice.config.train, init_from=str(source))
+    config = replace(choice.config, data=data, space=given.space, model=given.model, train=train)
     return Choice(choice.experiment, config, f"{given.space.name} space: as in train.init_from")
 
 
@@ -133,9 +136,10 @@ def propose_experiment(audit: Audit, given: Config, request: Request) -> Proposa
     if request.card is None:
         choice = replace(choice, config=_on_this_cpu(choice.config))
     paired = given if given.condition.class_name in PAIRED else None
-    # A condition on pairs is written into the file.
-    repeated = ("train.init_from",) if paired else ("train.init_from", "condition")
-    overrides = [each for each in request.overrides if each.lstrip("+").startswith(repeated)]
+    repeated = [] if paired else ["condition"]  # A condition on pairs is written into the file.
+    if given.train.init_from:
+        repeated.append(f"model.{TARGET}")
+    overrides = [each for each in request.overrides if each.lstrip("+").startswith(tuple(repeated))]
 
     config = _as_trained(experiment_yaml(choice, gpu_gib, paired), overrides, request.config_dir)
     costs, method = _costs(config, audit, request)

@@ -1,7 +1,8 @@
 """Choose a faster exact form of a convolution where torch's own CPU kernel is slow."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -53,7 +54,9 @@ def misses_onednn(features: Tensor, weight: Tensor) -> bool:
         and not torch.is_autocast_enabled("cpu")
         and not torch.compiler.is_compiling()
         and not isinstance(features, FakeTensor)
+        and not torch._C._are_functorch_transforms_active()
         and torch.backends.mkldnn.is_available()
+        and bool(torch.backends.mkldnn.enabled)
         and batch == 1
         and channels * depth * height <= _ONEDNN_ROWS
         and depth * height * width >= _ONEDNN_VOXELS_A_CHANNEL * len(weight)
@@ -92,8 +95,48 @@ def convolve(features: Tensor, conv: nn.Conv3d) -> Tensor:
     return call_onednn(conv, features)
 
 
+def convolution_backward(
+    upstream: Tensor,
+    features: Tensor,
+    weight: Tensor,
+    stride: Sequence[int],
+    padding: Sequence[int],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of the features, the weight and the bias."""
+    settings = (stride, padding, [1, 1, 1], False, [0, 0, 0], 1, [True, True, True])
+    backward = torch.ops.aten.convolution_backward
+    # oneDNN's layout has no second derivatives.
+    if torch.is_grad_enabled() or not misses_onednn(features, weight):
+        return backward(upstream, features, weight, [len(weight)], *settings)
+    gradient, weight_gradient, bias_gradient = backward(
+        upstream.to_mkldnn(), features.to_mkldnn(), weight.contiguous(), [len(weight)], *settings
+    )
+    return gradient.to_dense(), weight_gradient, bias_gradient
+
+
+class _OneDnnConvolution(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        features: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        stride: Sequence[int],
+        padding: Sequence[int],
+    ) -> Tensor:
+        ctx.save_for_backward(features, weight)
+        ctx.settings = stride, padding
+        return F.conv3d(features.to_mkldnn(), weight, bias, stride, padding).to_dense()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        features, weight = ctx.saved_tensors
+        return *convolution_backward(upstream, features, weight, *ctx.settings), None, None
+
+
 def call_onednn(conv: nn.Conv3d, features: Tensor) -> Tensor:
     """`conv(features)`, as quickly for one volume as for each of a batch."""
-    if misses_onednn(features, conv.weight):
-        return conv(features.to_mkldnn()).to_dense()
+    is_plain = type(conv) is nn.Conv3d and not (conv._forward_hooks or conv._forward_pre_hooks)
+    if is_plain and misses_onednn(features, conv.weight):
+        return _OneDnnConvolution.apply(features, conv.weight, conv.bias, conv.stride, conv.padding)
     return conv(features)

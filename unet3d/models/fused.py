@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unet3d.models import winograd
-from unet3d.models.cpu_kernels import misses_onednn, suits_winograd
+from unet3d.models.cpu_kernels import convolution_backward, misses_onednn, suits_winograd
 
 _SPACE = (2, 3, 4)
 # Below this many values, a tensor's memory is no concern and torch's own norm takes fewer calls.
@@ -68,16 +68,7 @@ def padding_of(weight: Tensor) -> list[int]:
 def _conv_backward(
     upstream: Tensor, features: Tensor, weight: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    settings = ([1, 1, 1], padding_of(weight), [1, 1, 1], False, [0, 0, 0], 1, [True, True, True])
-    layout = torch.channels_last_3d if features.stride(1) == 1 else torch.contiguous_format
-    if in_onednn := misses_onednn(features, weight):
-        upstream, features, weight = upstream.to_mkldnn(), features.to_mkldnn(), weight.contiguous()
-    gradient, *others = torch.ops.aten.convolution_backward(
-        upstream, features, weight, [len(weight)], *settings
-    )
-    if in_onednn:
-        gradient = gradient.to_dense().contiguous(memory_format=layout)
-    return gradient, *others
+    return convolution_backward(upstream, features, weight, [1, 1, 1], padding_of(weight))
 
 
 class _NormActConv(torch.autograd.Function):

@@ -71,7 +71,8 @@ def experiment_yaml(
     carried = "".join(
         f"  {key}: {_yaml(value)}\n"
         for key, value in asdict(data).items()
-        if key not in placed and value != known[f"data.{key}"]
+        # In fine-tuning, a key that is left out would be the source's, and not the default.
+        if key not in placed and (value != known[f"data.{key}"] or config.train.init_from)
     )
     options = data.intensity.settings().items()
     carried += "  intensity:\n" + "".join(f"    {k}: {_yaml(value)}\n" for k, value in options)
@@ -82,6 +83,8 @@ def experiment_yaml(
         f"autoencoder:\n  factors: {_yaml(config.autoencoder.factors)}\n",
     }.get(config.space.name, "")
     lengths = "".join(f"  {key}: {getattr(config.train, key)}\n" for key in _LENGTHS + _PREVIEWS)
+    if config.train.init_from:
+        lengths += f"  init_from: {_yaml(config.train.init_from)}\n"
     if timing:
         lengths = f"  # {timing}\n{lengths}"
     scored = 0 if paired else config.train.quality_samples

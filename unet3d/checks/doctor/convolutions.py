@@ -6,6 +6,7 @@ values for one stride in bf16, with no error, and a network then learns around t
 
 import copy
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,12 +34,12 @@ def _convolutions_like(network: nn.Module) -> Iterator[Convolution]:
     for layer in network.modules():
         if not isinstance(layer, Convolution):
             continue
-        kind = nn.ConvTranspose3d if layer.transposed else nn.Conv3d
+        kind: Any = nn.ConvTranspose3d if layer.transposed else nn.Conv3d
         channels = [min(each, _MOST_CHANNELS) for each in (layer.in_channels, layer.out_channels)]
         settings = (kind, *channels, layer.kernel_size, layer.stride, layer.dilation)
         if settings not in seen:
             seen.add(settings)
-            yield kind(*channels, layer.kernel_size, layer.stride, dilation=layer.dilation)  # type: ignore[arg-type]
+            yield kind(*channels, layer.kernel_size, layer.stride, dilation=layer.dilation)
 
 
 def _output_and_gradients(
@@ -48,8 +49,10 @@ def _output_and_gradients(
     volumes = volumes.detach().to(device).requires_grad_()
     with autocast(device, precision):
         output = layer(volumes).float()
-    gradients = torch.autograd.grad(output.square().sum(), [volumes, layer.weight])
-    return [each.detach().cpu() for each in (output, *gradients)]
+    results = [output]
+    if torch.is_grad_enabled():
+        results += torch.autograd.grad(output.square().sum(), [volumes, layer.weight])
+    return [each.detach().cpu() for each in results]
 
 
 def _largest_error(layer: Convolution, device: torch.device, precision: str) -> float:
@@ -99,13 +102,13 @@ def _finding(device: torch.device, precision: str, found: str, has_raised: bool)
 
 
 def check_convolutions(
-    device: torch.device, precision: str, network: nn.Module | None = None
+    device: torch.device, precision: str, network: nn.Module | None = None, backward: bool = True
 ) -> Finding | None:
-    """Run plain convolutions, and each kind in `network`, forward and backward.
+    """Run plain convolutions, and each kind in `network`. Sampling needs no `backward` pass.
 
     Return the first fault, or None. No random generator is changed.
     """
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+    with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(backward):
         torch.default_generator.manual_seed(0)
         layers = list(_plain_convolutions())
         # In fp32 on a CPU, a network's convolutions would only be compared with themselves.
@@ -129,7 +132,7 @@ def check_convolutions(
 
 
 def require_convolutions(
-    device: torch.device, precision: str, network: nn.Module | None = None
+    device: torch.device, precision: str, network: nn.Module | None = None, backward: bool = True
 ) -> None:
-    if fault := check_convolutions(device, precision, network):
+    if fault := check_convolutions(device, precision, network, backward):
         raise InputError(str(fault))

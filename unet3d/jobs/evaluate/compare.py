@@ -34,7 +34,6 @@ _GRID = (
     "modality",
     "shape",
     "spacing",
-    "spacing_tolerance",
     "window",
     "crop",
     "crop_margin",
@@ -60,6 +59,7 @@ def _require_alike(runs: Sequence[FinishedRun]) -> None:
             raise InputError(f"{run.path} is an autoencoder. Evaluate it on its own.")
     facts = [
         {f"has data.{key}": getattr(run.config.data, key) for key in _GRID}
+        | {"has data.spacing_tolerance": run.settings.spacing_tolerance}
         | {"has a model that": _task(run.pipeline())}
         for run in runs
     ]

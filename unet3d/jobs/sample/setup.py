@@ -75,7 +75,7 @@ def run_sampling(
     def make_job() -> None:
         heartbeat.beat("load", str(trained.path))
         pipeline = trained.pipeline().to(device)
-        require_convolutions(device, precision, pipeline.unet)
+        require_convolutions(device, precision, pipeline.unet, backward=False)
         settings = (options.steps, options.sampler, options.guidance, options.strength)
         conditioner = pipeline.denoiser.conditioner
         vocabulary = conditioner.vocabulary

@@ -51,10 +51,11 @@ def _seconds(work: Callable[[], object]) -> float:
 
 def _time_steps(step: Callable[[], object], seconds: float) -> float:
     times: list[float] = []
-    with progress_bar("Timing steps", round(seconds), "s") as bar:
+    total = round(seconds)
+    with progress_bar("Timing steps", total, "s") as bar:
         while len(times) < _FEWEST_STEPS or sum(times) < seconds:
             times.append(_seconds(step))
-            bar.update(min(int(sum(times)), bar.total) - bar.n)
+            bar.update(min(int(sum(times)), total) - int(bar.n))
     return sum(times) / len(times)
 
 
