@@ -1,8 +1,11 @@
 import fcntl
+import gc
 import hashlib
 import importlib
 import os
 import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -14,7 +17,17 @@ for name in [name for name in os.environ if name.startswith(("ACCELERATE_", "SLU
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 for name in ("TRITON_INTERPRET", "UNET3D_KERNELS"):
     os.environ.pop(name, None)
-importlib.import_module("tests.support.interpreter")
+os.environ["PYTHONPATH"] = str(Path(__file__).parent / "support" / "without_extras")
+if "COMPOSED_CONFIGS" not in os.environ:  # The workers inherit it.
+    _composed = tempfile.TemporaryDirectory()
+    os.environ["COMPOSED_CONFIGS"] = _composed.name
+for module in ("no_collector", "interpreter", "composed"):
+    importlib.import_module(f"tests.support.{module}")
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -83,7 +83,7 @@ def test_the_conditioning_pages_commands_run(tmp_path):
     lines = re.findall(r"^unet3d (.*)", page, re.MULTILINE)
     quick = {
         "phantom": ["--count=4"],
-        "train": ["train.steps=1", "train.preview_every=0", "model=tiny"],
+        "train": ["train.steps=1", "train.preview_every=0", "train.validate_every=0", "model=tiny"],
         "sample": ["--steps=1"],
     }
     paths = r"(?<=[ =])(labelled|runs/|synthetic|regions|filled|varied|pairs|cases)(?=\S*( |$))"

@@ -85,7 +85,7 @@ def test_minutes_are_timed_here_and_written_as_steps(scans, tmp_path):
 def test_another_cards_time_is_the_planners(scans, tmp_path):
     def steps(*words):
         file = tmp_path / f"{len(list(tmp_path.iterdir()))}.yaml"
-        result = audit(scans, "data.shape=[8,16,16]", "--write-config", file, *words)
+        result = audit(scans, "data.shape=[4,4,4]", "--write-config", file, *words)
         result.require(0, "by the planner's estimate for 2 x titan-rtx")
         return load_config([f"experiment={file}"]).train.steps
 

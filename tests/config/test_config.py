@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from tests.support import composed
 from tests.support.forked import command
 from unet3d.config.files import GROUPS
 from unet3d.config.keys import as_keys, defaults
@@ -178,3 +179,9 @@ def test_an_experiment_works_however_it_begins_and_is_named(tmp_path, text, plac
 def test_an_experiments_own_package_is_kept(tmp_path):
     (tmp_path / "mine.yaml").write_text("# @package train\nsteps: 7\n")
     assert load_config([f"experiment={tmp_path / 'mine.yaml'}"]).train.steps == 7
+
+
+def test_the_tests_shortcut_composes_what_hydra_does():
+    overrides = ["experiment=quick", "space=latent", "train.lr=1e-3", "++data.intensity.centre=3"]
+    overrides += ["data.shape=[1,2,3]", "data.label_names={a:[b]}", "seed=${train.steps}"]
+    assert composed.compose(overrides, None) == composed.compose_afresh(overrides, None)

@@ -16,8 +16,8 @@ ENDLESS = ("train.steps=1000000", "train.checkpoint_every=5")
 
 
 def launch(run, *overrides, options=(), **settings):
-    quick = "hardware.preflight=false"
-    return Job(accelerate_launch(*options), quick, f"run.dir={run}", *overrides, **settings)
+    job = ("hardware.preflight=false", f"run.dir={run}", *overrides)
+    return Job(accelerate_launch(*options), *job, warm=True, **settings)
 
 
 def slow(*values):
@@ -114,7 +114,7 @@ def node(port):
 def test_two_nodes_train_as_two_local_ranks_do(tmp_path, caches):
     launcher, run = node(free_port()), tmp_path / "run"
     first, second = ((f"run.dir={run}", f"data.cache_dir={tmp_path / name}") for name in caches)
-    with Job(launcher, *first) as one, Job(launcher, *second) as other:
+    with Job(launcher, *first, warm=True) as one, Job(launcher, *second, warm=True) as other:
         assert (one.finish(), other.finish()) == (0, 0)
     forked.train(tmp_path / "local", ranks=2).require(0)
     assert runs.differences(run, tmp_path / "local") == []

@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -107,6 +109,8 @@ def test_thin_volumes_and_four_scans_give_finite_metrics(phantoms, shape):
 
 
 def test_a_pretrained_extractor_is_read_from_a_folder(tmp_path):
+    if "transformers" in sys.modules and sys.modules["transformers"] is None:
+        del sys.modules["transformers"]  # It is hidden only to keep diffusers from importing it.
     import transformers
 
     settings = transformers.ResNetConfig(

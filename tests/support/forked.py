@@ -8,9 +8,10 @@ from pathlib import Path
 
 from tests.support.paths import free_port
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
     [
+        "tests.support.no_collector",
         "tests.support.interpreter",
         "unet3d.jobs.train.job",
         "unet3d.jobs.sample.job",
@@ -19,6 +20,7 @@ _CONTEXT.set_forkserver_preload(
         "unet3d.jobs.anomaly",
         "torch._dynamo",
         "tests.support.faults",
+        "tests.support.composed",
         "tests.support.warm",
     ]
 )
@@ -65,7 +67,7 @@ def command(*arguments, ranks=1, env=None, by_rank=None, absent=(), setup=None):
         for rank in sorted(set(range(ranks)) - set(absent)):
             own = {"RANK": str(rank), "LOCAL_RANK": str(rank)} if ranks > 1 else {}
             words = [*map(str, arguments), *(by_rank or {}).get(rank, [])]
-            process = _CONTEXT.Process(target=_child, args=(words, shared | own, log.name, setup))
+            process = CONTEXT.Process(target=_child, args=(words, shared | own, log.name, setup))
             process.start()
             processes.append(process)
         for process in processes:

@@ -12,6 +12,7 @@ import psutil
 
 from tests.support.paths import CHECKOUT, free_port
 from tests.support.runs import last_step
+from tests.support.warm_launcher import start_launcher
 
 ACCELERATE = (sys.executable, "-m", "accelerate.commands.accelerate_cli", "launch")
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
@@ -32,15 +33,22 @@ def accelerate_launch(*options):
 
 
 class Job:
-    """A launcher and all that it starts, found through a mark in their environment."""
+    """A launcher and all that it starts, found through a mark in their environment or name.
 
-    def __init__(self, launcher, *overrides, fault=None, env=None, cwd=CHECKOUT):
-        self._mark = uuid.uuid4().hex
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed by __exit__
+    With `warm`, the launcher and its ranks are forked with their imports done.
+    """
+
+    def __init__(self, launcher, *overrides, fault=None, env=None, cwd=CHECKOUT, warm=False):
+        self._mark = uuid.uuid4().hex[:10]
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115 - closed by __exit__
         script = ("-m", "tests.support.faults") if fault else (CHECKOUT / "train.py",)
         environment = {**os.environ, "JOB_MARK": self._mark, "FAULT": fault or "", **(env or {})}
+        words = [*map(str, (*launcher, *script, "experiment=smoke", "hardware=cpu", *overrides))]
+        if warm:
+            self.launcher = start_launcher(words, environment, cwd, self._log.name)
+            return
         self.launcher = subprocess.Popen(
-            [*map(str, (*launcher, *script, "experiment=smoke", "hardware=cpu", *overrides))],
+            words,
             env=environment,
             cwd=cwd,
             stdout=self._log,
@@ -70,9 +78,11 @@ class Job:
         return self.output.rpartition("Root Cause")[2]
 
     def processes(self):
-        found = psutil.process_iter(["environ"])
         return [
-            each for each in found if (each.info["environ"] or {}).get("JOB_MARK") == self._mark
+            each
+            for each in psutil.process_iter(["environ", "name", "status"])
+            if self._mark in ((each.info["environ"] or {}).get("JOB_MARK"), each.info["name"])
+            and each.info["status"] != psutil.STATUS_ZOMBIE
         ]
 
     def rank(self, rank):

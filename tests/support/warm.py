@@ -13,6 +13,7 @@ for name in (
     *("unet3d.cli.main", "unet3d.jobs.proposal", "unet3d.jobs.sample.setup", "unet3d.jobs.convert"),
     *("unet3d.config.sweeps", "unet3d.jobs.train.sweep", "diffusers.guiders", "torch.profiler"),
     *("monai.metrics", "highdicom", "torch.distributed.optim", "multiprocessing.synchronize"),
+    *("accelerate.commands.accelerate_cli", "torch.distributed.run"),
 ):
     importlib.import_module(name)
 load_config()
@@ -23,3 +24,4 @@ axes = charts._axes("Fonts", "and", "mathematics")
 axes.semilogy([1e-3, 1], label="are loaded by the first chart")
 charts._picture(axes)
 gc.freeze()
+gc.enable()

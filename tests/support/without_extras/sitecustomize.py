@@ -1,0 +1,8 @@
+"""Python runs this at its start. It hides transformers, as in an install without that extra.
+
+diffusers imports transformers wherever it finds it, which adds a quarter to each process's start.
+"""
+
+import sys
+
+sys.modules["transformers"] = None
