@@ -9,10 +9,9 @@ from unet3d.config.keys import as_keys, defaults
 from unet3d.config.load import (
     CONFIG_DIR,
     load_config,
-    read_stored,
-    stored_config,
     to_yaml,
 )
+from unet3d.config.stored import read_stored, stored_config
 from unet3d.diffusion.conditions import CONDITIONERS
 from unet3d.diffusion.samplers import SAMPLERS
 from unet3d.diffusion.schedules import SCHEDULES, TARGETS
