@@ -35,6 +35,8 @@ def test_the_wheel_trains_and_samples_outside_the_checkout(tmp_path):
     where = "from unet3d.config.load import CONFIG_DIR; print(CONFIG_DIR)"
     assert str(site) in run(sys.executable, "-c", where, **outside)
     job = ("-m", "unet3d.train", "--config-dir", "mine", "experiment=mine", "run.dir=run")
-    assert "Done at step 3" in run(*ACCELERATE, "--num_processes", 1, *job, **outside)
+    # Sampling alone runs with transformers in sight, which takes longer to start.
+    plain = {**os.environ, "PYTHONPATH": f"{site}:{os.environ['PYTHONPATH']}"}
+    assert "Done at step 3" in run(*ACCELERATE, "--num_processes", 1, *job, cwd=tmp_path, env=plain)
     run(site / "bin" / "unet3d", "sample", "run", "--count", 1, "--out", "out", **outside)
     assert len(list((tmp_path / "out").glob("*.nii.gz"))) == 1

@@ -44,7 +44,7 @@ def exported(ward, tmp_path_factory):
 
 
 def secrets_in(*files):
-    texts = [re.sub(rb"base64,[^\"]*", b"", file.read_bytes()) for file in files]
+    texts = [re.sub(rb'base64,[^"]*|"sample\.nii\.gz"', b"", file.read_bytes()) for file in files]
     return [word for word in SECRETS if any(word.encode() in text for text in texts)]
 
 

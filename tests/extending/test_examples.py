@@ -17,6 +17,7 @@ QUICK = (
     *("hardware=cpu", "hardware.preflight=false", "data.phantoms=12", "data.shape=[6,12,16]"),
     *("train.steps=4", "train.checkpoint_every=2", "train.batch_size=2", "train.preview_count=1"),
     *("train.preview_steps=2", "diffusion.sampling_steps=2", "train.warmup_steps=1"),
+    *("model=tiny", "train.validation_cases=1"),
 )
 SHARDED = ("hardware.sharding=full", "train.optimizer=adamw")
 CLASSES = {

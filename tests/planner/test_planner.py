@@ -10,6 +10,7 @@ from tests.support.forked import SMOKE, command, train
 from unet3d.checks.planner.advice import cheapest_overrides
 from unet3d.checks.planner.plan import Planner
 from unet3d.checks.planner.targets import CARDS, choose_target
+from unet3d.cli.main import main
 from unet3d.config.load import load_config
 from unet3d.models.autoencoder import MonaiAutoencoder
 from unet3d.runtime.memory import GIB
@@ -20,6 +21,12 @@ SMALL = ["experiment=smoke", "data.shape=[32,128,128]", "model.block_out_channel
 
 def plan(*overrides, target=TITANS):
     return Planner(target).plan(load_config(overrides))
+
+
+def report_of(capsys, *words):
+    """In this process, whose fake tensors remember the operations of earlier tests."""
+    assert main(["plan", *words, "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
 
 
 def test_the_reference_job_is_lean():
@@ -33,9 +40,9 @@ def test_the_reference_job_is_lean():
     assert tuned.flops < 0.9 * plain.flops
 
 
-def test_the_reference_job_fits_an_11_gb_card_in_fp16_with_checkpointing():
+def test_the_reference_job_fits_an_11_gb_card_in_fp16_with_checkpointing(capsys):
     words = ("experiment=prostate", "hardware.gradient_checkpointing=true", "--memory", "11GB")
-    report = json.loads(command("plan", *words, "--gpus=2", "--json").require(0).output)
+    report = report_of(capsys, *words, "--gpus=2")
     assert (report["fits"], report["precision"], report["overrides"]) == (True, "fp16", [])
     assert report["communication_bytes_per_step"] == 2 * report["parameters"]
 
@@ -103,9 +110,9 @@ def test_training_refuses_a_job_that_cannot_fit_and_says_what_would(tmp_path):
     result.require(2, "add: train.batch_size=1 train.accumulation=10000000")
 
 
-def test_the_large_experiment_trains_and_samples_in_24_gb_with_its_autoencoder():
-    words = ("experiment=large", "condition=mask", "--memory=24GB", "--gpus=2", "--json")
-    report = json.loads(command("plan", *words).require(0).output)
+def test_the_large_experiment_trains_and_samples_in_24_gb_with_its_autoencoder(capsys):
+    words = ("experiment=large", "condition=mask", "--memory=24GB", "--gpus=2")
+    report = report_of(capsys, *words)
     assert (report["fits"], report["autoencoder"]["fits"]) == (True, True)
     assert (
         4 * 128 * 512 * 512 + 4 * report["parameters"] < report["sampling_memory_bytes"] < 24 * GIB

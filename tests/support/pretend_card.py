@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from unet3d.runtime import devices, seeding
 
@@ -28,10 +28,13 @@ class DeviceError(Exception):
 
 
 def _tensors(values):
-    leaves = tree_leaves(values)
-    return [
-        each for each in leaves if isinstance(each, Tensor) and not isinstance(each, FakeTensor)
-    ]
+    found = []
+    for value in values:
+        if isinstance(value, list | tuple):
+            found += _tensors(value)
+        elif isinstance(value, Tensor) and not isinstance(value, FakeTensor):
+            found.append(value)
+    return found
 
 
 def _is_on_card(tensor):
@@ -112,7 +115,10 @@ class _Rules(TorchDispatchMode):
     has_convolved = False
 
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-        name, operands = operation.overloadpacket.__name__, _tensors((arguments, options))
+        name, operands = (
+            operation.overloadpacket.__name__,
+            _tensors([*arguments, *(options or {}).values()]),
+        )
         on_card = [_is_on_card(each) for each in operands]
         if any(on_card) and name not in _COPIES:
             checked = operands[:1] if name in _INDEXING else operands
@@ -121,7 +127,7 @@ class _Rules(TorchDispatchMode):
                 raise DeviceError(f"{name} got tensors on the card and on the host.")
         result = operation(*arguments, **(options or {}))
         if any(on_card) and name not in _COPIES:
-            for tensor in _tensors(result):
+            for tensor in _tensors([result]):
                 if not any(tensor is each for each in operands):
                     _place(tensor, True)
             if name == "convolution" and not self.has_convolved:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from unet3d.models import winograd
 
@@ -53,7 +53,7 @@ def misses_onednn(features: Tensor, weight: Tensor) -> bool:
         and features.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
         and not torch.compiler.is_compiling()
-        and not isinstance(features, FakeTensor)
+        and not is_in_torch_dispatch_mode()  # The planner's counts need ordinary storage.
         and not torch._C._are_functorch_transforms_active()
         and torch.backends.mkldnn.is_available()
         and bool(torch.backends.mkldnn.enabled)
