@@ -1,5 +1,7 @@
 import functools
 import json
+import re
+from itertools import groupby
 from types import SimpleNamespace
 
 import numpy as np
@@ -177,3 +179,24 @@ def test_an_augmentation_that_the_model_is_told_of_stays_out_of_its_samples(tmp_
         mirrored[told] = sum(s.voxels[..., :4].mean() > s.voxels[..., 4:].mean() for s in samples)
     assert mirrored[True] == 0
     assert mirrored[False] >= 6
+
+
+def test_the_bar_says_what_is_running(tmp_path):
+    output = train(tmp_path, "train.steps=1").require(0).output
+    shown = [name for name, _ in groupby(re.findall(r"([A-Z][a-z ]+): +\d+%", output))]
+    activities = [name for name in shown if name in ("Validating", "Saving", "Sampling previews")]
+    assert (activities, shown[-1]) == (["Validating", "Saving", "Sampling previews"], "Training")
+
+
+def report_threads():
+    from unet3d.jobs.train import job
+    from unet3d.runtime import devices
+
+    devices.available_cores = lambda: 6
+    job.train = lambda _: print(f"[{torch.get_num_threads()} threads]", flush=True)
+
+
+@pytest.mark.parametrize(("ranks", "asked", "each"), [(1, "null", 1), (1, 2, 2), (2, 64, 3)])
+def test_the_processes_of_a_machine_share_its_threads(tmp_path, ranks, asked, each):
+    result = train(tmp_path, f"hardware.threads={asked}", ranks=ranks, setup=report_threads)
+    result.require(0, f"[{each} threads]")

@@ -133,7 +133,7 @@ class MetricsLogger:
         """Put `name` on the progress bar in place of "Training", since the bar stands still."""
         self._bar.set_description(name)
         yield
-        self._bar.set_description(_TRAINING, refresh=False)
+        self._bar.set_description(_TRAINING)
 
     def log_preview(self, with_scan: Image.Image, without: Image.Image) -> None:
         """The patient's scan stays on this machine."""
