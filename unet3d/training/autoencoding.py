@@ -18,12 +18,14 @@ from unet3d.structs import Batch, Geometry, Volume, encoded_shape
 Noised = tuple[Tensor, Tensor]  # The voxels, and the noise that samples their posterior.
 
 
-def _mean(values: Tensor) -> Tensor:
+def _mean_per_volume(values: Tensor) -> Tensor:
     return values.flatten(1).mean(1)
 
 
 @dataclass(frozen=True)
 class Autoencoding:
+    """The task of a variational autoencoder: reconstruct each volume from a sampled latent."""
+
     compression: Sequence[int]
     latent_channels: int
     edge_weight: float
@@ -44,15 +46,23 @@ class Autoencoding:
         return network(*noised)
 
     def loss(self, prediction: tuple[Tensor, Tensor], noised: Noised) -> dict[str, Tensor]:
-        """The absolute error of the voxels and of their differences, which blur would shrink."""
-        (rebuilt, divergence), (voxels, _) = prediction, noised
-        error = rebuilt.float() - voxels
-        edges = [_mean(error.diff(dim=axis).abs()) for axis in (2, 3, 4) if error.shape[axis] > 1]
-        edge_error = torch.stack(edges).mean(0)
+        """Return the L1 error of the voxels, the L1 error of the edges and the KL divergence.
+
+        An edge is the difference between neighbouring voxels. Blur shrinks those differences, so
+        the edge term penalises it. Each term has one value per volume.
+        """
+        reconstruction, divergence = prediction
+        voxels, _ = noised
+        error = reconstruction.float() - voxels
+        axis_errors = []
+        for axis in (2, 3, 4):
+            if error.shape[axis] > 1:
+                axis_errors.append(_mean_per_volume(error.diff(dim=axis).abs()))
+        edge_error = torch.stack(axis_errors).mean(0)
         return {
-            "voxels": _mean(error.abs()),
+            "voxels": _mean_per_volume(error.abs()),
             "edges": self.edge_weight * edge_error,
-            "kl": self.kl_weight * _mean(divergence),
+            "kl": self.kl_weight * _mean_per_volume(divergence),
         }
 
 
@@ -64,16 +74,16 @@ class AutoencoderExport:
     guide: Network | None = None
 
     def reconstruct(self, voxels: Tensor) -> Volume:
-        """The first volume of a batch, through the autoencoder and back."""
+        """Encode and decode the first volume of a batch."""
         encoded = self.space.encode(voxels[:1].to(self.space.autoencoder.device))
-        rebuilt = self.space.decode(encoded, self.geometry.shape)[0].cpu().numpy()
-        return on_grid(self.scale.denormalise(rebuilt), self.geometry)
+        decoded = self.space.decode(encoded, self.geometry.shape)[0].cpu().numpy()
+        return on_grid(self.scale.denormalise(decoded), self.geometry)
 
     def preview(self, seed: int, steps: int, index: int, example: Batch) -> Volume:
         return self.reconstruct(example.voxels)
 
     def note_step(self, step: int) -> None:
-        """Nothing is sampled from an autoencoder, so its export has no record."""
+        """Do nothing. An autoencoder is not sampled from, so its export records no step."""
 
     def save_pretrained(self, save_directory: str, **options: Any) -> None:
         self.space.autoencoder.save_pretrained(save_directory, **options)

@@ -14,7 +14,7 @@ from unet3d.training.scaling import LossScale
 from unet3d.training.state import Progress, TrainState
 from unet3d.training.tensors import Named, import_tensors
 
-FORMAT_VERSION = 2  # Version 2 seals the record, and may hold a guide.
+FORMAT_VERSION = 2  # Version 2 adds a checksum of the record itself, and may hold a guide.
 _RECORD = "state.json"
 _SUFFIX = ".safetensors"
 
@@ -30,6 +30,7 @@ def save_checkpoint(
     groups: Iterator[tuple[str, Named]],
     on_file: Callable[[str], object],
 ) -> None:
+    """Write one file per group of tensors, atomically. `on_file` is called before each file."""
     checksums = {}
     with atomic_folder(folder) as partial:
         for name, tensors in groups:
@@ -39,17 +40,18 @@ def save_checkpoint(
             checksums[path.name] = crc32(path)
         record = {
             "progress": asdict(state.progress),
-            "loss_scale": state.loss_scale and asdict(state.loss_scale),
+            "loss_scale": asdict(state.loss_scale) if state.loss_scale else None,
             "crc32": dict(sorted(checksums.items())),
         }
         write_record(partial / _RECORD, FORMAT_VERSION, record, sealed=True)
 
 
 def find_damage(folder: Path) -> str | None:
-    """Say what is wrong with a checkpoint, or return None if it is whole."""
+    """Return what is wrong with a checkpoint, or None if it is intact."""
     try:
         record = _read(folder)
-        if not folder.name.endswith(f"-{Progress(**record['progress']).step:08d}"):
+        step = Progress(**record["progress"]).step
+        if not folder.name.endswith(f"-{step:08d}"):
             return f"{_RECORD} names another step"
         for name, expected in record["crc32"].items():
             if crc32(folder / name) != expected:
@@ -64,12 +66,17 @@ def find_damage(folder: Path) -> str | None:
 
 
 def holds_other_files(folder: Path) -> bool:
-    """Such as a user's notes, which pruning must not take. Hidden files are the system's."""
-    kinds = ("model.", "ema.", "guide.", "optimizer.")
-    return any(
-        file.name != _RECORD and not (file.suffix == _SUFFIX and file.name.startswith(kinds))
-        for file in folder.glob("[!.]*")
-    )
+    """Return whether the folder has files that are not part of a checkpoint.
+
+    Pruning must not delete those: they may be a user's notes. Hidden files belong to the operating
+    system and do not count.
+    """
+    prefixes = ("model.", "ema.", "guide.", "optimizer.")
+    for file in folder.glob("[!.]*"):
+        is_tensor_file = file.suffix == _SUFFIX and file.name.startswith(prefixes)
+        if file.name != _RECORD and not is_tensor_file:
+            return True
+    return False
 
 
 def read_progress(folder: Path) -> Progress:

@@ -24,11 +24,16 @@ def checkpoint_path(run_dir: Path, step: int) -> Path:
 
 
 def checkpoint_steps(run_dir: Path) -> list[int]:
-    matches = (re.fullmatch(r"step-(\d{8,})", path.name) for path in run_dir.glob("checkpoints/*"))
-    return sorted(int(match[1]) for match in matches if match)
+    """Return the steps for which the run has a checkpoint, in ascending order."""
+    steps = []
+    for path in run_dir.glob("checkpoints/*"):
+        if match := re.fullmatch(r"step-(\d{8,})", path.name):
+            steps.append(int(match[1]))
+    return sorted(steps)
 
 
 def save_sealed(export: Export, folder: Path) -> None:
+    """Save the exported model, with a checksum inside each file of weights."""
     # One file, so that replacing it replaces all the weights at once.
     export.save_pretrained(str(folder), max_shard_size="1000GB")
     for weights in list(folder.rglob("*.safetensors")):
@@ -37,7 +42,7 @@ def save_sealed(export: Export, folder: Path) -> None:
 
 @dataclass(frozen=True)
 class Checkpointer:
-    """Only rank 0 uses it, while it holds the run folder's lock."""
+    """Manages a run's checkpoints. Only rank 0 uses it, while it holds the run folder's lock."""
 
     run_dir: Path
     keep: int
@@ -50,7 +55,10 @@ class Checkpointer:
         return checkpoint_steps(self.run_dir)
 
     def newest_whole(self) -> int | None:
-        """The step to resume from. Newer, damaged checkpoints are set aside, not deleted."""
+        """Return the step of the newest intact checkpoint, or None if the run is new.
+
+        Newer checkpoints that are damaged are renamed, not deleted.
+        """
         for folder in (self.run_dir, self.run_dir / "checkpoints"):
             remove_partials(folder)
         damaged: dict[Path, str] = {}
@@ -60,8 +68,8 @@ class Checkpointer:
                 damaged[self.path(step)] = damage
                 continue
             for path, reason in damaged.items():
-                aside = path.rename(path.with_name(f"damaged-{path.name}-{time.time_ns()}"))
-                say(f"Warning: {path} is damaged ({reason}). It is now {aside.name}.")
+                renamed = path.rename(path.with_name(f"damaged-{path.name}-{time.time_ns()}"))
+                say(f"Warning: {path} is damaged ({reason}). It is now {renamed.name}.")
             return step
         if damaged:
             listed = bullet_list([f"{path}: {reason}" for path, reason in damaged.items()])
@@ -77,13 +85,16 @@ class Checkpointer:
         return None
 
     def save(self, state: TrainState, groups: Iterator[tuple[str, Named]]) -> None:
-        """Write a checkpoint, then drop old ones, then export: a failure loses nothing."""
+        """Write a checkpoint, prune old ones and export. In that order, a failure loses nothing."""
         progress = state.progress
         # Weights, EMA, two moments and any guide, in fp32.
-        needed = (16 if state.export.guide is None else 20) * state.ema.num_parameters()
+        bytes_per_parameter = 16 if state.export.guide is None else 20
+        needed = bytes_per_parameter * state.ema.num_parameters()
         free = shutil.disk_usage(self.run_dir).free
         if free < needed:
-            raise self._no_room(f"it needs {needed / 1e6:,.0f} MB and {free / 1e6:,.0f} are free")
+            raise self._disk_error(
+                f"it needs {needed / 1e6:,.0f} MB and {free / 1e6:,.0f} are free"
+            )
         try:
             save_checkpoint(
                 self.path(progress.step),
@@ -92,7 +103,7 @@ class Checkpointer:
                 lambda file: self.heartbeat.beat("checkpoint", file),
             )
         except (OSError, SafetensorError) as error:
-            raise self._no_room(str(error)) from None
+            raise self._disk_error(str(error)) from None
         for step in self.steps()[: -self.keep]:
             if step != progress.best_step and not holds_other_files(self.path(step)):
                 remove_folder(self.path(step))
@@ -105,9 +116,9 @@ class Checkpointer:
             with atomic_folder(self.run_dir / "model") as partial:
                 save_sealed(state.export, partial)
         except (OSError, SafetensorError) as error:
-            raise self._no_room(str(error)) from None
+            raise self._disk_error(str(error)) from None
 
-    def _no_room(self, reason: str) -> ResourceError:
+    def _disk_error(self, reason: str) -> ResourceError:
         steps = self.steps()
         kept = f"The checkpoint of step {steps[-1]} is whole. " if steps else ""
         return ResourceError(

@@ -1,25 +1,30 @@
 """Start from another model's weights, matching its channels by name, and freeze some of them."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from unet3d.models.network import Network
+from unet3d.models.network import ChannelAxes, Network
 from unet3d.runtime.errors import InputError, bullet_list
 from unet3d.structs import AFFINE, AUGMENTATION, Channels
 
-Names = tuple[list[str] | None, ...]  # Along a tensor's first axes.
-# Below this, it is another architecture in which a few names and sizes happen to agree.
-_LEAST_SHARE_KEPT = 0.5
+# The channel names along each of a tensor's first axes. None is an axis that holds no channels.
+Names = tuple[list[str] | None, ...]
+# A source that fills less of the network is another architecture, in which a few names and sizes
+# happen to agree.
+_MIN_FRACTION_KEPT = 0.5
 
 
 @dataclass(frozen=True)
 class Source:
-    """A bare file of weights does not record its channels, so `channels` holds guesses."""
+    """The pretrained weights to start from.
+
+    A bare file of weights does not record its channels, so `channels` lists candidates to try.
+    """
 
     path: Path
     weights: dict[str, Tensor]
@@ -29,30 +34,41 @@ class Source:
 
 
 def _has_sizes(tensor: Tensor, names: Names) -> bool:
-    return all(
-        axis is None or len(axis) == size for axis, size in zip(names, tensor.shape, strict=False)
-    )
+    """Return whether each named axis of the tensor has one entry per name."""
+    for axis_names, size in zip(names, tensor.shape, strict=False):
+        if axis_names is not None and len(axis_names) != size:
+            return False
+    return True
 
 
-def _matched(old: Tensor, old_names: Names, new_names: Names) -> Tensor:
-    """A new channel gets zeros, so that the network begins by ignoring it."""
-    for axis, (before, after) in enumerate(zip(old_names, new_names, strict=True)):
-        if before is not None and after is not None:
-            places = {name.casefold(): place for place, name in enumerate(before)}
-            chosen = [places.get(name.casefold(), len(before)) for name in after]
-            padded = torch.cat([old, torch.zeros_like(old.narrow(axis, 0, 1))], axis)
-            old = padded.index_select(axis, torch.tensor(chosen))
-    return old
+def _reorder_channels(weight: Tensor, old_names: Names, new_names: Names) -> Tensor:
+    """Rearrange a weight from the old channels to the new ones, matching them by name.
+
+    A new channel gets zeros, so that the network begins by ignoring it.
+    """
+    for axis, (old, new) in enumerate(zip(old_names, new_names, strict=True)):
+        if old is None or new is None:
+            continue
+        old_indices = {name.casefold(): index for index, name in enumerate(old)}
+        index_of_zeros = len(old)
+        indices = [old_indices.get(name.casefold(), index_of_zeros) for name in new]
+        padded = torch.cat([weight, torch.zeros_like(weight.narrow(axis, 0, 1))], axis)
+        weight = padded.index_select(axis, torch.tensor(indices))
+    return weight
 
 
-def _plain_names(channels: Channels) -> dict[str, str]:
-    """Without the numbers that a space adds."""
-    names = (re.sub(r"/\w+$", "", name) for name in (*channels.inputs, *channels.predicted))
-    vector = ("augmentation" if name in AUGMENTATION + AFFINE else name for name in channels.vector)
-    return {name.casefold(): name for name in (*names, *vector)}
+def _display_names(channels: Channels) -> dict[str, str]:
+    """Return the channel names to show to the user, keyed by their case-folded form.
+
+    The number that a space adds is removed, so "volume/3" is shown as "volume".
+    """
+    names = [re.sub(r"/\w+$", "", name) for name in (*channels.inputs, *channels.predicted)]
+    for name in channels.vector:
+        names.append("augmentation" if name in AUGMENTATION + AFFINE else name)
+    return {name.casefold(): name for name in names}
 
 
-def _another_model(source: Source, network: Network) -> InputError:
+def _mismatch_error(source: Source, network: Network) -> InputError:
     found = {name: tuple(tensor.shape) for name, tensor in source.weights.items()}
     expected = {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
     differences = [
@@ -70,61 +86,98 @@ def _another_model(source: Source, network: Network) -> InputError:
     return InputError(f"train.init_from: {source.path} holds another model:\n{listed}\n{fix}.")
 
 
-def _share_kept(network: Network, kept: Collection[str], resized: Collection[str]) -> float:
-    """Of the values in the network's trunk. Its ends may start afresh when the channels change."""
-    ends = {*network.boundary_parameters(), *resized}
-    sizes = {name: each.numel() for name, each in network.named_parameters() if name not in ends}
+def _fraction_kept(network: Network, kept: Collection[str], resized: Collection[str]) -> float:
+    """Return the fraction of the values in the network's hidden layers that the source provides.
+
+    The input and output layers do not count, since they may start afresh when the channels change.
+    """
+    excluded = {*network.boundary_parameters(), *resized}
+    sizes = {}
+    for name, parameter in network.named_parameters():
+        if name not in excluded:
+            sizes[name] = parameter.numel()
     if not sizes:
-        return float(bool(kept))
+        return 1.0 if kept else 0.0
     return sum(size for name, size in sizes.items() if name in kept) / sum(sizes.values())
 
 
+def _source_channels(network: Network, source: Source) -> tuple[Channels, ChannelAxes]:
+    """Return the first of the source's candidate channels that fits its weights, with its axes."""
+    for candidate in source.channels:
+        all_axes = network.channel_axes(candidate)
+        axes = {name: names for name, names in all_axes.items() if name in source.weights}
+        if all(_has_sizes(source.weights[name], names) for name, names in axes.items()):
+            return candidate, axes
+    raise _mismatch_error(source, network)
+
+
+def _layers_without_channels(network: Network, source: Source) -> set[str]:
+    """Return the top-level layers that the source may lack because it had no channels for them."""
+    layers = set()
+    for candidate in source.channels:
+        for name, names in network.channel_axes(candidate).items():
+            if [] in names:
+                layers.add(name.split(".")[0])
+    return layers
+
+
 def initialise(network: Network, channels: Channels, source: Source) -> list[str]:
-    """Keep what matches by name. Return sentences that say what did not."""
-    own, weights = network.state_dict(), dict(source.weights)
-    for before in source.channels:
-        old_axes = {k: names for k, names in network.channel_axes(before).items() if k in weights}
-        if all(_has_sizes(weights[name], names) for name, names in old_axes.items()):
-            break
-    else:
-        raise _another_model(source, network)
+    """Load the source's weights that match by name. Return sentences that say what changed."""
+    current = network.state_dict()
+    weights = dict(source.weights)
+    old_channels, old_axes = _source_channels(network, source)
     new_axes = network.channel_axes(channels)
-    old_layouts = (item for each in source.channels for item in network.channel_axes(each).items())
-    had_no_channels = {name.split(".")[0] for name, names in old_layouts if [] in names}
+    had_no_channels = _layers_without_channels(network, source)
     for name, names in new_axes.items():
-        if name in own and name in weights:
-            weights[name] = _matched(weights[name], old_axes[name], names)
-        elif name in own and name.split(".")[0] in had_no_channels:
-            weights[name] = own[name] * 0
+        if name in current and name in weights:
+            weights[name] = _reorder_channels(weights[name], old_axes[name], names)
+        elif name in current and name.split(".")[0] in had_no_channels:
+            weights[name] = current[name] * 0
         elif [] in names:  # The layer has lost all its channels.
             weights.pop(name, None)
-    kept = {k: tensor for k, tensor in weights.items() if k in own and tensor.shape == own[k].shape}
-    if before != channels and not new_axes:
-        kept = {k: tensor for k, tensor in kept.items() if k not in network.boundary_parameters()}
-    is_whole = kept.keys() == own.keys() == weights.keys()
-    is_akin = source.is_described and _share_kept(network, kept, new_axes) >= _LEAST_SHARE_KEPT
-    if not (is_whole or is_akin):
-        raise _another_model(source, network)
+
+    kept = {}
+    for name, tensor in weights.items():
+        if name in current and tensor.shape == current[name].shape:
+            kept[name] = tensor
+    if old_channels != channels and not new_axes:
+        # The network does not say where its channels are, so these layers start afresh.
+        for name in network.boundary_parameters():
+            kept.pop(name, None)
+    matches_fully = kept.keys() == current.keys() == weights.keys()
+    matches_mostly = (
+        source.is_described and _fraction_kept(network, kept, new_axes) >= _MIN_FRACTION_KEPT
+    )
+    if not (matches_fully or matches_mostly):
+        raise _mismatch_error(source, network)
     network.load_state_dict(kept, strict=False)
 
-    old, new = _plain_names(before), _plain_names(channels)
-    changes: dict[str, Iterable[str]] = {
-        "Channels kept": (new[key] for key in new if key in old and new_axes and old != new),
-        "Channels that start afresh": (new[key] for key in new if key not in old),
-        "Channels dropped": (old[key] for key in old if key not in new),
-        "Weights that start afresh": (name for name in own if name not in kept),
-        "Weights dropped": (name for name in weights if name not in own),
-    }
-    return [f"{what}: {text}." for what, names in changes.items() if (text := ", ".join(names))]
+    old = _display_names(old_channels)
+    new = _display_names(channels)
+    changes: dict[str, list[str]] = {}
+    if new_axes and old != new:
+        changes["Channels kept"] = [new[key] for key in new if key in old]
+    changes["Channels that start afresh"] = [new[key] for key in new if key not in old]
+    changes["Channels dropped"] = [old[key] for key in old if key not in new]
+    changes["Weights that start afresh"] = [name for name in current if name not in kept]
+    changes["Weights dropped"] = [name for name in weights if name not in current]
+    sentences = []
+    for heading, changed in changes.items():
+        if listed := ", ".join(changed):
+            sentences.append(f"{heading}: {listed}.")
+    return sentences
 
 
 def freeze(
     network: Network, parts: Sequence[str], channels: Channels, unused: Collection[str] = ()
 ) -> None:
-    """`parts` are names such as "down_blocks" or "up_blocks.0"."""
+    """Stop training the network's `parts`, which are names such as "down_blocks" or "up_blocks.0".
+
+    `unused` names the channels that this run does not use, whose weights may stay at zero.
+    """
     parameters = dict(network.named_parameters())
     for part in parts:
-        chosen = [name for name in parameters if f"{name}.".startswith(f"{part}.")]
+        chosen = [name for name in parameters if name == part or name.startswith(f"{part}.")]
         if not chosen:
             known = ", ".join(name for name, _ in network.named_children())
             raise InputError(f"train.freeze: the model has no part {part!r}. It has {known}.")
@@ -132,16 +185,26 @@ def freeze(
             parameters[name].requires_grad_(False)
     if not any(parameter.requires_grad for parameter in parameters.values()):
         raise InputError("train.freeze leaves nothing to train. Remove a part from it.")
+    _require_no_blocked_channel(network, channels, unused)
+
+
+def _require_no_blocked_channel(
+    network: Network, channels: Channels, unused: Collection[str]
+) -> None:
+    """Raise an error if a channel must pass through weights that are frozen at zero."""
+    parameters = dict(network.named_parameters())
     seen = set(unused)  # A channel's main path is the first that the network declares.
     for name, axes in network.channel_axes(channels).items():
-        for axis, names in enumerate(axes if name in parameters else ()):
-            for place, channel in enumerate(names or ()):
-                weight = parameters[name]
-                if not (
-                    channel in seen or weight.requires_grad or weight.select(axis, place).any()
-                ):
+        if name not in parameters:
+            continue
+        weight = parameters[name]
+        for axis, names in enumerate(axes):
+            for index, channel in enumerate(names or ()):
+                if channel in seen:
+                    continue
+                seen.add(channel)
+                if not weight.requires_grad and not weight.select(axis, index).any():
                     raise InputError(
                         f"train.freeze: the channel {channel!r} must pass through {name}, which is "
                         "still zero for it. Leave that part free."
                     )
-                seen.add(channel)

@@ -17,9 +17,9 @@ def guide_step(total_steps: int) -> int:
 
 
 def keep_as_guide(state: TrainState) -> None:
-    """Keep the EMA as it is now, for autoguidance to steer away from. A collective."""
+    """Copy the current EMA for autoguidance to steer away from. Every rank must call this."""
     state.parallel.complete(state.ema)
-    state.export.guide = None  # Or a longer run would hold two for a moment.
+    state.export.guide = None  # Free any earlier guide first, so that two are never in memory.
     state.export.guide = copy.deepcopy(state.ema)
 
 
@@ -27,13 +27,14 @@ def recover(state: TrainState, checkpointer: Checkpointer, total_steps: int, gro
     """Give a guide to a run that resumes past its halfway step without one.
 
     That happens when the run is shortened, or when autoguidance is turned on late. The checkpoint
-    that is nearest to halfway then stands in.
+    that is nearest to halfway is then used.
     """
-    halfway, now = guide_step(total_steps), state.progress.step
+    halfway = guide_step(total_steps)
+    now = state.progress.step
     if state.export.guide is not None or now < max(halfway, 1):
         return
 
-    def choose() -> int | None:
+    def choose_step() -> int | None:
         # The final weights cannot guide themselves.
         earlier = [step for step in checkpointer.steps() if step < max(total_steps, now)]
         for step in sorted(earlier, key=lambda step: abs(step - halfway)):
@@ -47,6 +48,7 @@ def recover(state: TrainState, checkpointer: Checkpointer, total_steps: int, gro
         )
         return None
 
-    if (step := group.on_main(choose)) is not None:
+    step = group.on_main(choose_step)
+    if step is not None:
         weights = load_file(checkpointer.path(step) / "ema.safetensors")
         state.export.guide = with_weights(state.ema, weights)

@@ -22,7 +22,10 @@ from unet3d.training.validation import Validator
 
 @dataclass(frozen=True)
 class Intervals:
-    """Intervals in steps; 0 means never. Whatever has an interval also runs at the last step."""
+    """How often each periodic task runs, in steps. 0 means never.
+
+    A task that has an interval also runs at the last step.
+    """
 
     steps: int
     checkpoint_every: int
@@ -42,7 +45,7 @@ class Job:
     settings: StepSettings
     validator: Validator
     checkpointer: Checkpointer
-    logger: MetricsLogger | None  # Rank 0 has one.
+    logger: MetricsLogger | None  # Only rank 0 has one.
     stopping: Stopping
     intervals: Intervals
     group: Group
@@ -50,13 +53,20 @@ class Job:
 
 
 def train(job: Job) -> None:
-    """Every branch that holds a collective depends only on the step and on agreed values."""
-    progress, intervals, logger = job.state.progress, job.intervals, job.logger
-    checkpoint_owed = False
+    """Train up to the last step, and validate, save and sample previews when they are due.
+
+    All ranks must run the same collective operations. A branch that holds one therefore depends
+    only on the step and on values that are the same on every rank.
+    """
+    progress = job.state.progress
+    intervals = job.intervals
+    logger = job.logger
+    checkpoint_pending = False
     while progress.step < intervals.steps:
         began = time.perf_counter()
         result = train_step(job.state, job.batches, job.settings, job.stopping.code)
-        step, seconds = progress.step, time.perf_counter() - began
+        seconds = time.perf_counter() - began
+        step = progress.step
 
         validation = {}
         if intervals.is_due(intervals.validate_every, step):
@@ -70,15 +80,16 @@ def train(job: Job) -> None:
             logger.log(result, seconds, validation, suspects(result, job.stream, progress))
         job.stopping.check_divergence(result, job.stream, job.state, intervals.steps)
 
-        checkpoint_owed |= intervals.is_due(intervals.checkpoint_every, step)
+        if intervals.is_due(intervals.checkpoint_every, step):
+            checkpoint_pending = True
         if not result.finite and step < intervals.steps:
-            continue  # These weights may be the cause: let them push out no good checkpoint.
+            continue  # These weights may be the cause, so they must not replace a good checkpoint.
         job.stopping.announce(result, step)
         is_best = progress.note_validation(validation)
-        if checkpoint_owed or is_best or any(result.stop_codes):
+        if checkpoint_pending or is_best or any(result.stop_codes):
             with _activity(job, "Saving"):
                 _checkpoint(job)
-            checkpoint_owed = False
+            checkpoint_pending = False
         if any(result.stop_codes) and step < intervals.steps:
             raise job.stopping.error(result, step)
 
@@ -106,6 +117,8 @@ def _checkpoint(job: Job) -> None:
             if is_main:
                 job.checkpointer.save(job.state, groups)
         finally:
-            deque(groups, maxlen=0)  # Sharded ranks join every gather, even if the disk is full.
+            # Sharded ranks must all join every gather, even if the disk is full. A deque of
+            # length 0 runs the generator to its end without holding any tensors.
+            deque(groups, maxlen=0)
 
     job.group.together(save)

@@ -28,6 +28,7 @@ from unet3d.training.state import TrainState
 
 FORMAT_VERSION = 1
 _TRAINING = "Training"
+# The metrics by which TensorBoard's HParams tab compares runs.
 _COMPARED = ("val_error", "score", "distance", "variety", "copies", "volumes_per_second")
 
 
@@ -35,24 +36,38 @@ def _record_settings(tracker: GeneralTracker, settings: Mapping[str, Any]) -> No
     if not isinstance(tracker, TensorBoardTracker):
         tracker.store_init_configuration(dict(settings))
         return
-    # accelerate's own call would file them as another run, apart from this one's figures.
-    plain = {k: v if isinstance(v, int | float) else str(v) for k, v in settings.items()}
-    for summary in hparams(plain, dict.fromkeys(_COMPARED, 0)):
+    # accelerate's own call would log the settings as a separate run, apart from this one's metrics.
+    hyperparameters = {}
+    for key, value in settings.items():
+        hyperparameters[key] = value if isinstance(value, int | float) else str(value)
+    for summary in hparams(hyperparameters, dict.fromkeys(_COMPARED, 0)):
         tracker.writer.file_writer.add_summary(summary)
+
+
+def _hide_disk_full_in_threads() -> None:
+    """Stop TensorBoard's writer thread from printing a traceback when the disk is full.
+
+    The next call to the writer raises the same error in the main thread.
+    """
+    previous_hook = threading.excepthook
+
+    def hook(raised: threading.ExceptHookArgs) -> None:
+        if not is_disk_full(raised.exc_value):
+            previous_hook(raised)
+
+    threading.excepthook = hook
 
 
 def start_trackers(
     run_dir: Path, step: int, wandb_project: str | None, settings: Mapping[str, Any]
 ) -> list[GeneralTracker]:
-    # TensorBoard's thread would print a full disk as a traceback. Its next call raises it here.
-    usual = threading.excepthook
-    threading.excepthook = lambda raised: is_disk_full(raised.exc_value) or usual(raised)
+    _hide_disk_full_in_threads()
     # purge_step hides what a killed run logged after its last checkpoint.
     trackers = [TensorBoardTracker("tensorboard", run_dir, purge_step=step + 1)]
     if wandb_project:
-        identity = f"{derive_seed(str(run_dir.resolve())):x}"
+        run_id = f"{derive_seed(str(run_dir.resolve())):x}"
         trackers.append(
-            WandBTracker(wandb_project, name=run_dir.name, id=identity, dir=run_dir, resume="allow")
+            WandBTracker(wandb_project, name=run_dir.name, id=run_id, dir=run_dir, resume="allow")
         )
     for tracker in trackers:
         tracker.start()
@@ -61,7 +76,10 @@ def start_trackers(
 
 
 def _drop_lines_after(path: Path, step: int) -> None:
-    """Steps after the checkpoint will be taken again, and a kill may have cut the last line."""
+    """Remove the lines of the steps after `step`, since a resumed run takes those steps again.
+
+    Lines that cannot be parsed are removed too, since a kill may have cut the last one short.
+    """
     kept = []
     for line in path.read_bytes().splitlines():
         with suppress(ValueError, KeyError, TypeError):
@@ -74,6 +92,7 @@ def _peak_memory_gib(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**30
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # macOS reports bytes, and Linux KiB.
     return peak / (2**30 if sys.platform == "darwin" else 2**20)
 
 
@@ -95,7 +114,8 @@ class MetricsLogger:
     def log(
         self, result: StepResult, seconds: float, validation: dict[str, float], suspects: list[str]
     ) -> None:
-        state, step = self._state, self._state.progress.step
+        state = self._state
+        step = state.progress.step
         values = {
             "loss": result.loss,
             **{f"loss/{name}": term for name, term in result.terms.items()},
@@ -106,24 +126,29 @@ class MetricsLogger:
             **validation,
         }
         if self._is_first and state.parallel.device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats()  # cuDNN's trials took workspace that no step does.
+            # cuDNN's benchmarking in the first step took workspace that later steps do not need.
+            torch.cuda.reset_peak_memory_stats()
         self._is_first = False
-        self._shown |= {
-            k: validation[k] for k in ("val_loss", "val_error", "score") if k in validation
-        }
+        for name in ("val_loss", "val_error", "score"):
+            if name in validation:
+                self._shown[name] = validation[name]
         finite = {name: value for name, value in values.items() if math.isfinite(value)}
-        # JSON has no NaN, so a value that is not finite is written as null.
-        line = {"step": step, **dict.fromkeys(values), **finite, "samples": state.progress.position}
+        line: dict[str, Any] = {"step": step}
+        for name in values:
+            # JSON has no NaN, so a value that is not finite is written as null.
+            line[name] = finite.get(name)
+        line["samples"] = state.progress.position
         if not result.finite:
-            line |= {"skipped": suspects}
+            line["skipped"] = suspects
             cause = "gradient" if math.isfinite(result.loss) else "loss"
-            usual = cause == "gradient" and state.loss_scale is not None
-            hint = " The fp16 loss scale is now lower; a few of these are normal." if usual else ""
+            hint = ""
+            if cause == "gradient" and state.loss_scale is not None:
+                hint = " The fp16 loss scale is now lower; a few of these are normal."
             say(f"Step {step} skipped: non-finite {cause} with {', '.join(suspects)}.{hint}")
         self._metrics.write(json.dumps({**line, "format_version": FORMAT_VERSION}) + "\n")
         for tracker in self._trackers:
             tracker.log(finite, step=step)
-        if result.finite:
+        if result.finite:  # The bar shows an exponential moving average of the loss.
             self._shown["loss"] = 0.95 * self._shown.get("loss", result.loss) + 0.05 * result.loss
         self._bar.set_postfix(self._shown, refresh=False)
         self._bar.update()
@@ -136,13 +161,15 @@ class MetricsLogger:
         self._bar.set_description(_TRAINING)
 
     def log_preview(self, with_scan: Image.Image, without: Image.Image) -> None:
-        """The patient's scan stays on this machine."""
+        """Save and log the preview. Remote trackers get the picture without the patient's scan."""
         step = self._state.progress.step
         save_picture(with_scan, Ledger(self._run_dir, "train"), f"samples/step-{step:08d}.png")
         for tracker in self._trackers:
-            is_local = isinstance(tracker, TensorBoardTracker)
-            picture, layout = (with_scan, {"dataformats": "NHWC"}) if is_local else (without, {})
-            tracker.log_images({"preview": np.array(picture)[None]}, step=step, **layout)
+            if isinstance(tracker, TensorBoardTracker):
+                images = {"preview": np.array(with_scan)[None]}
+                tracker.log_images(images, step=step, dataformats="NHWC")
+            else:
+                tracker.log_images({"preview": np.array(without)[None]}, step=step)
 
     def sync(self) -> None:
         """Put the metrics on disk before a checkpoint claims that these steps are done."""

@@ -23,27 +23,39 @@ class OptimizerSettings:
 def make_optimizer(
     settings: OptimizerSettings, parameters: Mapping[str, nn.Parameter], sharder: Any = None
 ) -> torch.optim.Optimizer:
-    """`sharder` takes the parameters, the optimiser's class and its settings, as ZeRO's does."""
+    """Build the optimiser with two parameter groups: the hidden layers' weights, and the rest.
+
+    `sharder` is a wrapper such as `ZeroRedundancyOptimizer`. It is called with the groups, the
+    optimiser's class and its options.
+    """
     hidden: list[nn.Parameter] = []
     rest: list[nn.Parameter] = []
     for name, parameter in parameters.items():
-        is_hidden = parameter.ndim > 1 and name not in settings.boundary
-        if parameter.requires_grad:
-            (hidden if is_hidden else rest).append(parameter)
-    groups, options = [{"params": hidden}, {"params": rest}], asdict(settings)
-    del options["boundary"]
-    kind = {"adamw": torch.optim.AdamW, "muon": Muon}[options.pop("name")]
+        if not parameter.requires_grad:
+            continue
+        if parameter.ndim > 1 and name not in settings.boundary:
+            hidden.append(parameter)
+        else:
+            rest.append(parameter)
+    groups = [{"params": hidden}, {"params": rest}]
+    options = asdict(settings)
+    del options["name"], options["boundary"]
+    optimizer_class = {"adamw": torch.optim.AdamW, "muon": Muon}[settings.name]
     if sharder is not None:
-        return sharder(groups, kind, fused=True, **options)
-    if kind is Muon:
+        return sharder(groups, optimizer_class, fused=True, **options)
+    if optimizer_class is Muon:
         options["replicated"] = dist.is_initialized() and dist.get_world_size() > 1
-    return kind(groups, fused=True, **options)
+    return optimizer_class(groups, fused=True, **options)
 
 
 def scale_gradients(
     optimizer: Any, gradients: list[Tensor], factor: float, every_step: bool
 ) -> None:
-    """Unscale and clip for the next step: inside AdamW's own pass, or else in one pass or none."""
+    """Multiply the gradients by `factor`, which undoes loss scaling and clips them.
+
+    `every_step` says that every step needs a factor, as with loss scaling. Fused AdamW then applies
+    it inside its own kernel, which saves a pass over the gradients.
+    """
     if every_step and not isinstance(optimizer, Muon):
         optimizer.grad_scale = torch.full((), 1 / factor, device=gradients[0].device)
     elif factor != 1:

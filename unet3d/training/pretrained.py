@@ -11,14 +11,16 @@ from unet3d.runtime.formats import NewerFormatError
 from unet3d.training.weights import read_weights
 
 _KEY = "space.autoencoder"
-_OURS = {kind.__name__: kind for kind in (Autoencoder3D, MonaiAutoencoder)}
-_WEIGHTS = (".safetensors", ".pt", ".pth", ".ckpt")
+_OWN_CLASSES = {cls.__name__: cls for cls in (Autoencoder3D, MonaiAutoencoder)}
+_WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt")
 
 
-def _find(path: Path) -> tuple[Path, dict[str, Any]]:
-    places = ("model/autoencoder", "autoencoder", "model", ".")
-    for folder in map(path.joinpath, places):
-        if (file := folder / "config.json").is_file():
+def _find_config(path: Path) -> tuple[Path, dict[str, Any]]:
+    """Return the folder under `path` that holds the autoencoder, and its parsed config.json."""
+    for subfolder in ("model/autoencoder", "autoencoder", "model", "."):
+        folder = path / subfolder
+        file = folder / "config.json"
+        if file.is_file():
             try:
                 return folder, dict(json.loads(file.read_bytes()))
             except (ValueError, TypeError) as error:
@@ -30,15 +32,20 @@ def _find(path: Path) -> tuple[Path, dict[str, Any]]:
 
 
 def open_autoencoder(path: Path, monai_range: Sequence[float]) -> Any:
-    folder, record = _find(path)
-    files = [file for file in sorted(folder.iterdir()) if file.suffix in _WEIGHTS]
+    """Load the autoencoder at `path`, frozen and in evaluation mode.
+
+    `monai_range` is the range of values that it was trained on, if it is a plain MONAI model.
+    """
+    folder, config = _find_config(path)
+    files = [file for file in sorted(folder.iterdir()) if file.suffix in _WEIGHT_SUFFIXES]
     if len(files) != 1:
         raise InputError(f"{_KEY}: {folder} holds {len(files)} files of weights. Keep one there.")
     weights = read_weights(files[0], _KEY)
-    arguments = {key: value for key, value in record.items() if not key.startswith("_")}
+    arguments = {key: value for key, value in config.items() if not key.startswith("_")}
+    own_class = _OWN_CLASSES.get(str(config.get("_class_name")))
     try:
-        if kind := _OURS.get(str(record.get("_class_name"))):
-            model = kind(**arguments)
+        if own_class is not None:
+            model = own_class(**arguments)
             model.load_state_dict(weights)
         else:
             model = MonaiAutoencoder(arguments=arguments, value_range=list(monai_range))

@@ -1,4 +1,4 @@
-"""The one exchange a step in which ranks agree on the loss, on skipping and on stopping."""
+"""One all-gather per step, by which the ranks agree on the loss, on skipping and on stopping."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,12 +13,12 @@ from unet3d.runtime.placement import Placement
 
 @dataclass(frozen=True)
 class StepResult:
-    """The same on every rank."""
+    """The outcome of one training step. It is the same on every rank."""
 
-    losses: list[float]  # One a volume of the step, in stream order.
-    terms: dict[str, float]  # The mean of each, if the loss has several.
+    losses: list[float]  # One per volume of the step, in the data stream's order.
+    terms: dict[str, float]  # The mean of each term, if the loss has several.
     grad_norm: float
-    stop_codes: list[int]  # One a rank; 0 means go on.
+    stop_codes: list[int]  # One per rank. 0 means that training continues.
 
     @property
     def loss(self) -> float:
@@ -37,22 +37,31 @@ def agree(
     stop_code: int,
     placement: Placement,
 ) -> StepResult:
-    """`losses` is this rank's (accumulation, batch). This is the step's only wait for the GPU."""
-    names, count = list(terms[0]) if len(terms[0]) > 1 else [], losses.numel()
+    """Gather every rank's losses, gradient norm and stop code into one result.
+
+    `losses` holds this rank's values, as (accumulation, batch). This is the only place where a
+    step waits for the GPU.
+    """
+    names = list(terms[0]) if len(terms[0]) > 1 else []
+    count = losses.numel()
+    # Each rank sends one row: its losses, the mean of each term, its norm and its stop code.
     row = losses.new_empty(count + len(names) + 2, dtype=torch.float32)
-    row[:count], row[-2] = losses.flatten(), grad_norm
-    for place, name in enumerate(names, count):
-        row[place] = torch.cat([batch[name] for batch in terms]).mean()
-    row[-1:] = stop_code  # A slice is filled, while one element would be a copy that waits.
+    row[:count] = losses.flatten()
+    row[-2] = grad_norm
+    for column, name in enumerate(names, start=count):
+        row[column] = torch.cat([batch[name] for batch in terms]).mean()
+    # Assigning to a slice fills it on the device. Assigning to row[-1] would copy, and so wait.
+    row[-1:] = stop_code
     rows = [row]
-    if placement.world_size > 1:  # A gather takes half the hops of a reduction.
+    if placement.world_size > 1:  # An all-gather takes half the hops of an all-reduce.
         rows = [torch.empty_like(row) for _ in range(placement.world_size)]
         dist.all_gather(rows, row)
     table = torch.stack(rows).cpu()
-    in_stream_order = table[:, :count].unflatten(1, losses.shape).transpose(0, 1).flatten()
+    losses_by_rank = table[:, :count].unflatten(1, losses.shape)  # (rank, accumulation, batch)
+    term_means = table[:, count:-2].mean(0)
     return StepResult(
-        in_stream_order.tolist(),
-        dict(zip(names, table[:, count:-2].mean(0).tolist(), strict=True)),
-        total_norm(table[:, -2].tolist()),
-        table[:, -1].to(torch.int64).tolist(),
+        losses=losses_by_rank.transpose(0, 1).flatten().tolist(),
+        terms=dict(zip(names, term_means.tolist(), strict=True)),
+        grad_norm=total_norm(table[:, -2].tolist()),
+        stop_codes=table[:, -1].to(torch.int64).tolist(),
     )

@@ -1,7 +1,8 @@
-"""The loss scale that keeps fp16 gradients away from zero and from infinity.
+"""Dynamic loss scaling, which keeps fp16 gradients from underflowing and overflowing.
 
-It follows the ranks' agreement on each step. `torch.amp.GradScaler` would follow each rank's own
-gradients, which differ once they are sharded, and would wait for the GPU a second time.
+The scale follows the step's result, which is the same on every rank. `torch.amp.GradScaler` would
+follow each rank's own gradients, which differ once they are sharded, and would wait for the GPU a
+second time.
 """
 
 from dataclasses import dataclass
@@ -17,13 +18,22 @@ class LossScale:
 
     @property
     def is_exhausted(self) -> bool:
-        """Below 1 it only rounds gradients to zero, so the overflows have another cause."""
+        """Whether the scale has fallen below 1.
+
+        Such a scale only rounds gradients to zero, so the overflows must have another cause.
+        """
         return self.scale < 1
 
     def update(self, overflowed: bool) -> None:
-        """For a step whose loss was finite. No scale can mend one whose loss was not."""
-        self.good_steps = 0 if overflowed else self.good_steps + 1
+        """Halve the scale after an overflow, and double it after a long run of steps without one.
+
+        Call this only if the step's loss was finite. No scale can mend a loss that was not.
+        """
         if overflowed:
             self.scale /= 2
-        elif self.good_steps == _GROW_AFTER_STEPS:
-            self.scale, self.good_steps = 2 * self.scale, 0
+            self.good_steps = 0
+            return
+        self.good_steps += 1
+        if self.good_steps == _GROW_AFTER_STEPS:
+            self.scale *= 2
+            self.good_steps = 0

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-_DECAY_SHARE = 0.2
+_DECAY_FRACTION = 0.2  # "wsd" decays over this last part of the steps after the warm-up.
 
 
 @dataclass(frozen=True)
@@ -14,18 +14,19 @@ class LearningRate:
     decay: str  # "cosine", "constant" or "wsd"
 
     def at(self, step: int) -> float:
-        """The rate for step 1, 2, ... `total_steps`."""
+        """Return the learning rate at `step`, which counts from 1 to `total_steps`."""
         if step <= self.warmup_steps:
             return self.peak * step / self.warmup_steps
         if self.decay == "constant":
             return self.peak
         if self.decay == "wsd":  # Warm-up, stable, decay (Hu et al., 2024).
-            left = (self.total_steps + 1 - step) / (self.total_steps - self.warmup_steps)
-            return self.peak * min(left / _DECAY_SHARE, 1)
+            remaining = (self.total_steps + 1 - step) / (self.total_steps - self.warmup_steps)
+            return self.peak * min(remaining / _DECAY_FRACTION, 1)
         done = (step - 1 - self.warmup_steps) / (self.total_steps - self.warmup_steps)
         return self.peak * (1 + math.cos(math.pi * done)) / 2
 
 
 def scaled_rate(rate: float, global_batch: int, rule: str) -> float:
-    """Scale a rate that was tuned for one volume a step."""
-    return rate * {"none": 1, "sqrt": math.sqrt(global_batch), "linear": global_batch}[rule]
+    """Scale a learning rate that was tuned for a batch of one volume to the global batch size."""
+    factors = {"none": 1, "sqrt": math.sqrt(global_batch), "linear": global_batch}
+    return rate * factors[rule]

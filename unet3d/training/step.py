@@ -20,67 +20,81 @@ def train_step(
     state: TrainState,
     batches: Iterator[Batch],
     settings: StepSettings,
-    stop_code: Callable[[], int] = int,
+    stop_code: Callable[[], int] | None = None,
 ) -> StepResult:
-    task, device, heartbeat = state.task, state.parallel.device, settings.heartbeat
+    """Accumulate gradients over `settings.accumulation` batches, then update the weights."""
+    task = state.task
+    device = state.parallel.device
+    heartbeat = settings.heartbeat
     heartbeat.step = state.progress.step + 1
-    batches = _with_buckets_ready(state, batches, settings)
+    batches = _warm_up_ddp_buckets(state, batches, settings)
     scale = state.loss_scale.scale if state.loss_scale else 1.0
-    losses, all_terms = [], []
-    for remaining in reversed(range(settings.accumulation)):
+    losses = []
+    all_terms = []
+    for index in range(settings.accumulation):
+        is_last = index == settings.accumulation - 1  # Only the last pass needs an all-reduce.
         batch = next(batches)
         heartbeat.beat("forward")
         generators = _generators(batch, settings, device)
         quantiles = stratified_quantiles(batch, state.progress.position, settings)
-        with state.parallel.training_pass(reduce=remaining == 0) as network, tuned_convolutions():
+        with state.parallel.training_pass(reduce=is_last) as network, tuned_convolutions():
             with autocast(device, settings.precision):
                 noised = task.add_noise(batch.to(device), generators, quantiles)
                 prediction = task.predict(network, noised)
                 terms = task.loss(prediction, noised)
-                loss = reduce(torch.add, terms.values())  # One value a volume.
+                loss = reduce(torch.add, terms.values())  # One value per volume.
             heartbeat.beat("backward")
             (loss.mean() * (scale / settings.accumulation)).backward()
         losses.append(loss.detach())
         all_terms.append({name: term.detach() for name, term in terms.items()})
-        del noised, prediction  # Or they would be held through the next pass.
+        del noised, prediction  # Otherwise they would stay in memory through the next pass.
     return update(state, torch.stack(losses), all_terms, settings, stop_code)
 
 
 def _generators(
     batch: Batch, settings: StepSettings, device: torch.device
 ) -> list[torch.Generator]:
-    """Every draw depends on the seed and the example's position alone, so a resume is exact."""
+    """Seed dropout, and return one noise generator per example.
+
+    Every draw depends only on the seed and the example's position, so a resumed run is exact.
+    """
     seed_default_generator(settings.seed, "dropout", batch.positions[0], device=device)
-    return [torch_generator(settings.seed, "noise", at, device=device) for at in batch.positions]
+    return [
+        torch_generator(settings.seed, "noise", position, device=device)
+        for position in batch.positions
+    ]
 
 
 def stratified_quantiles(
     batch: Batch, first_position: int, settings: StepSettings
 ) -> Tensor | None:
-    """Split the timesteps into as many equally likely ranges as the global batch has volumes.
+    """Return each volume's quantile of the timestep distribution, by stratified sampling.
 
+    The timesteps are split into as many equally likely strata as the global batch has volumes.
     Each volume draws from its own, so the loss varies less between steps (Kingma et al., 2021).
     """
     if not settings.stratified:
         return None
     count = len(batch.positions) * settings.accumulation * settings.placement.world_size
-    places = [
-        position - first_position + numpy_generator(settings.seed, "level", position).random()
-        for position in batch.positions
-    ]
-    return torch.tensor(places) / count
+    draws = []
+    for position in batch.positions:
+        stratum = position - first_position
+        draws.append(stratum + numpy_generator(settings.seed, "level", position).random())
+    return torch.tensor(draws) / count
 
 
-def _with_buckets_ready(
+def _warm_up_ddp_buckets(
     state: TrainState, batches: Iterator[Batch], settings: StepSettings
 ) -> Iterator[Batch]:
-    """Gradients that accumulate outside DDP's buckets would be held twice.
+    """Before the first step, move the gradients into DDP's buckets. Return the same batches.
 
-    DDP moves them there only in a pass that reduces, so make one at the start and discard it.
+    Gradients that accumulate outside the buckets would be held twice. DDP moves them there only in
+    a pass that all-reduces, so this runs one such pass and discards its result.
     """
     if state.has_stepped or settings.accumulation == 1 or not state.parallel.has_buckets:
         return batches
-    batch, device = next(batches), state.parallel.device
+    batch = next(batches)
+    device = state.parallel.device
     settings.heartbeat.beat("forward")
     with state.parallel.training_pass(reduce=True) as network, tuned_convolutions():
         with autocast(device, settings.precision):

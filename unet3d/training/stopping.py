@@ -16,13 +16,18 @@ _LOW_MEMORY = -1  # Any other stop code is a signal's number.
 
 
 def suspects(result: StepResult, stream: ExampleStream, progress: Progress) -> list[str]:
-    """The cases of a skipped step whose loss was not finite, or all if only the gradient was."""
+    """Return the names of the cases that may have caused a step to be skipped.
+
+    These are the cases with a non-finite loss, or all of the step's cases if only the gradient was
+    not finite.
+    """
     if result.finite:
         return []
     first = progress.position - len(result.losses)
     bad = [offset for offset, loss in enumerate(result.losses) if not math.isfinite(loss)]
     offsets = bad or range(len(result.losses))
-    return list(dict.fromkeys(stream.case_at(first + offset).name for offset in offsets))
+    names = [stream.case_at(first + offset).name for offset in offsets]
+    return list(dict.fromkeys(names))  # Removes repeats and keeps the order.
 
 
 @dataclass(frozen=True)
@@ -34,10 +39,13 @@ class Stopping:
     on_signal: Callable[[str], object]
 
     def code(self) -> int:
-        """This rank's wish to stop. It takes effect only once agreed."""
-        return self.signal_received() or (_LOW_MEMORY if self.memory_is_low() else 0)
+        """Return this rank's stop code, or 0. It takes effect once the ranks have exchanged it."""
+        if signal_number := self.signal_received():
+            return signal_number
+        return _LOW_MEMORY if self.memory_is_low() else 0
 
     def error(self, result: StepResult, step: int) -> JobError:
+        """Return the error that ends the run, for the first rank that asked to stop."""
         rank, code = next((rank, code) for rank, code in enumerate(result.stop_codes) if code)
         saved = f"Step {step} is saved. Run the same command with run.dir={self.run_dir} to go on."
         if code == _LOW_MEMORY:
@@ -48,7 +56,9 @@ class Stopping:
         return PreemptedError(f"Stopped by {signal.Signals(code).name} on rank {rank}. {saved}")
 
     def announce(self, result: StepResult, step: int) -> None:
-        if names := [signal.Signals(code).name for code in result.stop_codes if code > 0]:
+        """Report a stop by signal before the checkpoint is saved, in case the save is killed."""
+        names = [signal.Signals(code).name for code in result.stop_codes if code > 0]
+        if names:
             self.on_signal(
                 f"Stopped by {names[0]}, and saving step {step}. If this is the last word, the "
                 "save was cut short, and the run resumes from the checkpoint before."
@@ -57,17 +67,19 @@ class Stopping:
     def check_divergence(
         self, result: StepResult, stream: ExampleStream, state: TrainState, total_steps: int
     ) -> None:
-        progress, fix = state.progress, "a lower train.lr, or with hardware.precision=fp32"
-        # A run must not end as a success in the middle of diverging.
-        limit = min(3, total_steps) if progress.step == total_steps else self.max_skipped_steps
-        if progress.skipped_in_a_row >= min(limit, self.max_skipped_steps):
+        """Raise an error if too many steps in a row were skipped, or the loss scale ran out."""
+        progress = state.progress
+        limit = self.max_skipped_steps
+        if progress.step == total_steps:
+            # A run must not end as a success in the middle of diverging.
+            limit = min(limit, 3, total_steps)
+        if progress.skipped_in_a_row >= limit:
             found = f"the {progress.skipped_in_a_row} steps up to step {progress.step} had "
             cases = ", ".join(suspects(result, stream, progress))
-            found += (
-                f"a non-finite loss or gradient, the last with {cases}"
-                if cases
-                else "no gradient at all, so nothing is learnt"
-            )
+            if cases:
+                found += f"a non-finite loss or gradient, the last with {cases}"
+            else:
+                found += "no gradient at all, so nothing is learnt"
         elif state.loss_scale and state.loss_scale.is_exhausted:
             found = f"at step {progress.step}, fp16 gradients overflow even with no loss scale"
         else:
@@ -76,4 +88,5 @@ class Stopping:
             advice = f"The last checkpoint in {self.run_dir} is of step {steps[-1]}. Resume with"
         else:
             advice = "No checkpoint had been written. Start again with"
+        fix = "a lower train.lr, or with hardware.precision=fp32"
         raise DivergenceError(f"Training diverged: {found}. {advice} {fix}.")

@@ -1,7 +1,7 @@
-"""The tensors of a training state, whole and by name, however the ranks share them."""
+"""Convert a training state to and from unsharded tensors by name, as a checkpoint stores them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,31 +17,57 @@ _OPTIMIZER = "optimizer."
 
 
 def _local_moments(state: TrainState) -> dict[str, Named]:
-    optimizer, moments = (
-        state.parallel.local_optimizer(state.optimizer),
-        defaultdict[str, Named](dict),
-    )
+    """Return this rank's optimiser state by kind ("exp_avg", "step"...) and then by parameter."""
+    optimizer = state.parallel.local_optimizer(state.optimizer)
+    moments: dict[str, Named] = defaultdict(dict)
     for name, piece in state.parallel.pieces.items():
         for kind, tensor in optimizer.state.get(piece, {}).items():
             moments[kind][name] = tensor
     return moments
 
 
-def export_tensors(state: TrainState, gather: Gather, keep: bool) -> Iterator[tuple[str, Named]]:
-    """Yield groups no larger than the model, which bounds the host memory that a save needs.
+def _gather_moment_names(
+    moments: dict[str, Named], gather: Gather
+) -> dict[str, dict[str, float | None]]:
+    """Return the parameters for which any rank holds each kind of optimiser state.
 
-    With sharding this runs collectives, so every rank must run it to its end. Only a rank that
-    wants the result passes `keep`.
+    A step count is small enough to be sent with its name. Any other tensor's value is None.
     """
-    parallel, moments = state.parallel, _local_moments(state)
+    local: dict[str, dict[str, float | None]] = {}
+    for kind, tensors in moments.items():
+        local[kind] = {}
+        for name, tensor in tensors.items():
+            local[kind][name] = tensor.item() if tensor.ndim == 0 else None
+    merged: dict[str, dict[str, float | None]] = defaultdict(dict)
+    for from_rank in gather(local):
+        for kind, values in from_rank.items():
+            merged[kind].update(values)
+    return merged
 
-    def joined(pieces: Any, names: Any) -> Named:
-        wholes = ((name, parallel.whole(name, pieces.get(name))) for name in names)
-        return {name: tensor for name, tensor in wholes if keep}
+
+def export_tensors(state: TrainState, gather: Gather, keep: bool) -> Iterator[tuple[str, Named]]:
+    """Yield the state as named groups of tensors, one for each file of a checkpoint.
+
+    No group is larger than the model, which bounds the host memory that a save needs. With sharding
+    this runs collective operations, so every rank must iterate to the end. Only a rank that wants
+    the result passes `keep`.
+    """
+    parallel = state.parallel
+    moments = _local_moments(state)
+
+    def unshard(pieces: Mapping[str, Tensor], names: Iterable[str]) -> Named:
+        tensors = {}
+        for name in names:
+            tensor = parallel.whole(name, pieces.get(name))
+            if keep:
+                tensors[name] = tensor
+        return tensors
 
     with torch.no_grad():
-        sharded = parallel.shards_weights
-        weights = joined(parallel.pieces, parallel.shapes) if sharded else Named(parallel.pieces)
+        if parallel.shards_weights:
+            weights = unshard(parallel.pieces, parallel.shapes)
+        else:
+            weights = dict(parallel.pieces)
     yield "model", weights | state.ema.saved_buffers()
     del weights
     parallel.complete(state.ema)
@@ -49,30 +75,30 @@ def export_tensors(state: TrainState, gather: Gather, keep: bool) -> Iterator[tu
     if state.export.guide is not None:
         yield "guide", state.export.guide.state_dict()
     if not parallel.shards_moments:
-        yield from ((_OPTIMIZER + kind, tensors) for kind, tensors in moments.items())
+        for kind, tensors in moments.items():
+            yield _OPTIMIZER + kind, tensors
         return
 
-    # Ranks first learn what the others hold. Step counts are small enough to travel with that.
-    own = {
-        k: {n: None if t.ndim else t.item() for n, t in named.items()}
-        for k, named in moments.items()
-    }
-    held: dict[str, dict[str, float | None]] = defaultdict(dict)
-    for by_kind in gather(own):
-        for kind, names in by_kind.items():
-            held[kind] |= names
-    for kind, values in held.items():
+    for kind, values in _gather_moment_names(moments, gather).items():
         counts = {name: torch.tensor(value) for name, value in values.items() if value is not None}
-        yield _OPTIMIZER + kind, counts or joined(moments[kind], values)
+        if counts:
+            yield _OPTIMIZER + kind, counts
+        else:
+            yield _OPTIMIZER + kind, unshard(moments[kind], values)
 
 
 @torch.no_grad()
 def import_tensors(state: TrainState, groups: Iterator[tuple[str, Named]]) -> None:
-    """Take this rank's share. Hyperparameters are not stored: they come from the config."""
+    """Load this rank's shards of a checkpoint's tensors into `state`.
+
+    The optimiser's hyperparameters are not stored. They come from the config.
+    """
     parallel = state.parallel
     optimizer = parallel.local_optimizer(state.optimizer)
     names = {piece: name for name, piece in parallel.pieces.items()}
-    optimised = [piece for group in optimizer.param_groups for piece in group["params"]]
+    optimised = []  # The optimiser's state_dict numbers the parameters in this order.
+    for param_group in optimizer.param_groups:
+        optimised.extend(param_group["params"])
     moments: dict[int, Named] = defaultdict(dict)
     for group, tensors in groups:
         if group == "model":
@@ -84,12 +110,15 @@ def import_tensors(state: TrainState, groups: Iterator[tuple[str, Named]]) -> No
         elif group == "guide":
             state.export.guide = with_weights(state.ema, tensors)
         else:
+            kind = group.removeprefix(_OPTIMIZER)
             for index, piece in enumerate(optimised):
-                if (tensor := tensors.get(names[piece])) is not None:
-                    # Copies, so that the file does not stay mapped.
-                    moments[index][group.removeprefix(_OPTIMIZER)] = (
-                        torch.empty_like(piece).copy_(tensor[parallel.rows(names[piece])])
-                        if tensor.ndim
-                        else tensor.clone()
-                    )
+                name = names[piece]
+                if name not in tensors:
+                    continue
+                # Both branches copy, so that the file does not stay memory-mapped.
+                if tensors[name].ndim == 0:
+                    moments[index][kind] = tensors[name].clone()
+                else:
+                    rows = parallel.rows(name)
+                    moments[index][kind] = torch.empty_like(piece).copy_(tensors[name][rows])
     optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})

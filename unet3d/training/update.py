@@ -1,4 +1,4 @@
-"""From a step's gradients to new weights, once all ranks have agreed that they are finite."""
+"""Update the weights from a step's gradients, once all ranks have agreed that they are finite."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,28 +19,37 @@ def update(
     losses: Tensor,
     terms: Sequence[dict[str, Tensor]],
     settings: StepSettings,
-    stop_code: Callable[[], int],
+    stop_code: Callable[[], int] | None,
 ) -> StepResult:
-    parallel, scale = state.parallel, state.loss_scale.scale if state.loss_scale else 1.0
+    """Clip the gradients, step the optimiser and update the EMA.
+
+    If the loss or the gradient is not finite, every rank skips the update.
+    """
+    parallel = state.parallel
+    scale = state.loss_scale.scale if state.loss_scale else 1.0
     settings.heartbeat.beat("agree")
     gradients = parallel.gradients()
     if not state.has_stepped:
         _require_gradients(parallel.pieces)
         state.has_stepped = True
     norm = nn.utils.get_total_norm(gradients) / scale
-    result = agree(losses, terms, norm, parallel.total_norm, stop_code(), settings.placement)
+    code = stop_code() if stop_code is not None else 0
+    result = agree(losses, terms, norm, parallel.total_norm, code, settings.placement)
 
     settings.heartbeat.beat("update")
     _advance(state, result, settings)
     if result.finite:
         limit = settings.max_grad_norm
-        clipping = limit / result.grad_norm if limit and result.grad_norm > limit else 1.0
+        clipping = 1.0
+        if limit and result.grad_norm > limit:
+            clipping = limit / result.grad_norm
         local = parallel.local_optimizer(state.optimizer)
         scale_gradients(local, gradients, clipping / scale, every_step=state.loss_scale is not None)
         state.optimizer.step()
         update_ema(state, settings.ema_decay)
     else:
         restore_buffers(state)
+    # Gradients that accumulate outside DDP's buckets would be held twice, so zero them in place.
     stay_in_buckets = settings.accumulation > 1 and parallel.has_buckets
     state.optimizer.zero_grad(set_to_none=not stay_in_buckets)
     return result
@@ -56,10 +65,14 @@ def _require_gradients(parameters: dict[str, nn.Parameter]) -> None:
 
 
 def _advance(state: TrainState, result: StepResult, settings: StepSettings) -> None:
-    progress, learnt = state.progress, result.finite and result.grad_norm > 0
+    """Count the step, and bring the learning rate and the loss scale up to date."""
+    progress = state.progress
     progress.step += 1
     progress.position += len(result.losses)
-    progress.skipped_in_a_row = 0 if learnt else progress.skipped_in_a_row + 1
+    if result.finite and result.grad_norm > 0:
+        progress.skipped_in_a_row = 0
+    else:
+        progress.skipped_in_a_row += 1
     for group in state.optimizer.param_groups:
         group["lr"] = settings.learning_rate.at(progress.step)
     if state.loss_scale and math.isfinite(result.loss):

@@ -1,4 +1,4 @@
-"""Read weights that were trained before, from wherever a user points."""
+"""Read pretrained weights from a run, an exported model, a checkpoint or a state_dict file."""
 
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,8 @@ from unet3d.runtime.errors import InputError
 from unet3d.runtime.integrity import require_whole_weights
 
 _EXPORTED = "diffusion_pytorch_model.safetensors"
-_PLACES = (
+# Where the weights may be inside a folder, in the order of the search.
+_LOCATIONS = (
     f"model/unet/{_EXPORTED}",
     f"unet/{_EXPORTED}",
     f"model/{_EXPORTED}",
@@ -21,8 +22,9 @@ _PLACES = (
 
 
 def read_weights(path: Path, key: str) -> dict[str, Tensor]:
-    """`key` is the config key that gave the path."""
-    file = next((place for place in (path, *map(path.joinpath, _PLACES)) if place.is_file()), None)
+    """Return the state_dict at `path`. Errors name `key`, the config key that gave the path."""
+    candidates = [path] + [path / location for location in _LOCATIONS]
+    file = next((candidate for candidate in candidates if candidate.is_file()), None)
     if file is None:
         raise InputError(
             f"{key}: no weights at {path}. Give a run folder, an exported model, a "
