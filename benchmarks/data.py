@@ -17,12 +17,12 @@ from monai import transforms
 from monai.data import CacheDataset
 
 from benchmarks.common import show, spread, write_results
-from unet3d.data.augment import Augmentation
-from unet3d.data.cache import Cache
+from unet3d.data.cohort.survey import survey
 from unet3d.data.phantom import write_phantoms
-from unet3d.data.preprocess import Preprocessing
-from unet3d.data.stream import ExampleStream
-from unet3d.data.survey import survey
+from unet3d.data.preparation.cache import Cache
+from unet3d.data.preparation.preprocess import Preprocessing
+from unet3d.data.stream.augment import Augmentation
+from unet3d.data.stream.examples import ExampleStream
 
 _SCANS, _SAMPLES = 12, 200
 

@@ -18,7 +18,7 @@ from benchmarks.realism import JUDGE, split
 from unet3d.checks.audit.proposal import CPU_VOXELS, SPACING_TOLERANCE, propose_data
 from unet3d.config.data import preprocessing, volume_cache
 from unet3d.config.load import load_config
-from unet3d.data.survey import survey
+from unet3d.data.cohort.survey import survey
 
 
 def as_the_model_sees(scans: Path, tolerance: float, window: list[float]) -> torch.Tensor:

@@ -13,12 +13,13 @@ from scipy import ndimage
 
 from benchmarks.common import write_results
 from unet3d import VolumePipeline
-from unet3d.data.formats import read_volume
-from unet3d.data.framing import body_mask
-from unet3d.data.grid import spacing_of, to_ras
-from unet3d.evaluation.statistics import mean_of
+from unet3d.data.formats.volumes import read_volume
+from unet3d.data.geometry.framing import body_mask
+from unet3d.data.geometry.grid import spacing_of, to_ras
+from unet3d.evaluation.metrics.statistics import mean_of
 from unet3d.jobs.anomaly import map_of
 from unet3d.jobs.finished import FinishedRun
+from unet3d.pipeline.inputs.examples import place_example
 from unet3d.structs import Modality, Volume
 
 REMOVED_MM = 24
@@ -65,7 +66,10 @@ def lesions(
     truths = []
     for scan in scans * 2:
         planted, lesion = plant(scan, rng)
-        body, placed = body_mask(scan.voxels[0], Modality.CT), pipeline.place({"scan": planted})
+        body, placed = (
+            body_mask(scan.voxels[0], Modality.CT),
+            place_example(pipeline.placer, {"scan": planted}),
+        )
         seen = pipeline.scale.denormalise(placed.tensors["scan"][0].numpy())[0].astype(float)
         expected = {"cohort median": median}
         expected |= {f"median filter {n}": ndimage.median_filter(seen, n) for n in (3, 5, 7)}
@@ -75,11 +79,14 @@ def lesions(
             smoothed = ndimage.gaussian_filter(seen - each, widths, mode="constant")
             found[f"{name}, smoothed"] = np.abs(smoothed)
         for name, each in found.items():
-            own = placed.on_own_grid(each[None].astype(np.float32))
+            own = placed.frame.map_on_scan(each[None].astype(np.float32))
             maps.setdefault(name, []).append(own.voxels[0][body])
         truths.append(lesion[body])
     truth = np.concatenate(truths)
-    clean = [map_of(pipeline, pipeline.place({"scan": scan}), 24, seed).max() for scan in scans]
+    clean = [
+        map_of(pipeline, place_example(pipeline.placer, {"scan": scan}), 24, seed).max()
+        for scan in scans
+    ]
     scores = np.array([each.max() for each in maps["model"]])
     peaks = [own[each.argmax()] for own, each in zip(truths, maps["model"], strict=True)]
     return {

@@ -20,9 +20,9 @@ from scipy import stats
 from benchmarks import realism
 from benchmarks.common import unet3d, write_results
 from unet3d.data.formats.nifti import read_nifti
-from unet3d.data.grid import to_ras
+from unet3d.data.geometry.grid import to_ras
 from unet3d.data.layouts.decathlon import read_labels
-from unet3d.data.sides import Mirror
+from unet3d.data.stream.sides import Mirror
 
 Case = tuple[torch.Tensor, torch.Tensor | None]  # A scan, and its labels if it has any.
 BASELINE = "classic augmentation"

@@ -37,6 +37,7 @@ data:
   trust: auto # when a file's qform and sform disagree: auto (refuse), qform, sform
   mask_alignment: auto # a mask of its scan's shape on another grid: auto (refuse), index, world
   on_error: stop # stop, skip
+  include_samples: false # also train on volumes that a model made. They are never held out.
   validation_fraction: 0.1
   split_seed: null # decides who is held out. null: the seed.
   fold: null # of an nnU-Net dataset: hold out the validation cases of this fold instead

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
-from unet3d.data.formats import read_volume
-from unet3d.data.grid import to_ras
+from unet3d.data.formats.volumes import read_volume
+from unet3d.data.geometry.grid import to_ras
 from unet3d.reports.montage import montage
 
 _COUNT, _CAPTION, _WINDOW = 3, 30, (-1000, 1000)

@@ -9,7 +9,7 @@ import torch
 from tests.support import pretend_card
 from tests.support.forked import command, train
 from unet3d.diffusion import denoiser, samplers
-from unet3d.pipeline import generation
+from unet3d.pipeline import pipeline
 
 BRIEF = ("train.steps=2", "data.shape=[4,8,8]", "train.preview_count=1", "train.validation_cases=1")
 # Each condition's overrides, and what sampling it takes.
@@ -97,8 +97,8 @@ def _generator_is_the_hosts():
 
 
 def _result_is_not_fetched():
-    reverse = generation.reverse_process
-    generation.reverse_process = lambda *arguments: reverse(*arguments).numpy()
+    reverse = pipeline.reverse_process
+    pipeline.reverse_process = lambda *arguments: reverse(*arguments).numpy()
 
 
 def _with_fault(plant):

@@ -14,14 +14,16 @@ if TYPE_CHECKING:
     from unet3d.diffusion.conditions.images import ByImage
     from unet3d.diffusion.conditions.restoration import NoisyScan, ThickSlices
     from unet3d.diffusion.loss import Loss, NoisedBatch, SquaredError
+    from unet3d.diffusion.residual import Residual
     from unet3d.diffusion.spaces.base import Space
     from unet3d.models.network import Network, NetworkOutput
     from unet3d.models.unet import UNet3DModel
+    from unet3d.origin import Origin
     from unet3d.pipeline import VolumePipeline
     from unet3d.runtime.errors import InputError
     from unet3d.structs import Batch, Channels, Geometry, Kind, Vocabulary, Volume
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # The public names, by the module that holds each. docs/python.md describes them.
 _PUBLIC = {
@@ -32,6 +34,8 @@ _PUBLIC = {
     "diffusion.conditions.base": ["Conditioner", "Conditioning"],
     "diffusion.conditions.images": ["ByImage"],
     "diffusion.conditions.restoration": ["NoisyScan", "ThickSlices"],
+    "diffusion.residual": ["Residual"],
+    "origin": ["Origin"],
     "diffusion.spaces.base": ["Space"],
     "data.intensity": ["IntensityScale", "StretchedScale"],
     "data.sample": ["Sample"],

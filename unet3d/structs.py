@@ -8,6 +8,8 @@ from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from unet3d.origin import Origin
+
 if TYPE_CHECKING:
     import numpy as np
     import torch
@@ -17,6 +19,7 @@ Spacing = tuple[float, float, float]
 Window = tuple[float, float]
 Tensors = dict[str, "torch.Tensor"]
 MASK = "mask"  # The name of a case's label map, in every layout.
+SCAN, REGION = "scan", "region"  # A scan to inpaint or vary, and the part of it that may change.
 LABELLED = "labelled"  # Whether a case has one, where that is optional.
 SOURCE = "source"  # The image that a scan is translated from.
 VALID = "valid"  # Where both a scan and its source exist, from 0 to 1.
@@ -24,7 +27,7 @@ VALID = "valid"  # Where both a scan and its source exist, from 0 to 1.
 SLICE_OFFSETS = "slice offsets"
 EXTENDED = "is extended"  # Among the inputs if the region continues the scan beyond its sides.
 # No input of a user's own, and no channel, may have one of these names.
-RESERVED_NAMES = {"image", "patient", "split", "scan", "region", "box", "augmentation"}
+RESERVED_NAMES = {"image", "patient", "split", SCAN, REGION, "box", "augmentation"}
 RESERVED_NAMES |= {LABELLED, VALID, SLICE_OFFSETS, EXTENDED}
 # The network's vector begins with these, which say how an example was augmented.
 AUGMENTATION = ("flipped", "zoomed", "zoom")
@@ -99,9 +102,10 @@ class Case:
     patient: str | None = None
     split: str | None = None  # training, validation or test
     frames: tuple[tuple[int, int], ...] = ()  # Which file and frame of `slices`, if not all.
-    as_first_release: bool = False  # Read `slices` as release 0.1 did.
+    is_read_by_itk: bool = False  # `slices` is a whole folder's series, with no sorting or checks.
     structures: Structures | None = None
     merged: tuple[tuple[int, int], ...] = ()  # Values of its label map, and what they become.
+    origin: Origin = field(default_factory=Origin)  # Of its scan, from the header.
 
     @property
     def mask(self) -> Path | None:
@@ -121,6 +125,7 @@ class Volume:
 
     voxels: np.ndarray
     affine: np.ndarray
+    origin: Origin = field(default_factory=Origin, kw_only=True)
 
     @property
     def shape(self) -> Shape:
@@ -130,12 +135,20 @@ class Volume:
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """What a model is told of each case. Labels and classes are in the order of its channels."""
+    """The labels, classes and other inputs that a model knows, in the order of its channels."""
 
     labels: dict[str, int] = field(default_factory=dict)  # By rising value, background first.
     ignored: list[int] = field(default_factory=list)  # Mask values that count as background.
     classes: list[str] = field(default_factory=list)
     reads: dict[str, Kind] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Degradation:
+    """How a restoration model's source differs from its scan. One field is set."""
+
+    thickness: float | None = None  # How many of the scan's slices one of the source's spans.
+    noise: float | None = None  # The standard deviation of added noise, in the scans' unit.
 
 
 @dataclass(frozen=True)
@@ -181,7 +194,7 @@ class Batch:
     images: Tensors = field(default_factory=dict)  # On the voxels' grid.
     metadata: Tensors = field(default_factory=dict)  # Of each whole volume.
     precomputed: torch.Tensor | None = None  # What the space has cached for these voxels.
-    condition: InitVar[Tensors | None] = None  # Release 0.1's name for images and metadata.
+    condition: InitVar[Tensors | None] = None  # Shorthand for both `images` and `metadata`.
 
     def __post_init__(self, condition: Tensors | None) -> None:
         for name, tensor in (condition or {}).items():

@@ -15,8 +15,8 @@ from benchmarks.recipes.entries import COMMON, DATA, SHARED
 from unet3d.config.data import preprocessing
 from unet3d.config.load import load_config
 from unet3d.data.formats.nifti import read_nifti
-from unet3d.data.grid import on_grid
-from unet3d.evaluation.memorisation import MemorisationCheck
+from unet3d.data.geometry.grid import on_grid
+from unet3d.evaluation.privacy.memorisation import MemorisationCheck
 from unet3d.evaluation.scans import RealScans, Scan
 from unet3d.evaluation.scorecard import Scorecard
 from unet3d.jobs.cohort import new_cohort, survey_data

@@ -12,7 +12,7 @@ from unet3d import VolumePipeline
 from unet3d.config import build
 from unet3d.config.schema import Config
 from unet3d.data.formats.nifti import write_nifti
-from unet3d.data.stream import rank_positions
+from unet3d.data.stream.examples import rank_positions
 from unet3d.jobs.cohort import new_cohort, survey_data
 from unet3d.jobs.train.encodings import prepare_space
 from unet3d.runtime.group import Group

@@ -15,8 +15,8 @@ from unet3d.checks.audit.strategies import block_axes, choose_strategy
 from unet3d.config import build
 from unet3d.config.data import preprocessing, volume_cache
 from unet3d.config.load import load_config
-from unet3d.data.profile import Profile
-from unet3d.data.survey import survey
+from unet3d.data.cohort.survey import survey
+from unet3d.data.preparation.profile import Profile
 from unet3d.jobs import proposal
 
 NO_CARD = {"PATH": ""}

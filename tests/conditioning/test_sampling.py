@@ -10,8 +10,8 @@ import torch
 
 from tests.support.forked import command
 from unet3d import VolumePipeline
-from unet3d.data.augment import deform
 from unet3d.data.phantom import Tissue, draw_phantom
+from unet3d.data.stream.augment import deform
 from unet3d.runtime.errors import InputError
 
 FIRST = "phantom_0000.nii.gz"

@@ -11,9 +11,9 @@ from tests.support.forked import train
 from tests.support.runs import checkpoints, differences
 from unet3d.config import build
 from unet3d.config.load import load_config
-from unet3d.data.augment import Transform
 from unet3d.data.phantom import Tissue, draw_phantom
-from unet3d.data.stream import plain_batch
+from unet3d.data.stream.augment import Transform
+from unet3d.data.stream.examples import plain_batch
 from unet3d.diffusion.guidance import GuidedNetwork
 from unet3d.diffusion.schedules import TARGETS
 from unet3d.jobs.cohort import new_cohort, survey_data
@@ -54,9 +54,7 @@ def test_every_target_and_space_trains_every_parameter_even_when_dropped_and_sam
         )
         pipeline.loss(stream[range(2)], generators(2)).sum().backward()
         assert all(each.grad.isfinite().all() for each in pipeline.unet.parameters())
-        sample = pipeline.generation(0, steps=2).like(
-            0, plain_batch(stream.cases[0], stream.vocabulary)
-        )
+        sample = pipeline.preview(0, 2, 0, plain_batch(stream.cases[0], stream.vocabulary))
         assert sample.voxels.shape == (1, 5, 9, 11)
         assert (sample.labels is not None) == mode.startswith(("mask", "joint"))
 

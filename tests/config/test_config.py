@@ -4,13 +4,9 @@ import pytest
 
 from tests.support import composed
 from tests.support.forked import command
-from unet3d.config.files import GROUPS
+from unet3d.config.files import CONFIG_DIR, GROUPS
 from unet3d.config.keys import as_keys, defaults
-from unet3d.config.load import (
-    CONFIG_DIR,
-    load_config,
-    to_yaml,
-)
+from unet3d.config.load import load_config, to_yaml
 from unet3d.config.stored import read_stored, stored_config
 from unet3d.diffusion.conditions import CONDITIONERS
 from unet3d.diffusion.samplers import SAMPLERS

@@ -4,7 +4,7 @@ from monai.transforms import Zoom
 
 from tests.support.forked import train
 from unet3d import VolumePipeline
-from unet3d.data.augment import Augmentation, _zoomed
+from unet3d.data.stream.augment import Augmentation, _zoomed
 from unet3d.structs import AFFINE, AUGMENTATION
 
 

@@ -12,15 +12,18 @@ from tests.support.dicom import circle, points_of, rod, save, slices, structure_
 from tests.support.scans import SETTINGS, codes, surveyed
 from unet3d.config.load import load_config, to_yaml
 from unet3d.config.stored import stored_config
-from unet3d.data.cache import Cache
-from unet3d.data.formats import read_scan
+from unet3d.data.cohort.stored import StoredSplit
+from unet3d.data.cohort.survey import list_labelled
 from unet3d.data.formats.dicom.contours import fill
-from unet3d.data.layouts.listing import Begun
-from unet3d.data.masks import draw_structures
-from unet3d.data.prompts import Prompt
-from unet3d.data.resampled import ResampledInputs
-from unet3d.data.survey import list_labelled
+from unet3d.data.formats.volumes import read_scan
+from unet3d.data.geometry.grid import spacing_of
+from unet3d.data.preparation.cache import Cache
+from unet3d.data.preparation.masks import draw_structures
+from unet3d.diffusion.conditions import make_conditioner
+from unet3d.pipeline.inputs.placing import InputPlacer
+from unet3d.pipeline.inputs.prompt import Prompt
 from unet3d.runtime.errors import InputError
+from unet3d.runtime.upgrades import CURRENT_RULES
 from unet3d.structs import Geometry, Vocabulary
 
 
@@ -29,9 +32,9 @@ def root(tmp_path):
     return tmp_path / "scans"
 
 
-def listed(root, begun=Begun(), **settings):  # noqa: B008
+def listed(root, stored=None, **settings):
     cache = Cache(root.parent / ".cache")
-    return list_labelled(root, replace(SETTINGS, **settings), cache, begun=begun)[0]
+    return list_labelled(root, replace(SETTINGS, **settings), cache, stored=stored)[0]
 
 
 def masks(root, **settings):
@@ -117,7 +120,8 @@ def test_spellings_merge_and_unmerged_ones_are_pointed_out(root):
 
 def test_a_begun_run_keeps_its_labels_when_a_new_structure_appears(root):
     dicom.export(root)
-    assert listed(root, Begun(structures=("GTV", "cord"))).labels == {"GTV": 1, "cord": 2}
+    stored = StoredSplit({}, {}, [], ("GTV", "cord"), CURRENT_RULES)
+    assert listed(root, stored).labels == {"GTV": 1, "cord": 2}
 
 
 def test_contours_go_to_the_series_that_they_were_drawn_on(root):
@@ -169,12 +173,18 @@ def test_slicers_layers_keep_their_names_on_a_cropped_grid(root):
 
     # A model that numbers them otherwise is given them by name.
     vocabulary = Vocabulary({"background": 0, "tumour": 1, "leber ä": 2})
-    prompt = Prompt({"mask": root / "a" / "Segmentation.seg.nrrd"})
+    mask = {"mask": root / "a" / "Segmentation.seg.nrrd"}
     geometry = Geometry((6, 10, 12), (1, 1, 1), SETTINGS.window)
-    given = ResampledInputs(
-        prompt, replace(SETTINGS, shape=(6, 10, 12)), geometry, vocabulary, None
-    )
-    assert given.tensors["mask"].flatten().bincount().tolist() == [0, 18, 702]
+    settings = replace(SETTINGS, shape=(6, 10, 12))
+    placer = InputPlacer(make_conditioner({"name": "mask"}, vocabulary), settings, geometry)
+    assert placer.place(Prompt(mask)).tensors["mask"].flatten().bincount().tolist() == [0, 18, 702]
+
+    # So is one that takes the mask beside a source, here at the source's own spacing.
+    translator = make_conditioner({"_target_": "unet3d.ByImage", "with_mask": True}, vocabulary)
+    geometry = replace(geometry, spacing=spacing_of(affine))
+    placer = InputPlacer(translator, settings, geometry)
+    placed = placer.place(Prompt(mask | {"source": root / "a" / "ct.nii.gz"}))
+    assert placed.tensors["mask"].flatten().bincount().tolist()[1:] == [18, 702]
 
     (root / "a" / "ct.nii.gz").unlink()
     scans.save_dicom(root / "a" / "series", values, affine)

@@ -7,8 +7,8 @@ import SimpleITK as sitk
 from tests.support import dicom, runs
 from tests.support.forked import command
 from tests.support.scans import surveyed
-from unet3d.data.formats import read_volume
-from unet3d.data.grid import to_ras
+from unet3d.data.formats.volumes import read_volume
+from unet3d.data.geometry.grid import to_ras
 
 MERGED = "data.label_names={GTV:[gtv_1]}"
 

@@ -11,13 +11,14 @@ from pydicom import uid
 from tests.support import dicom
 from tests.support.dicom import HEIGHTS, enhanced, error_of, save, slices, tilted
 from tests.support.scans import SETTINGS, codes, surveyed
-from unet3d.data.cache import Cache
-from unet3d.data.formats import read_scan
+from unet3d.data.cohort.stored import StoredSplit
+from unet3d.data.cohort.survey import survey
 from unet3d.data.formats.dicom import files
+from unet3d.data.formats.volumes import read_scan
 from unet3d.data.layouts import dicom_index, list_cohort
-from unet3d.data.layouts.listing import Begun
-from unet3d.data.survey import survey
+from unet3d.data.preparation.cache import Cache
 from unet3d.runtime.errors import InputError
+from unet3d.runtime.upgrades import upgrade_split
 
 UNEVEN = [0, 2, 4, 6, 8, 11.5, 16.5, 21.5, 26.5]
 
@@ -204,7 +205,8 @@ def test_a_run_of_the_first_release_finds_its_cases_as_they_were(root):
     save(root / "one", made[:4])
     save(root / "two", made[4:])
     save(root, dicom.structure_set(made, {"GTV": dicom.rod(0, 9)}), "rs.dcm")
-    found = survey(root, SETTINGS, Cache(root.parent / ".c"), begun=Begun(by_first_release=True))
+    stored = StoredSplit({}, {}, [], None, upgrade_split({})["rules"])
+    found = survey(root, SETTINGS, Cache(root.parent / ".c"), stored=stored)
     series = made[0].SeriesInstanceUID
     assert {name: case.digest for name, case in found.cached.items()} == {
         f"one/{series}": "4b5ad883dbcfb986",

@@ -11,7 +11,7 @@ import SimpleITK as sitk
 
 from tests.support import scans
 from tests.support.scans import ORIENTATIONS, SETTINGS, save, surveyed, tensor
-from unet3d.data.formats import read_scan
+from unet3d.data.formats.volumes import read_scan
 from unet3d.structs import Case
 
 HALF_HU = 0.5 / 1012

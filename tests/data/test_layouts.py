@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import scans
 from tests.support.scans import ORIENTATIONS, SETTINGS, codes, save, save_scan, surveyed
-from unet3d.data.split import assign_sides, group_cases
+from unet3d.data.cohort.split import assign_sides, group_cases
 from unet3d.runtime.errors import InputError
 from unet3d.structs import Case
 

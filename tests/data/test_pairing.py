@@ -4,9 +4,9 @@ import pytest
 
 from tests.support import scans
 from tests.support.scans import codes, surveyed
-from unet3d.data.cache import Cache
-from unet3d.data.formats import read_volume
+from unet3d.data.formats.volumes import read_volume
 from unet3d.data.layouts import list_cohort
+from unet3d.data.preparation.cache import Cache
 from unet3d.structs import Kind
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support.scans import SETTINGS, codes, surveyed
-from unet3d.data.formats import read_scan
+from unet3d.data.formats.volumes import read_scan
 
 # Usable cases, patients and findings.
 EXPECTED = {

@@ -15,11 +15,11 @@ from scipy import ndimage
 from tests.support import scans
 from tests.support.forked import command, train
 from tests.support.scans import ORIENTATIONS, SETTINGS, save, save_scan, surveyed, tensor
-from unet3d.data import cache
-from unet3d.data.augment import Augmentation
-from unet3d.data.loader import choose_workers
 from unet3d.data.phantom import Tissue, draw_phantom
-from unet3d.data.stream import ExampleStream, rank_positions
+from unet3d.data.preparation import cache
+from unet3d.data.stream.augment import Augmentation
+from unet3d.data.stream.examples import ExampleStream, rank_positions
+from unet3d.data.stream.loader import choose_workers
 from unet3d.runtime.placement import Placement
 
 PLAIN = replace(SETTINGS, window=(-1000, 1000), check_hu=False)

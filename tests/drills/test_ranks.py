@@ -145,7 +145,7 @@ def test_only_the_step_uses_the_wrapped_model_and_ddp_has_no_complaint(tmp_path)
 
 
 def tiny_shared_memory():
-    from unet3d.data import loader
+    from unet3d.data.stream import loader
 
     loader.available_cores, loader.free_shared_memory = (lambda: 64), (lambda: 1000)
 

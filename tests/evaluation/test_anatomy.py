@@ -8,7 +8,7 @@ import pytest
 from tests.evaluation.test_command import evaluate
 from tests.support.forked import command, train
 from unet3d.data.formats.nifti import write_nifti
-from unet3d.evaluation.anatomy import AnatomyCheck, structures_in
+from unet3d.evaluation.metrics.anatomy import AnatomyCheck, structures_in
 from unet3d.structs import Volume
 
 LABELS, SPACING = {"background": 0, "gland": 2, "cord": 5, "nodes": 7}, (5, 2, 2)

@@ -9,8 +9,8 @@ from scipy import ndimage
 from tests.support.forked import command, train
 from tests.support.runs import checkpoints, metrics
 from unet3d.data.formats.nifti import write_nifti
-from unet3d.evaluation.denoising import LINEAR, RAW, TRAINING, VALIDATION
-from unet3d.evaluation.verdict import training_verdicts, window_verdicts
+from unet3d.evaluation.metrics.denoising import LINEAR, RAW, TRAINING, VALIDATION
+from unet3d.evaluation.verdicts import training_verdicts, window_verdicts
 from unet3d.structs import Volume
 
 

@@ -6,8 +6,12 @@ import numpy as np
 import pytest
 
 from tests.support.forked import command, train
-from unet3d.evaluation.comparison import Groups
-from unet3d.evaluation.statistics import jackknife
+from unet3d.evaluation.metrics.descriptors import describe_with_texture, stack
+from unet3d.evaluation.metrics.features import RandomFeatures
+from unet3d.evaluation.metrics.metric import Metric
+from unet3d.evaluation.metrics.replicates import Groups, sample_metrics
+from unet3d.evaluation.metrics.statistics import jackknife
+from unet3d.structs import Geometry
 
 DATA = ("data.phantoms=16", "data.validation_fraction=0.4", "train.preview_every=0")
 
@@ -70,3 +74,31 @@ def test_the_interval_of_a_mean_covers_the_truth_though_a_patients_scans_are_ali
         found = jackknife(Groups(patients).mean_of_scans(values))
         covered += found.low < 0 < found.high
     assert 0.92 < covered / 400 < 0.98
+
+
+@pytest.mark.parametrize(
+    ("best", "first", "second", "verdict"),
+    [
+        ("low", 1.0, 1.4, "worse"),
+        ("high", 1.0, 1.4, "better"),
+        (1.0, 1.0, 1.4, "worse"),
+        (1.0, 0.5, 0.9, "better"),
+        (1.0, 1.4, 1.1, "better"),
+        (1.0, 0.8, 1.2, None),
+    ],
+)
+def test_a_run_is_better_if_it_is_nearer_to_the_metrics_best(best, first, second, verdict):
+    noise = np.random.default_rng(0).normal(0, 0.003, (2, 9))
+    noise[:, 0] = 0
+    reference = Metric.of_replicates("", first + noise[0], best)
+    other = Metric.of_replicates("", second + noise[1], best)
+    assert other.verdict_against(reference) == verdict
+    assert other.difference_from(reference).value == pytest.approx(second - first)
+
+
+def test_the_variety_of_real_scans_is_the_best():
+    rng, geometry = np.random.default_rng(0), Geometry((4, 8, 8), (1, 1, 1), (-1000, 1000))
+    volumes = rng.normal(0, 50, (5, 4, 8, 8))
+    described = stack(describe_with_texture(v, geometry, RandomFeatures()) for v in volumes)
+    metrics = sample_metrics(described, described, Groups(list("abcde"), 5), geometry)
+    assert metrics["variety"].best == metrics["variety"].estimate.value == 1

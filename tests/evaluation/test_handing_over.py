@@ -15,7 +15,7 @@ from tests.support.forked import command, train
 from tests.support.runs import checkpoints, contents
 from tests.support.scans import save, scan
 from unet3d import InputError, VolumePipeline
-from unet3d.data.provenance import DERIVED, SYNTHETIC
+from unet3d.origin import DERIVED, SYNTHETIC
 
 SECRETS = ("Okafor", "ward7", ".nii", "pytest")
 ANATOMY = "neck | <script>[x](https://y)\n# z"

@@ -7,9 +7,9 @@ from scipy import ndimage
 
 from unet3d.config.data import preprocessing, volume_cache
 from unet3d.config.load import load_config
-from unet3d.data.augment import Transform
-from unet3d.data.survey import survey
-from unet3d.evaluation.memorisation import MemorisationCheck
+from unet3d.data.cohort.survey import survey
+from unet3d.data.stream.augment import Transform
+from unet3d.evaluation.privacy.memorisation import MemorisationCheck
 from unet3d.evaluation.scans import RealScans, Scan
 from unet3d.structs import Geometry
 

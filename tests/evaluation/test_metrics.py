@@ -5,9 +5,10 @@ import pytest
 import torch
 from scipy import ndimage
 
-from unet3d.evaluation import metrics, statistics
-from unet3d.evaluation.descriptors import describe, stack
-from unet3d.evaluation.features import PretrainedFeatures, RandomFeatures
+from unet3d.evaluation import metrics
+from unet3d.evaluation.metrics import statistics
+from unet3d.evaluation.metrics.descriptors import describe, stack
+from unet3d.evaluation.metrics.features import PretrainedFeatures, RandomFeatures
 from unet3d.runtime.errors import InputError
 
 WINDOW = (-1000, 1000)
@@ -55,7 +56,7 @@ def test_each_fault_worsens_the_metrics_meant_to_catch_it(phantoms, fault, catch
     for key in catchers:
         assert after[key].beyond_baseline, key
         was, now = (
-            abs(each[key].samples.value - each[key].baseline.value) for each in (before, after)
+            abs(each[key].estimate.value - each[key].baseline.value) for each in (before, after)
         )
         assert now > 2 * was, key
     assert [
@@ -69,7 +70,7 @@ def test_twenty_unseen_real_scans_seldom_leave_the_baseline_and_intervals_hold_t
         pair = rng.permutation(len(phantoms))[:40].reshape(2, 20)
         real, unseen = ({key: rows[at] for key, rows in everything.items()} for at in pair)
         found = metrics.fidelity(real, unseen, WINDOW)
-        missed += [not each.samples.low <= 0 <= each.samples.high for each in found.values()]
+        missed += [not each.estimate.low <= 0 <= each.estimate.high for each in found.values()]
         beyond += [
             each.beyond_baseline for each in (found | metrics.diversity(real, unseen)).values()
         ]
@@ -95,8 +96,8 @@ def test_kid_is_unbiased_on_few_volumes_whose_slices_are_alike():
 def test_known_differences_come_out_in_their_units():
     rng = np.random.default_rng(0)
     real, noisier = (rng.normal(40, sigma, (6, 4, 64, 64)) for sigma in (10, 20))
-    assert measure(real, real + 35)["histogram"].samples.value == pytest.approx(35, abs=0.5)
-    assert measure(real, noisier)["spectrum"].samples.value == pytest.approx(6.02, abs=0.3)
+    assert measure(real, real + 35)["histogram"].estimate.value == pytest.approx(35, abs=0.5)
+    assert measure(real, noisier)["spectrum"].estimate.value == pytest.approx(6.02, abs=0.3)
 
 
 @pytest.mark.parametrize("shape", [(1, 32, 48), (2, 32, 48), (10, 1, 48), (3, 3, 3)])

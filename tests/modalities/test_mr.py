@@ -17,7 +17,7 @@ from unet3d import DicomWriter, Sample, Vocabulary, VolumePipeline
 from unet3d.checks.audit.proposal import propose_modality
 from unet3d.config.data import preprocessing
 from unet3d.config.load import load_config
-from unet3d.data.formats import read_volume
+from unet3d.data.formats.volumes import read_volume
 from unet3d.data.layouts.listing import Listing
 from unet3d.data.modality import modality_named
 from unet3d.jobs.evaluate.folders import samples_in

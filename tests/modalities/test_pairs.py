@@ -11,10 +11,15 @@ from tests.support.forked import command, train
 from tests.support.scans import as_mr, save, scan
 from unet3d import VolumePipeline
 from unet3d.config import build
-from unet3d.data.provenance import description_of
-from unet3d.data.stream import plain_batch
-from unet3d.evaluation.baselines import Pair, best_gaussian_filter, cubic_interpolation, one_value
-from unet3d.evaluation.paired import errors_of
+from unet3d.data.formats.volumes import read_origin
+from unet3d.data.stream.examples import plain_batch
+from unet3d.evaluation.metrics.baselines import (
+    Pair,
+    best_gaussian_filter,
+    cubic_interpolation,
+    one_value,
+)
+from unet3d.evaluation.metrics.paired import errors_of
 from unet3d.jobs.finished import FinishedRun
 from unet3d.structs import SOURCE, VALID, Geometry
 
@@ -99,7 +104,7 @@ def test_a_result_covers_its_whole_source_under_its_name(translator, tmp_path):
     beyond = (corners(result) - corners(nib.load(source))) * [[-1], [1]]
     assert (beyond > -0.02 * max(geometry.spacing)).all()
     assert (beyond < max(geometry.spacing)).all()
-    assert description_of(out / source.name).startswith("PATIENT-DERIVED")
+    assert read_origin(out / source.name).voxels == "derived"
 
 
 def test_uncertainty_is_the_mean_and_deviation_of_the_samples(translator, pairs, tmp_path):

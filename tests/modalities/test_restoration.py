@@ -59,7 +59,9 @@ def test_thin_slices_give_the_measured_ones_back(sharpener):
     tissue = torch.from_numpy(scan(0, (12, 12, 16))[0].T / 4000).float()[None, None]
     inputs = drawn(pipeline.denoiser.conditioner, tissue)
     inputs = {name: inputs[name] for name in (SOURCE, SLICE_OFFSETS)}
-    (sample,) = pipeline.generation(0)([0], inputs)
+    (sample,) = pipeline.generate(
+        pipeline.sampling_settings(0), [pipeline.placer.from_cohort(inputs)], [0]
+    )
     profiles = slice_profiles(inputs[SLICE_OFFSETS])[0].numpy()
     measured = np.einsum("ij,jhw->ihw", profiles, sample.voxels[0])
     assert np.abs(measured - 1000 * inputs[SOURCE][0, 0].numpy()).max() < 2

@@ -15,9 +15,9 @@ from unet3d import VolumePipeline
 from unet3d.config.data import preprocessing
 from unet3d.config.load import load_config
 from unet3d.config.stored import stored_config
-from unet3d.data.cache import Cache
+from unet3d.data.cohort.survey import survey
 from unet3d.data.formats.nifti import read_nifti
-from unet3d.data.survey import survey
+from unet3d.data.preparation.cache import Cache
 
 HERE = Path(__file__).parent
 RELEASES = sorted(path.parent for path in HERE.glob("*/scans"))

@@ -18,7 +18,7 @@ from tests.safety.test_data import QUICK, cohort_of
 from tests.support import runs
 from tests.support.forked import command, train
 from tests.support.paths import CHECKOUT
-from unet3d.data.stream import ExampleStream
+from unet3d.data.stream.examples import ExampleStream
 from unet3d.diffusion.denoiser import Denoiser
 from unet3d.pipeline import VolumePipeline
 from unet3d.training import checkpoint, metrics
@@ -184,13 +184,13 @@ def best_at_step_4():
 
 
 def prune_once_found():
-    generation = VolumePipeline.generation
+    settings = VolumePipeline.sampling_settings
 
     def pruning(self, *arguments):
         shutil.rmtree(os.environ["PRUNE"], ignore_errors=True)
-        return generation(self, *arguments)
+        return settings(self, *arguments)
 
-    VolumePipeline.generation = pruning
+    VolumePipeline.sampling_settings = pruning
 
 
 def test_the_best_checkpoint_differs_survives_pruning_and_is_named_if_damaged(tmp_path):

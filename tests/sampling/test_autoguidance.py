@@ -49,7 +49,7 @@ def test_the_guide_is_the_model_of_half_the_run_and_a_checkpoint_has_its_own(run
     assert holds(FinishedRun(run, "5").pipeline().guide, run, 3)
     early = FinishedRun(run, "2").pipeline()
     assert early.guide is None
-    assert early.generation(0).autoguidance == 1
+    assert early.sampling_settings(0).autoguidance == 1
 
 
 def test_it_is_the_default_and_a_weight_of_one_gives_the_unguided_sample(run):
@@ -85,7 +85,7 @@ def test_a_run_that_resumes_past_halfway_gets_a_guide(tmp_path, first, then, gui
     train(tmp_path, *GUIDED, *then).require(0, f"step {guide} is the guide")
     pipeline = VolumePipeline.from_pretrained(tmp_path)
     assert holds(pipeline.guide, tmp_path, guide)
-    assert pipeline.config["autoguidance"] == pipeline.generation(0).autoguidance == 3
+    assert pipeline.config["autoguidance"] == pipeline.sampling_settings(0).autoguidance == 3
 
 
 def test_an_export_without_a_guide_does_not_claim_autoguidance(tmp_path):

@@ -10,9 +10,10 @@ import SimpleITK as sitk
 from tests.support import runs, scans
 from tests.support.forked import command
 from unet3d import DicomWriter, Sample, Vocabulary
-from unet3d.data.grid import to_ras
-from unet3d.data.provenance import DERIVED, SYNTHETIC, is_sample
-from unet3d.jobs.sample.pictures import read_back
+from unet3d.data.formats.volumes import read_origin
+from unet3d.data.geometry.grid import to_ras
+from unet3d.jobs.sample.views import read_back
+from unet3d.origin import DERIVED, SYNTHETIC
 from unet3d.structs import Volume
 
 NAMES = {"background": 0, "Blase ü": 5, "prostate\\gland": 6, "absent": 9}
@@ -50,7 +51,7 @@ def test_it_is_marked_where_a_viewer_looks_and_has_fresh_uids(tmp_path):
     seen = set()
     for mark in (SYNTHETIC, DERIVED):
         paths = written(tmp_path / mark, mark=mark)[1]
-        assert is_sample(paths["scan"], 0, 3)
+        assert read_origin(paths["scan"]).index == read_origin(paths["labels"]).index == 3
         for file in (paths["scan"] / "slice_0002.dcm", paths["labels"]):
             data = pydicom.dcmread(file)
             assert data.ImageType[0] == "DERIVED"

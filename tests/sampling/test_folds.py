@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from unet3d.data.formats.nifti import write_nifti
-from unet3d.data.provenance import SYNTHETIC
 from unet3d.data.writers.folds import write_folds
+from unet3d.origin import SYNTHETIC
 from unet3d.runtime.ownership import checksum
 from unet3d.structs import Volume
 

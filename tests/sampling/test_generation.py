@@ -1,7 +1,5 @@
 """The sampling loop's cost: its passes, and its waits for the device."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from diffusers import DDPMScheduler
@@ -10,7 +8,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from unet3d import UNet3DModel, VolumePipeline
 from unet3d.diffusion.samplers import SAMPLERS
 from unet3d.diffusion.sampling import OverflowCheck
-from unet3d.pipeline.generation import Generation
 from unet3d.runtime.errors import DivergenceError
 
 CLASS = {"class": torch.tensor([1])}
@@ -59,11 +56,13 @@ class Waits(TorchDispatchMode):
 )
 def test_no_step_waits_for_the_device(monkeypatch, sampler, patch):
     monkeypatch.setattr(OverflowCheck, "require_finite", lambda self: None)
-    monkeypatch.setattr(Generation, "_samples", lambda self, clean, *_: clean)
-    generation, counts = guided(patch).to("meta").generation(0, 1, sampler), []
+    monkeypatch.setattr(VolumePipeline, "_decode_samples", lambda self, clean, *_: [(clean, None)])
+    pipeline, counts = guided(patch).to("meta"), []
+    placed = pipeline.placer.from_cohort(CLASS)
     for steps in (1, 1, 3):
+        settings = pipeline.sampling_settings(0, steps, sampler)
         with Waits() as waits:
-            assert replace(generation, steps=steps)([0], CLASS).is_meta
+            assert pipeline.generate(settings, [placed], [0])[0].voxels.is_meta
         counts.append(waits.count)
     assert counts[2] == counts[1]
 

@@ -14,8 +14,9 @@ from tests.support.runs import contents
 from tests.support.scans import save, scan
 from unet3d import Batch, InputError, Network, NetworkOutput, Volume, VolumePipeline
 from unet3d.diffusion.schedules import make_scheduler
-from unet3d.evaluation.error import ErrorMeter
+from unet3d.evaluation.metrics.denoising import ErrorMeter
 from unet3d.jobs.anomaly import map_of
+from unet3d.pipeline.inputs.examples import place_example
 
 SHAPE, SPACING = (8, 12, 12), (8.0, 8.0, 8.0)
 
@@ -107,7 +108,7 @@ def test_a_callback_sets_the_estimate_and_maps_and_extensions_work_in_every_spac
     assert np.array_equal(longer.voxels[0, -values.shape[2] :], values.T)
     assert longer.shape[0] > values.shape[2]
     assert longer.description.startswith("PATIENT-DERIVED")
-    assert map_of(pipeline, pipeline.place({"scan": image}), 40, 0).std() > 0
+    assert map_of(pipeline, place_example(pipeline.placer, {"scan": image}), 40, 0).std() > 0
 
 
 @pytest.mark.filterwarnings("error:Inversion")
@@ -140,9 +141,9 @@ def test_one_model_has_one_validation_error_under_every_target_and_schedule():
 @pytest.mark.parametrize("change", [-200, 200])
 def test_the_map_peaks_at_a_lesion_of_either_sign(change):
     pipeline, voxels = exact(), level(100)
-    healthy = map_of(pipeline, pipeline.place({"scan": voxels}), 24, 0)
+    healthy = map_of(pipeline, place_example(pipeline.placer, {"scan": voxels}), 24, 0)
     voxels[2:5, 6:9, 3:6] += change
-    found = map_of(pipeline, pipeline.place({"scan": voxels}), 24, 0)
+    found = map_of(pipeline, place_example(pipeline.placer, {"scan": voxels}), 24, 0)
     assert np.unravel_index(found.argmax(), SHAPE) == (3, 7, 4)
     assert found.max() > 2 * healthy.max()
 

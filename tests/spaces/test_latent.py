@@ -11,7 +11,7 @@ from tests.support.runs import checkpoints, differences
 from unet3d import VolumePipeline
 from unet3d.checks.planner.counting import peak_of
 from unet3d.diffusion.spaces.latent import LatentSpace
-from unet3d.evaluation.reconstruction import measure_reconstruction
+from unet3d.evaluation.metrics.reconstruction import measure_reconstruction
 from unet3d.models.autoencoder import Autoencoder3D, MonaiAutoencoder
 from unet3d.runtime.errors import InputError
 from unet3d.structs import Batch, Geometry
@@ -93,9 +93,9 @@ def test_the_autoencoders_error_is_reported_by_tissue():
     original = np.repeat([-1000, -100, 50, 700], 4).reshape(1, 1, 16).repeat(8, axis=1)
     pair = (original, original + 40 * (original == 50))
     found = measure_reconstruction([pair], "some", Geometry((1, 8, 16), (1, 1, 1), (-1000, 1000)))
-    assert [each.value for each in found.bias.values()] == [0, 0, 40, 0]
-    assert found.psnr.value == pytest.approx(40)
-    assert 0.9 < found.ssim.value < 1
+    assert [each.estimate.value for each in found.bias.values()] == [0, 0, 40, 0]
+    assert found.psnr.estimate.value == pytest.approx(40)
+    assert 0.9 < found.ssim.estimate.value < 1
 
 
 @pytest.fixture(scope="module")

@@ -7,9 +7,9 @@ from scipy import ndimage
 
 from tests.support.forked import train
 from unet3d import VolumePipeline
-from unet3d.data.augment import Augmentation
-from unet3d.data.cache import CachedCase
-from unet3d.data.stream import ExampleStream
+from unet3d.data.preparation.cache import CachedCase
+from unet3d.data.stream.augment import Augmentation
+from unet3d.data.stream.examples import ExampleStream
 from unet3d.diffusion import patches
 from unet3d.diffusion.patches import positions, sliding_window
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 import torch
 
 from unet3d.cli.main import main
-from unet3d.data.stream import ExampleStream
+from unet3d.data.stream.examples import ExampleStream
 
 
 def _raise(error):

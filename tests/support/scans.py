@@ -7,10 +7,10 @@ import nibabel as nib
 import numpy as np
 import SimpleITK as sitk
 
-from unet3d.data.cache import Cache
+from unet3d.data.cohort.survey import survey
 from unet3d.data.phantom import draw_phantom
-from unet3d.data.preprocess import Preprocessing, preprocess
-from unet3d.data.survey import survey
+from unet3d.data.preparation.cache import Cache
+from unet3d.data.preparation.preprocess import Preprocessing, preprocess
 from unet3d.structs import Case
 
 SETTINGS = Preprocessing(shape=(7, 16, 20), window=(-1024, 1000))

@@ -7,7 +7,7 @@ import PIL.Image
 
 from unet3d.config.keys import defaults, marks_of
 from unet3d.config.load import load_config
-from unet3d.evaluation import charts
+from unet3d.evaluation.report import charts
 
 for name in (
     *("unet3d.cli.main", "unet3d.jobs.proposal", "unet3d.jobs.sample.setup", "unet3d.jobs.convert"),

@@ -9,7 +9,7 @@ from tests.support.forked import SMOKE, command, train
 from tests.support.launched import Job, accelerate_launch
 from tests.support.runs import differences, metrics, status
 from unet3d.config.sweeps import sweep_jobs
-from unet3d.data.stream import ExampleStream
+from unet3d.data.stream.examples import ExampleStream
 from unet3d.runtime.errors import InputError
 
 BRIEF = ("train.steps=4", "train.checkpoint_every=2", "train.preview_every=0")

@@ -87,8 +87,10 @@ def _require_outside_models(out: Path) -> None:
 def run(options: argparse.Namespace) -> int:
     _check(options)
     runs, out = options.runs, options.out or _default_out(options.runs)
-    stem = ("comparison" if len(runs) > 1 else "evaluation") + "-shareable" * options.shareable
-    if not options.shareable:
+    stem = "comparison" if len(runs) > 1 else "evaluation"
+    if options.shareable:
+        stem += "-shareable"
+    else:
         _require_outside_models(out)
     page, record = out / f"{stem}.html", out / f"{stem}.json"
 
@@ -105,9 +107,11 @@ def run(options: argparse.Namespace) -> int:
 
     asked = EvaluationOptions.of(options)
     found = compare(runs, asked) if len(runs) > 1 else evaluate_one(next(iter(runs), None), asked)
-    print(json.dumps(found.record) if options.json else printable(found.words), flush=True)
-    _keep_other_report(ledger, page, found.record)
-    ledger.write_text(page, found.page)
-    ledger.write_text(record, json.dumps(found.record, indent=1) + "\n")
+    figures = found.as_json()
+    print(json.dumps(figures) if options.json else printable(str(found)), flush=True)
+    html = found.as_html()
+    _keep_other_report(ledger, page, figures)
+    ledger.write_text(page, html)
+    ledger.write_text(record, json.dumps(figures, indent=1) + "\n")
     say(f"Report: {page}")
     return 0

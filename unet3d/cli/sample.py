@@ -90,9 +90,9 @@ def run(options: argparse.Namespace) -> int:
 
     watchdog = Watchdog(enabled=True, timeout=None)
     with watchdog.watching():
-        from unet3d.data.prompts import Prompt
         from unet3d.jobs.finished import FinishedRun
         from unet3d.jobs.sample.setup import SamplingOptions, run_sampling
+        from unet3d.pipeline.inputs.prompt import Prompt
 
         given = {"mask": options.masks, "scan": options.scans, "region": options.regions}
         given = {

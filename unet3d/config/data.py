@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 
 from unet3d.config.schema import DataConfig
-from unet3d.data.cache import Cache
 from unet3d.data.intensity import IntensityScale, make_scale
-from unet3d.data.preprocess import Preprocessing
+from unet3d.data.preparation.cache import Cache
+from unet3d.data.preparation.preprocess import Preprocessing
 from unet3d.structs import Modality
 
 

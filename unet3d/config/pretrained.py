@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from unet3d.config.keys import defaults, flatten
-from unet3d.config.schema import LINEAR_SCALE, UNET
+from unet3d.config.schema import LINEAR_SCALE, UNET, Config
 from unet3d.config.stored import read_stored
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.plugins import TARGET
@@ -171,6 +171,18 @@ class Pretrained:
                         return record
         return {}
 
+    def learnt_from(self) -> set[str]:
+        """Return "scans", "phantoms" or both. Weights whose history is unknown saw scans."""
+        with suppress(InputError, OSError, ValueError, TypeError, KeyError):
+            if self.export:
+                recorded = str(_read_object(self.export / _INDEX)["trained_on"]).split(" and ")
+                return {kind if kind == "phantoms" else "scans" for kind in recorded}
+            if self.run:  # An autoencoder's export records no history.
+                keys = read_stored(self.run / "config.yaml")
+                if not (keys["data.root"] or keys["train.init_from"]):
+                    return {"phantoms"}
+        return {"scans"}
+
     @property
     def is_autoencoder(self) -> bool:
         return self.network.get("_class_name") == _AUTOENCODER
@@ -213,3 +225,17 @@ class Pretrained:
             k: exported[k] for k in ("diffusion.shift", "space.autoencoder") if k in exported
         }
         return exported | keys | resolved
+
+
+def trained_on(config: Config, resumed_export: Path | None) -> str:
+    """Say what a run's weights have learnt from, with the models that it builds on."""
+    sources = [config.train.init_from]
+    if config.space.name == "latent":
+        sources.append(config.space.autoencoder)
+    paths = [Path(source).expanduser() for source in sources if source]
+    if resumed_export and (resumed_export / _INDEX).is_file():  # It outlives those models.
+        paths = [resumed_export, *filter(Path.exists, paths)]
+    kinds = {"scans" if config.data.root else "phantoms"}
+    for path in paths:
+        kinds |= Pretrained(path).learnt_from()
+    return " and ".join(sorted(kinds, reverse=True))

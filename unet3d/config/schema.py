@@ -88,6 +88,7 @@ class DataConfig:
     trust: Annotated[Text, one_of("auto", "qform", "sform")]
     mask_alignment: Annotated[Text, one_of("auto", "index", "world"), Mark.FREE]
     on_error: Annotated[Text, one_of("stop", "skip"), Mark.FREE]
+    include_samples: bool
     validation_fraction: Fraction
     split_seed: Whole | None
     fold: CountOrZero | None

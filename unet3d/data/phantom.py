@@ -9,7 +9,7 @@ import numpy as np
 from scipy import ndimage
 
 from unet3d.data.formats.nifti import read_descrip, write_nifti
-from unet3d.data.grid import centred_affine
+from unet3d.data.geometry.grid import centred_affine
 from unet3d.data.intensity import AIR_HU
 from unet3d.runtime.atomic import write_text
 from unet3d.runtime.ownership import Ledger

@@ -1,14 +1,14 @@
 """A generated scan."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from unet3d.data.formats import stem_of
+from unet3d.data.formats.files import stem_of
 from unet3d.data.formats.nifti import write_nifti
-from unet3d.data.provenance import SYNTHETIC
+from unet3d.origin import SYNTHETIC, Origin
 from unet3d.runtime.errors import InputError
 from unet3d.structs import Volume
 
@@ -20,7 +20,12 @@ class Sample(Volume):
     """A generated scan in HU or RU, with its label map on the same grid if the model knows one."""
 
     labels: np.ndarray | None = None
-    description: str = SYNTHETIC  # How it was made, for the file's header.
+    description: str = SYNTHETIC  # The mark of its origin, which every writer puts in the header.
+    origin: Origin = field(init=False)
+
+    def __post_init__(self) -> None:
+        # Read from the text, as a file's is, so that the two can never disagree.
+        object.__setattr__(self, "origin", Origin.from_mark(self.description))
 
     def save(self, path: File, labels_path: File | None = None, overwrite: bool = False) -> None:
         """Write it as NIfTI, and its label map too if that is given a path.

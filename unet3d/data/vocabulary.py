@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from unet3d.data.cache import CachedCase
+from unet3d.data.preparation.cache import CachedCase
 from unet3d.runtime.errors import InputError
 from unet3d.structs import Kind, Vocabulary
 

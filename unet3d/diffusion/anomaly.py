@@ -6,7 +6,7 @@ from the mean too, but there the model is unsure, so the difference is divided b
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -15,18 +15,22 @@ from torch import Tensor
 
 from unet3d.diffusion.denoiser import Denoiser, NetworkCall
 from unet3d.diffusion.noise import draw_noise
+from unet3d.runtime.console import OnProgress, no_progress
 from unet3d.structs import Batch, Geometry
 
-_RATIOS = (0.2, 0.34, 0.52, 0.87)  # Of noise to signal, for a lesion of so many values:
+_RATIOS = (0.2, 0.34, 0.52, 0.87)  # sigma / alpha, for a lesion that spans `_VALUES` values.
 _VALUES = 19
-_PAIRS = 4  # Of opposite draws, whose noise cancels in their mean.
+_PAIRS = 4  # Noise is drawn in opposite pairs, so that it cancels in the mean.
 _LEAST_SPREAD = 0.02  # In the model's range of -1 to 1.
 _SMOOTHING = 0.3  # As a share of the lesion's diameter.
 PASSES = 2 * _PAIRS * len(_RATIOS)
 
 
 def noise_ratios(denoiser: Denoiser, spacing: Sequence[float], size: float) -> list[float]:
-    """Noise averages out over a lesion's values, so one that has more of them needs more noise."""
+    """Return the noise levels, as sigma / alpha, that hide a lesion of `size` mm.
+
+    Noise averages out over a lesion's values, so one that has more of them needs more noise.
+    """
     voxels, space = math.pi / 6 * size**3 / math.prod(spacing), denoiser.space
     values = voxels * space.channels / math.prod(space.factors)
     return [ratio * math.sqrt(max(values, 1) / _VALUES) for ratio in _RATIOS]
@@ -40,10 +44,14 @@ def anomaly_map(
     geometry: Geometry,
     size: float,
     generator: torch.Generator,
-    on_pass: Callable[[], object] = str,
+    on_pass: OnProgress = no_progress,
 ) -> np.ndarray:
-    """(depth, height, width), in spreads. `size` is the diameter in mm of what is sought."""
+    """Return how far each voxel is from the estimates, in their standard deviations.
+
+    The map is (depth, height, width). `size` is the diameter in mm of the lesions that are sought.
+    """
     clean, conditioning = denoiser.clean(scan), denoiser.conditioning(scan.inputs)
+    x_0 = conditioning.residual.of(clean)
 
     def voxels_of(latents: Tensor) -> np.ndarray:
         return denoiser.decode(latents, geometry.shape)[0, 0].float().cpu().numpy()
@@ -54,9 +62,8 @@ def anomaly_map(
         timestep, estimates = denoiser.objective.timestep_at(ratio), []
         process = denoiser.objective.process(timestep, clean.device)
         for noise in draw_noise(clean.shape[1:], [generator] * _PAIRS).to(clean.device):
-            for noisy in (process.add_noise(clean, noise), process.add_noise(clean, -noise)):
-                prediction = denoiser.call(network, noisy, timestep, conditioning)
-                estimates.append(voxels_of(denoiser.denoise(prediction, noisy, timestep)))
+            for x_t in (process.add_noise(x_0, noise), process.add_noise(x_0, -noise)):
+                estimates.append(voxels_of(denoiser.denoise(network, x_t, timestep, conditioning)))
                 on_pass()
         spread = gaussian_filter(np.std(estimates, axis=0, ddof=1), 0.5) + _LEAST_SPREAD
         scores.append((given - np.mean(estimates, axis=0)) / spread)

@@ -14,7 +14,10 @@ _SMALL_ON_A_CPU = 2**17
 
 @dataclass
 class GuidedNetwork:
-    """A weight of 1 means no guidance of that kind, and costs no second pass."""
+    """A network's prediction with classifier-free guidance and autoguidance.
+
+    A weight of 1 turns that kind of guidance off, and saves its extra pass.
+    """
 
     denoiser: Denoiser
     network: NetworkCall
@@ -26,12 +29,12 @@ class GuidedNetwork:
     def __call__(self, noisy: Tensor, timestep: Tensor, conditioning: Conditioning) -> Tensor:
         call = self.denoiser.call
         if self.guidance == 1:
-            guided = own = call(self.network, noisy, timestep, conditioning)
+            guided = conditional = call(self.network, noisy, timestep, conditioning)
         else:  # Classifier-free guidance (Ho and Salimans, 2022).
-            own, unconditional = self._with_and_without(noisy, timestep, conditioning)
-            guided = unconditional + self.guidance * (own - unconditional)
+            conditional, unconditional = self._with_and_without(noisy, timestep, conditioning)
+            guided = unconditional + self.guidance * (conditional - unconditional)
         if self.guide is not None and self.autoguidance != 1:  # Karras et al. (2024), equation 3.
-            push = own - call(self.guide, noisy, timestep, conditioning)
+            push = conditional - call(self.guide, noisy, timestep, conditioning)
             push[:, noisy.shape[1] :] = 0  # A label head's output is not being sampled.
             guided = guided + (self.autoguidance - 1) * push
         return guided
@@ -39,6 +42,7 @@ class GuidedNetwork:
     def _with_and_without(
         self, noisy: Tensor, timestep: Tensor, conditioning: Conditioning
     ) -> tuple[Tensor, ...]:
+        """Predict with and without the condition, in one pass if memory allows."""
         call, dropped = self.denoiser.call, conditioning.keeping(noisy.new_zeros(1))
         if self._fits_one_batch and (not noisy.is_cpu or noisy.numel() <= _SMALL_ON_A_CPU):
             try:

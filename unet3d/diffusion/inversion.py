@@ -1,4 +1,4 @@
-"""The reverse process, undone: the noise from which DDIM would sample a given volume."""
+"""DDIM inversion: find the noise from which DDIM would sample a given volume."""
 
 import warnings
 from collections.abc import Callable
@@ -14,11 +14,11 @@ from unet3d.diffusion.sampling import OverflowCheck
 
 _ITERATIONS = 4
 _RIDGE = 1e-3
-_TOLERANCE = 0.01  # Of the mean error. Voxels span 2, so this is 10 HU on the default scale.
+_TOLERANCE = 0.01  # The largest mean error. Voxels span 2, so this is 10 HU by default.
 
 
 def _solve(step: Callable[[Tensor], Tensor], result: Tensor) -> Tensor:
-    """The input of a step, by fixed-point iteration with Anderson mixing (Pan et al., 2023).
+    """Find a step's input, by fixed-point iteration with Anderson mixing (Pan et al., 2023).
 
     One iteration alone is the usual DDIM inversion, whose errors add up over the steps. Without
     the mixing it diverges where a step amplifies, as the first ones do with a volume's layout.
@@ -44,11 +44,13 @@ def invert(
 
     def step(index: int, noisy: Tensor) -> Tensor:
         timestep = sampler.timesteps[index]
-        overflows.note(prediction := network(noisy, timestep, conditioning), timestep)
-        estimate = network.denoiser.denoise(prediction, noisy, timestep)
-        return estimate if index == last else sampler.step(index, estimate, noisy, ())
+        prediction = network(noisy, timestep, conditioning)
+        overflows.note(prediction, timestep)
+        estimate = network.denoiser.estimate(prediction, noisy, timestep, conditioning)
+        x_0 = conditioning.residual.of(estimate)
+        return x_0 if index == last else sampler.step(index, x_0, noisy, ())
 
-    noisy = clean
+    noisy = wanted = conditioning.residual.of(clean)
     for index in range(last, -1, -1):
         noisy = _solve(partial(step, index), noisy)
     # The iteration has no guarantee, and later steps amplify its misses, so try the result.
@@ -56,7 +58,8 @@ def invert(
     for index in range(last + 1):
         back = step(index, back)
     overflows.require_finite()
-    if (error := float((back - clean).abs().flatten(1).mean(1).max())) > _TOLERANCE:
+    error = float((back - wanted).abs().flatten(1).mean(1).max())
+    if error > _TOLERANCE:
         warnings.warn(
             f"Inversion did not converge: sampling from this noise misses the latents by "
             f"{error:.2g} on average. Use more steps or a model that has trained for longer, and "

@@ -17,13 +17,13 @@ from unet3d.structs import Tensors
 class NoisedBatch:
     """One step's random draws. The tensors are (batch, channel, depth, height, width).
 
-    They lie in the run's space. The volume's own channels come first, and are followed by those
-    that are generated with it, such as a label map's.
+    They lie in the run's space. The first `volume_channels` are the images', and any others are
+    generated with them, as a label map's are.
     """
 
-    clean: Tensor
-    noisy: Tensor
-    target: Tensor
+    clean: Tensor  # x_0. For a condition with a first guess, this is the residual.
+    noisy: Tensor  # x_t
+    target: Tensor  # What the network should predict.
     timesteps: Tensor
     process: ForwardProcess
     conditioning: Conditioning
@@ -32,7 +32,7 @@ class NoisedBatch:
     valid: Tensor | None = None  # Where the target is known. None is everywhere.
 
     def denoised(self, prediction: Tensor) -> Tensor:
-        """The clean volume that a prediction stands for, whichever the target is."""
+        """Return the x_0 that a prediction stands for, unclipped, to compare with `clean`."""
         return self.process.clean_estimate(prediction, self.noisy)
 
 
@@ -58,9 +58,12 @@ class SquaredError(Loss):
 
 def make_loss(settings: dict[str, Any]) -> Loss:
     loss = instantiate("loss", settings, Loss)
-    parts = [loss, *vars(loss).values()]
-    weights = (w for part in parts if isinstance(part, nn.Module) for w in part.parameters())
-    if any(getattr(part, "requires_grad", False) for part in (*parts, *weights)):
+    held = [loss, *vars(loss).values()]
+    tensors = [each for each in held if isinstance(each, Tensor)]
+    for module in held:
+        if isinstance(module, nn.Module):
+            tensors += module.parameters()
+    if any(tensor.requires_grad for tensor in tensors):
         raise InputError(
             f"loss._target_: {type(loss).__name__} has parameters, which nothing would train or "
             "save. Freeze them with requires_grad_(False)."

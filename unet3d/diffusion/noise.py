@@ -16,7 +16,7 @@ def draw_noise(shape: Sequence[int], generators: Sequence[torch.Generator]) -> T
 
 
 def draw_uniform(generators: Sequence[torch.Generator]) -> Tensor:
-    """One number in [0, 1) a volume."""
+    """Draw one number in [0, 1) for each volume."""
     return torch.cat(
         [torch.rand(1, generator=generator, device=generator.device) for generator in generators]
     )

@@ -13,7 +13,10 @@ _OVERLAP = 0.25  # At least, as a share of a patch's side.
 
 
 def positions(box: Tensor | None, like: Tensor) -> Tensor:
-    """One channel an axis. `box` is (batch, low or high, axis), and the whole volume is -1 to 1."""
+    """Return three channels that give each position's coordinates, from -1 to 1 over the volume.
+
+    `box` holds each patch's corners, as (batch, low or high, axis). None is the whole volume.
+    """
     if box is None:
         box = torch.linspace(-1, 1, 2, device=like.device)[:, None].expand(len(like), 2, 3)
     axes = [(torch.arange(size, device=box.device) + 0.5) / size for size in like.shape[2:]]
@@ -23,6 +26,7 @@ def positions(box: Tensor | None, like: Tensor) -> Tensor:
 
 
 def patch_spans(size: int, side: int) -> list[slice]:
+    """Return evenly spread, overlapping spans of `side` positions that cover `size`."""
     gaps = math.ceil((size - side) / (side * (1 - _OVERLAP)))
     starts = {round(index * (size - side) / max(gaps, 1)) for index in range(gaps + 1)}
     return [slice(start, start + side) for start in sorted(starts)]

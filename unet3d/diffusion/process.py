@@ -20,13 +20,17 @@ TIMES: dict[str, Callable[[Tensor], Tensor]] = {
 
 @dataclass(frozen=True)
 class ForwardProcess:
-    """The process at one batch's timesteps. Each field broadcasts over the batch's volumes."""
+    """The coefficients at one batch's timesteps, each of the shape (batch, 1, 1, 1, 1).
+
+    x_t    = alpha * x_0 + sigma * noise
+    target = of_clean * x_0 + of_noise * noise
+    """
 
     alpha: Tensor
     sigma: Tensor
     of_clean: Tensor
     of_noise: Tensor
-    input_scale: Tensor
+    input_scale: Tensor  # The network is given x_t times this.
 
     def add_noise(self, clean: Tensor, noise: Tensor) -> Tensor:
         """A draw from q(x_t | x_0): Ho et al. (2020), equation 4."""
@@ -40,14 +44,15 @@ class ForwardProcess:
         return self.alpha * self.of_noise - self.sigma * self.of_clean
 
     def clean_estimate(self, prediction: Tensor, noisy: Tensor) -> Tensor:
-        """Solve the two equations above for the clean volume."""
+        """Solve the equations of x_t and of the target for x_0."""
         return (self.of_noise * noisy - self.sigma * prediction) / self.determinant
 
 
 class Objective:
-    """Every target runs on alpha² + sigma² = 1, so every sampler serves every target.
+    """The noise schedule, the prediction target, and how training draws and weights timesteps.
 
-    Rectified flow differs from that only by a scale, which is applied to the network's input.
+    Every target uses alpha² + sigma² = 1, so every sampler serves every target. Rectified flow
+    differs from that only by a scale, which is applied to the network's input.
     """
 
     def __init__(
@@ -62,10 +67,16 @@ class Objective:
             TARGETS["flow"]: (-one, one, 1 / (alpha + sigma)),  # Liu et al. (2022)
         }[scheduler.config["prediction_type"]]
         self.is_regression = times == "last"
-        input_scale = zero if self.is_regression else input_scale
+        if self.is_regression:  # The network then sees only its condition.
+            input_scale = zero
         self._table = torch.stack([alpha, sigma, of_clean, of_noise, input_scale])
         self._times = TIMES[times]
         self._min_snr = min_snr
+
+    @property
+    def length(self) -> int:
+        """How many timesteps the schedule has."""
+        return self._table.shape[1]
 
     def process(self, timesteps: Tensor, device: torch.device) -> ForwardProcess:
         self._table = self._table.to(device)
@@ -74,13 +85,12 @@ class Objective:
         return ForwardProcess(*columns.view(5, -1, 1, 1, 1, 1))
 
     def timesteps(self, quantiles: Tensor) -> Tensor:
-        count = self._table.shape[1]
-        return (self._times(quantiles) * count).long().clamp(max=count - 1)
+        return (self._times(quantiles) * self.length).long().clamp(max=self.length - 1)
 
     def timestep_at(self, ratio: float) -> Tensor:
-        """The one whose noise, over its signal, is nearest to this. A regressor knows the last."""
+        """Return the timestep whose sigma / alpha is nearest to `ratio`, or a regressor's own."""
         if self.is_regression:
-            return torch.tensor([self._table.shape[1] - 1])
+            return torch.tensor([self.length - 1])
         alpha, sigma = self._table[:2].cpu()
         return (torch.atan2(sigma, alpha) - math.atan(ratio)).abs().argmin()[None]
 

@@ -1,4 +1,4 @@
-"""Diffusion on what a first guess lacks, rather than on the whole volume (Whang et al., 2022)."""
+"""Diffusion on what a first guess lacks, rather than on the whole volume (Whang et al., 2021)."""
 
 from dataclasses import dataclass
 
@@ -8,19 +8,24 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Residual:
-    """The difference is small, so `gain` lifts it above the noise. No guess changes nothing."""
+    """The model learns x_0 = gain * (clean - guess). Without a guess, x_0 is the clean volume.
 
-    guess: Tensor | None = None  # Of the first channels, in the run's space.
+    The difference is small, so `gain` lifts it above the noise.
+    """
+
+    guess: Tensor | None = None  # The scan's channels, in the run's space.
     gain: float = 1.0
 
     def of(self, clean: Tensor) -> Tensor:
+        """Return x_0 for a clean volume."""
         if self.guess is None:
             return clean
-        own, rest = clean.tensor_split([self.guess.shape[1]], dim=1)
-        return torch.cat([(own - self.guess) * self.gain, rest], dim=1)
+        scan, rest = clean.tensor_split([self.guess.shape[1]], dim=1)
+        return torch.cat([(scan - self.guess) * self.gain, rest], dim=1)
 
     def added(self, residual: Tensor) -> Tensor:
+        """Return the clean volume for x_0."""
         if self.guess is None:
             return residual
-        own, rest = residual.tensor_split([self.guess.shape[1]], dim=1)
-        return torch.cat([own / self.gain + self.guess, rest], dim=1)
+        scan, rest = residual.tensor_split([self.guess.shape[1]], dim=1)
+        return torch.cat([scan / self.gain + self.guess, rest], dim=1)

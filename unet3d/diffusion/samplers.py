@@ -17,7 +17,7 @@ from unet3d.runtime.errors import InputError
 
 
 class _Ancestral(DDPMScheduler):
-    """Takes its noise as the others can. Its parent would draw it, and wait for the card."""
+    """DDPM's step, with its noise passed in. diffusers' own draws it, which waits for the GPU."""
 
     def step(
         self, clean: Tensor, timestep: Tensor, noisy: Tensor, variance_noise: Tensor
@@ -52,7 +52,7 @@ _NEARLY_NOISE = 0.98  # Of the schedule. Above it, the noise grows without bound
 
 
 def choose_timesteps(count: int, steps: int) -> Tensor:
-    """`steps` falling timesteps below `count`, from the last one, and closer at low noise.
+    """Return `steps` timesteps that fall from `count - 1`, closer together at low noise.
 
     Soft tissues differ by a few percent of the window, so they form late, where even steps are few.
     """
@@ -61,7 +61,7 @@ def choose_timesteps(count: int, steps: int) -> Tensor:
 
 
 def karras_timesteps(alphas_cumprod: Tensor, steps: int) -> Tensor:
-    """The last timestep, and then even steps in the 7th root of the noise (Karras et al., 2022).
+    """Return the last timestep, then even steps in (sigma / alpha)^(1/7) (Karras et al., 2022).
 
     More of them fall at high noise, where a sample's anatomy is chosen, so samples vary more.
     """
@@ -80,7 +80,7 @@ PLACEMENTS: dict[str, Callable[[Tensor, int], Tensor]] = {
 
 
 class Sampler:
-    """Is fed estimates of the clean volume, so that the caller can clip or edit them."""
+    """Steps from x_t to the next timestep. It takes estimates of x_0, which a caller may edit."""
 
     def __init__(
         self,
@@ -114,7 +114,7 @@ class Sampler:
     def step(
         self, index: int, clean: Tensor, noisy: Tensor, generators: Sequence[torch.Generator]
     ) -> Tensor:
-        """From `timesteps[index]` to the next, given an estimate of the clean volume."""
+        """Return x_t at the timestep after `timesteps[index]`, given an estimate of x_0."""
         noise = None
         if self._is_stochastic:
             noise = send(draw_noise(noisy.shape[1:], generators), noisy.device)
@@ -123,7 +123,7 @@ class Sampler:
 
 
 def sampler_of(scheduler: Any) -> str | None:
-    """The sampler that one of diffusers' schedulers stands for, if it is one of ours."""
+    """Return our name for one of diffusers' schedulers, or None if we have no such sampler."""
     kind = type(scheduler)
     if kind is DPMSolverMultistepScheduler:
         algorithms = {"dpmsolver++": "dpm++", "sde-dpmsolver++": "dpm++sde"}
@@ -132,7 +132,7 @@ def sampler_of(scheduler: Any) -> str | None:
 
 
 def require_same_process(scheduler: Any, trained: DDPMScheduler) -> None:
-    """A network only knows the timesteps and the target that it was trained on."""
+    """Refuse a scheduler whose noise or target differs from what the network was trained on."""
     name, config = type(scheduler).__name__, getattr(scheduler, "config", {})
     if sampler_of(scheduler) is None:
         raise InputError(

@@ -7,16 +7,20 @@ from torch import Tensor
 
 from unet3d.diffusion.guidance import GuidedNetwork
 from unet3d.diffusion.samplers import Sampler
+from unet3d.runtime.console import OnProgress, no_progress
 from unet3d.runtime.devices import send
 from unet3d.runtime.errors import DivergenceError
 from unet3d.structs import Tensors
 
-# From a step's index, timestep, noisy volume and estimate, to the two volumes to go on with.
+# Takes a step's index, its timestep, x_t and the clean estimate. Returns the last two, changed.
 Edit = Callable[[int, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class OverflowCheck:
-    """Clipping would hide an overflow. Looking waits for a card, so there it is left to the end."""
+    """Finds predictions that are not finite, which clipping would hide.
+
+    Reading a result makes the host wait for the GPU, so on a GPU it is read only at the end.
+    """
 
     def __init__(self) -> None:
         self._timesteps: list[Tensor] = []  # -1 where all was finite.
@@ -28,7 +32,8 @@ class OverflowCheck:
             self.require_finite()
 
     def require_finite(self) -> None:
-        timestep, self._timesteps = int(torch.stack(self._timesteps).max()), self._timesteps[-1:]
+        timestep = int(torch.stack(self._timesteps).max())
+        self._timesteps = self._timesteps[-1:]
         if timestep >= 0:
             raise DivergenceError(
                 f"The model's output is not finite at timestep {timestep}. If it runs in fp16, try "
@@ -39,26 +44,25 @@ class OverflowCheck:
 def reverse_process(
     network: GuidedNetwork,
     sampler: Sampler,
-    noisy: Tensor,
+    x_t: Tensor,
     inputs: Tensors,
     generators: Sequence[torch.Generator],
-    on_step: Callable[[], object] = str,
+    on_step: OnProgress = no_progress,
     edits: Sequence[Edit] = (),
 ) -> Tensor:
-    """Return the last estimate of the clean volume, and any channels predicted beside it."""
-    denoiser = network.denoiser
-    conditioning, overflows = denoiser.conditioning(inputs), OverflowCheck()
+    """Return the last estimate of the clean volume, followed by any auxiliary channels."""
+    denoiser, overflows = network.denoiser, OverflowCheck()
+    conditioning = denoiser.conditioning(inputs)
     constrain = denoiser.conditioner.constraint(inputs, denoiser.space)
-    residual = denoiser.residual(inputs)
-    for index, timestep in enumerate(send(sampler.timesteps, noisy.device)):
-        prediction = network(noisy, timestep, conditioning)
+    for index, timestep in enumerate(send(sampler.timesteps, x_t.device)):
+        prediction = network(x_t, timestep, conditioning)
         overflows.note(prediction, timestep)
-        clean = constrain(denoiser.denoise(prediction, noisy, timestep, residual))
+        clean = constrain(denoiser.estimate(prediction, x_t, timestep, conditioning))
         for edit in edits:
-            noisy, clean = edit(index, timestep, noisy, clean)
+            x_t, clean = edit(index, timestep, x_t, clean)
             clean = constrain(clean.clone())
         on_step()
         if index + 1 < len(sampler.timesteps):
-            noisy = sampler.step(index, residual.of(clean), noisy, generators)
+            x_t = sampler.step(index, conditioning.residual.of(clean), x_t, generators)
     overflows.require_finite()
-    return torch.cat([clean, prediction[:, noisy.shape[1] :]], dim=1)
+    return torch.cat([clean, prediction[:, x_t.shape[1] :]], dim=1)

@@ -13,12 +13,15 @@ _UNSHIFTED_VOXELS = 16_384
 
 
 def shift_for(voxels: int) -> float:
-    """Averaging n voxels divides their noise by √n, so layout needs that much more to vanish."""
+    """Return the schedule's default shift for a volume of this many voxels.
+
+    Averaging n voxels divides their noise by √n, so anatomy needs that much more noise to vanish.
+    """
     return max(math.sqrt(voxels / _UNSHIFTED_VOXELS), 1.0)
 
 
 def betas_of(alphas_cumprod: Tensor) -> list[float]:
-    """The steps whose running product is `alphas_cumprod`."""
+    """Return the betas for which the running product of 1 - beta is `alphas_cumprod`."""
     alphas_cumprod = alphas_cumprod.double()
     return (
         1 - alphas_cumprod / torch.cat([alphas_cumprod.new_ones(1), alphas_cumprod[:-1]])

@@ -1,14 +1,27 @@
 """A run's scores over its training, and whether to go on."""
 
+import json
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from unet3d.evaluation.logs import logged
-from unet3d.evaluation.scorecard import MOST_COPIES
-from unet3d.evaluation.verdict import Verdict
+from unet3d.evaluation.metrics.fidelity import MOST_COPIES
+from unet3d.evaluation.verdicts import Verdict
 
 CURVES = ("distance", "variety", "copies")
 _LEAST_GAIN = 0.03  # Below this, a change in the score is noise.
+
+
+def logged(run: Path, name: str) -> Iterator[dict[str, float]]:
+    """Yield the lines of a run's metrics.jsonl that have a value under this name."""
+    path, quoted = run / "metrics.jsonl", json.dumps(name).encode()
+    for text in path.read_bytes().splitlines() if path.is_file() else ():
+        if quoted in text:
+            with suppress(ValueError, KeyError, TypeError):  # A kill may have cut a line.
+                line = json.loads(text)
+                if line[name] is not None and "step" in line:
+                    yield line
 
 
 @dataclass(frozen=True)

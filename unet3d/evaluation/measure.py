@@ -1,20 +1,106 @@
-"""Measure everything that the report shows."""
+"""Measure a set of samples against real scans."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from unet3d.evaluation import metrics
-from unet3d.evaluation.anatomy import FEWEST_MASKS, AnatomyCheck, AnatomyReport, measure_cases
-from unet3d.evaluation.classifier import two_sample_test
-from unet3d.evaluation.descriptors import Descriptors, stack
-from unet3d.evaluation.features import Extractor
-from unet3d.evaluation.labels import mean_by_label
-from unet3d.evaluation.memorisation import Match, MemorisationCheck
-from unet3d.evaluation.metrics import FEWEST_SCANS, MOST_SCANS
-from unet3d.evaluation.report import EvaluationSet, Report
-from unet3d.evaluation.scans import Scan, evenly
-from unet3d.evaluation.texture import describe_with_texture
+from unet3d.evaluation.history import History
+from unet3d.evaluation.metrics.anatomy import (
+    FEWEST_MASKS,
+    AnatomyCheck,
+    AnatomyReport,
+    mean_by_label,
+    measure_cases,
+)
+from unet3d.evaluation.metrics.classifier import TwoSampleTest, two_sample_test
+from unet3d.evaluation.metrics.denoising import Denoising
+from unet3d.evaluation.metrics.descriptors import (
+    Descriptors,
+    describe_with_texture,
+    stack,
+    tissue_classes,
+    with_mean_texture,
+)
+from unet3d.evaluation.metrics.features import Extractor
+from unet3d.evaluation.metrics.fidelity import FEWEST_SCANS, MOST_SCANS, diversity, fidelity, scores
+from unet3d.evaluation.metrics.metric import Metric
+from unet3d.evaluation.metrics.reconstruction import Reconstruction
+from unet3d.evaluation.metrics.statistics import Estimate, column_means
+from unet3d.evaluation.privacy.memorisation import Match, MemorisationCheck
+from unet3d.evaluation.scans import RealScans, Scan, evenly
+from unet3d.evaluation.verdicts import Verdict, training_verdicts, window_verdicts, with_advice
 from unet3d.runtime.console import progress_bar
 from unet3d.structs import Geometry
+
+
+@dataclass(frozen=True)
+class EvaluationSet:
+    """The scans and samples to evaluate, with whatever is known of the model that made them."""
+
+    source: str  # Where the samples come from, in words.
+    real: RealScans
+    synthetic: Sequence[Scan]
+    zoom_range: Sequence[float] = (1.0, 1.0)  # That of the model's data augmentation.
+    denoising: Denoising | None = None
+    synthetic_labels: Mapping[str, int] | None = None  # If numbered unlike the real ones.
+    reconstruction: Reconstruction | None = None
+    follows_inputs: bool = False  # Each sample was made for a mask or from a scan.
+    settings: Mapping[str, Any] = field(default_factory=dict)  # Which weights, and how sampled.
+    history: History = field(default_factory=lambda: History([]))
+
+
+@dataclass(frozen=True)
+class Measurements:
+    """The last three fields are empty if there are too few scans or samples."""
+
+    evaluated: EvaluationSet
+    extractor: str
+    described: dict[str, Descriptors]  # "real" and "synthetic"
+    screen: MemorisationCheck
+    matches: list[Match]  # The one that is most like a copy comes first.
+    by_label: dict[str, dict[str, Estimate]]  # Mean values, by label and side.
+    classifier: TwoSampleTest | None
+    anatomy: AnatomyReport | None
+    fidelity: dict[str, Metric] = field(default_factory=dict)
+    diversity: dict[str, Metric] = field(default_factory=dict)
+    scores: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def unit(self) -> str:
+        return self.evaluated.real.geometry.modality.unit
+
+    @property
+    def beyond_baseline(self) -> int:
+        """How many fidelity metrics are worse than real scans are among themselves."""
+        return sum(metric.beyond_baseline for metric in self.fidelity.values())
+
+    @property
+    def flagged(self) -> list[Match]:
+        return list(filter(self.screen.flags, self.matches))
+
+    def tissue_shares(self) -> dict[str, dict[str, Estimate]]:
+        """Return the percentage of voxels in each tissue class, by side."""
+        geometry = self.evaluated.real.geometry
+        names, _ = tissue_classes(geometry.window, geometry.modality)
+        return {
+            side: dict(zip(names, column_means(100 * each["tissues"]), strict=True))
+            for side, each in self.described.items()
+        }
+
+    def verdicts(self) -> list[Verdict]:
+        evaluated, found = self.evaluated, list[Verdict]()
+        if evaluated.denoising is not None:
+            histogram = self.described["real"]["histogram"].mean(axis=0)
+            found += window_verdicts(histogram, evaluated.real.geometry.window, self.unit)
+            found += training_verdicts(evaluated.denoising.curves, self.beyond_baseline)
+        if self.screen.beyond_chance(len(self.flagged), len(self.matches)):
+            text = "Memorising: more samples match a training scan than chance explains."
+            found.append(Verdict("memorising", f"{text} Treat them as patient data."))
+        alike = self.diversity and self.diversity["similarity"].beyond_baseline
+        if alike and not evaluated.follows_inputs:
+            text = "Little variety: the samples are more alike than real scans are."
+            found.append(Verdict("little-variety", text))
+        return with_advice(found, evaluated.history.verdict())
 
 
 def _anatomy(evaluated: EvaluationSet, real: Sequence[Scan]) -> AnatomyReport | None:
@@ -48,7 +134,7 @@ def screen_all(screen: MemorisationCheck, samples: Sequence[Scan]) -> list[Match
     return matches
 
 
-def evaluate(evaluated: EvaluationSet, extractor: Extractor) -> Report:
+def measure(evaluated: EvaluationSet, extractor: Extractor) -> Measurements:
     geometry, synthetic = evaluated.real.geometry, evaluated.synthetic
     real, described = [*evaluated.real.training, *evaluated.real.held_out], {}
     for side, scans in {"real": real, "synthetic": synthetic}.items():
@@ -65,11 +151,12 @@ def evaluate(evaluated: EvaluationSet, extractor: Extractor) -> Report:
     usual = mean_by_label(real, evaluated.real.labels if generated else {})
     by_label = {n: {"real": usual[n], "synthetic": generated[n]} for n in usual if n in generated}
     anatomy = _anatomy(evaluated, real)
-    report = Report(
+    found = Measurements(
         evaluated, extractor.name, described, screen, matches, by_label, classifier, anatomy
     )
     if min(len(real), len(synthetic)) >= FEWEST_SCANS:
-        sides = described["real"], described["synthetic"]
-        report.fidelity.update(metrics.fidelity(*sides, geometry.window, geometry.modality.unit))
-        report.diversity.update(metrics.diversity(*sides))
-    return report
+        first, second = described["real"], described["synthetic"]
+        found.fidelity.update(fidelity(first, second, geometry.window, geometry.modality.unit))
+        found.diversity.update(diversity(first, second))
+        found.scores.update(scores(with_mean_texture(first), with_mean_texture(second), None))
+    return found

@@ -7,10 +7,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from unet3d.data.cache import CachedCase
-from unet3d.data.cohort import Cohort
+from unet3d.data.cohort.cases import Cohort
 from unet3d.data.intensity import IntensityScale
-from unet3d.data.preprocess import Preprocessing
+from unet3d.data.preparation.cache import CachedCase
+from unet3d.data.preparation.preprocess import Preprocessing
+from unet3d.data.sample import Sample
+from unet3d.origin import Origin
 from unet3d.structs import Geometry
 
 
@@ -20,10 +22,15 @@ class Scan:
     load: Callable[[], np.ndarray]  # (depth, height, width) in HU or RU, within the window.
     group: str | None = None  # Shared by one patient's scans, and by duplicates.
     load_labels: Callable[[], np.ndarray | None] = lambda: None  # With a channel axis.
+    origin: Origin = field(default_factory=Origin)
 
     @classmethod
-    def held(cls, name: str, volume: np.ndarray, labels: np.ndarray | None = None) -> "Scan":
-        return cls(name, lambda: volume, None, lambda: labels)
+    def held(cls, name: str, volume: np.ndarray) -> "Scan":
+        return cls(name, lambda: volume)
+
+    @classmethod
+    def of_sample(cls, name: str, sample: Sample) -> "Scan":
+        return cls(name, lambda: sample.voxels[0], None, lambda: sample.labels, sample.origin)
 
     @classmethod
     def cached(cls, case: CachedCase, scale: IntensityScale, group: str | None = None) -> "Scan":
@@ -41,18 +48,18 @@ class RealScans:
     def of(cls, cohort: Cohort, settings: Preprocessing) -> "RealScans":
         training, held_out = (
             [Scan.cached(case, settings.scale, cohort.patients.get(case.name)) for case in side]
-            for side in (cohort.training, cohort.validation)
+            for side in (cohort.real_training, cohort.validation)
         )
         return cls(cohort.geometry(settings), training, held_out, cohort.vocabulary.labels)
 
 
 def evenly(count: int, most: int) -> list[int]:
-    """Up to `most` of `count` indices, spread over them all."""
+    """Return up to `most` of `count` indices, spread over them all."""
     taken = min(count, most)
     return [(2 * each + 1) * count // (2 * taken) for each in range(taken)]
 
 
 def shrunk(volume: np.ndarray, most: Sequence[int]) -> np.ndarray:
-    """Averaged down to at most this shape."""
+    """Average a volume down to at most this shape."""
     depth, height, width = map(min, volume.shape, most)
     return F.adaptive_avg_pool3d(torch.from_numpy(volume)[None], (depth, height, width))[0].numpy()

@@ -1,8 +1,8 @@
 """Write each scan's anomaly map, on its own grid, with a score and a picture."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,29 +11,31 @@ import numpy as np
 from PIL import Image
 
 from unet3d.data.formats.nifti import write_nifti
-from unet3d.data.grid import on_grid
-from unet3d.data.prompts import Prompt
-from unet3d.data.resampled import ResampledInputs
+from unet3d.data.geometry.grid import on_grid
 from unet3d.diffusion.anomaly import PASSES, anomaly_map
 from unet3d.jobs.finished import FinishedRun
 from unet3d.jobs.options import ModelOptions
 from unet3d.jobs.sample.requests import SampleRequest, list_requests
+from unet3d.origin import Origin
 from unet3d.pipeline import VolumePipeline
+from unet3d.pipeline.inputs.examples import as_batch, place_example
+from unet3d.pipeline.inputs.placing import PlacedInputs
+from unet3d.pipeline.inputs.prompt import Prompt
+from unet3d.pipeline.inputs.scan_frame import ScanFrame
 from unet3d.reports.heat import heat_map
 from unet3d.reports.montage import display_window, save_picture
-from unet3d.runtime.console import aligned, progress_bar, say
+from unet3d.runtime.console import OnProgress, aligned, no_progress, progress_bar, say
 from unet3d.runtime.devices import autocast
 from unet3d.runtime.errors import InputError, bullet_list
 from unet3d.runtime.folders import FolderLock
 from unet3d.runtime.formats import read_record, record_text
 from unet3d.runtime.ownership import Ledger, checksum
 from unet3d.runtime.seeding import torch_generator
-from unet3d.structs import MASK, Batch
+from unet3d.structs import MASK
 
 FORMAT_VERSION = 1
 CAUTION = "A map is no diagnosis. It marks whatever is unlike the training scans, and misses much."
 _SCORES, _PICTURES = "scores.json", "pictures"
-_MARK = "PATIENT-DERIVED unet3d anomaly map"
 _HOTTEST = 1.5  # The value at which a picture's colour is full.
 _LISTED = 10
 
@@ -46,10 +48,11 @@ class AnomalyOptions(ModelOptions):
 def _require_inputs(pipeline: VolumePipeline, inputs: Mapping[str, Any]) -> None:
     pipeline.require_prior()
     denoiser = pipeline.denoiser
-    if denoiser.further:
+    if denoiser.extra_channels:
         raise InputError("Anomalies are mapped in one channel. Use a model that has only one.")
-    has_labels = len(denoiser.channels().generated) > denoiser.volume_channels
-    needs = [*denoiser.conditioner.needs, *[MASK] * has_labels]
+    needs = list(denoiser.conditioner.needs)
+    if denoiser.generates_labels:
+        needs.append(MASK)
     if unknown := [name for name in needs if name not in (MASK, "class")]:
         raise InputError(f"The model reads {unknown[0]}, which cannot be given here. Use another.")
     for name, flag in {MASK: "--masks", "class": "--class"}.items():
@@ -60,12 +63,12 @@ def _require_inputs(pipeline: VolumePipeline, inputs: Mapping[str, Any]) -> None
 
 
 def _check(pipeline: VolumePipeline, requests: Sequence[SampleRequest]) -> None:
-    """Every scan, before the first is mapped."""
+    """Check every scan before the first is mapped."""
     problems = []
     with progress_bar("Checking", len(requests), "scan") as bar:
         for request in requests:
             try:
-                pipeline.place(request.prompt.inputs)
+                place_example(pipeline.placer, request.prompt.inputs)
             except InputError as error:
                 problems.append(str(error))
             bar.update()
@@ -75,25 +78,22 @@ def _check(pipeline: VolumePipeline, requests: Sequence[SampleRequest]) -> None:
 
 def map_of(
     pipeline: VolumePipeline,
-    placed: ResampledInputs,
+    placed: PlacedInputs,
     size: float,
     seed: int,
-    on_pass: Callable[[], object] = str,
+    on_pass: OnProgress = no_progress,
 ) -> np.ndarray:
-    """On the model's grid. Every scan gets the same noise, so that scores compare."""
-    images = dict(placed.tensors)
-    scan = Batch(images.pop("scan"), ("scan",), (0,), images).to(pipeline.device)
+    """Return the map on the model's grid. All scans get the same noise, so their scores compare."""
+    scan = as_batch(placed).to(pipeline.device)
     generator, network = torch_generator(seed, "anomaly"), pipeline.unet.for_sampling().eval()
     return anomaly_map(
         pipeline.denoiser, network, scan, pipeline.geometry, size, generator, on_pass
     )
 
 
-def _picture(pipeline: VolumePipeline, placed: ResampledInputs, found: np.ndarray) -> Image.Image:
-    geometry, scan = (
-        pipeline.geometry,
-        pipeline.scale.denormalise(placed.tensors["scan"][0].numpy()),
-    )
+def _picture(pipeline: VolumePipeline, placed: PlacedInputs, found: np.ndarray) -> Image.Image:
+    geometry = pipeline.geometry
+    scan = pipeline.scale.denormalise(placed.tensors["scan"][0].numpy())
     return heat_map(on_grid(scan, geometry), display_window(geometry), found / _HOTTEST)
 
 
@@ -128,10 +128,8 @@ def _summary(scores: Mapping[str, Any], out: Path) -> str:
 
 def map_anomalies(path: Path, inputs: Mapping[str, Any], out: Path, options: AnomalyOptions) -> str:
     """Return a summary. The paths among `inputs` may be folders."""
-    requests, ledger = (
-        list_requests(Prompt(inputs), None, options.seed, out),
-        Ledger(out, "anomaly"),
-    )
+    requests = list_requests(Prompt(inputs), None, options.seed, out)
+    ledger = Ledger(out, "anomaly")
     names = [request.stem + request.suffix for request in requests]
     for name in (*names, _SCORES):
         ledger.require(out / name, "--out")
@@ -148,16 +146,18 @@ def map_anomalies(path: Path, inputs: Mapping[str, Any], out: Path, options: Ano
         _require_same_scans(scores, sums, out)
         bar = stack.enter_context(progress_bar("Mapping", len(requests) * PASSES, "pass"))
         for name, request in zip(names, requests, strict=True):
-            placed = pipeline.place(request.prompt.inputs)
+            placed = place_example(pipeline.placer, request.prompt.inputs)
+            assert isinstance(placed.frame, ScanFrame)
             with autocast(device, precision):
                 found = map_of(pipeline, placed, options.size, options.seed, bar.update)
-            own = placed.on_own_grid(found[None])
+            own = placed.frame.map_on_scan(found[None])
+            origin = Origin.generated(placed.images, placed.masks, str(settings["model"]))
             with ledger.writing(out / name) as partial:
-                write_nifti(partial, own, _MARK)
+                write_nifti(partial, own, replace(origin, note="anomaly map").mark)
             save_picture(
                 _picture(pipeline, placed, found), ledger, f"{_PICTURES}/{request.stem}.png"
             )
-            if (unseen := placed.unseen_share) > 0:
+            if (unseen := placed.frame.unseen_share) > 0:
                 say(f"{unseen:.0%} of {name} is beyond the model's view, and is mapped as 0.")
             peak = np.unravel_index(own.voxels[0].argmax(), own.shape)[::-1]
             scores[name] = {

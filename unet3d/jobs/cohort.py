@@ -10,21 +10,23 @@ from unet3d.config import build
 from unet3d.config.data import cache_folder, preprocessing, volume_cache
 from unet3d.config.schema import Config, DataConfig
 from unet3d.data import phantom
-from unet3d.data.cache import CachedCase
-from unet3d.data.cohort import Cohort, read_begun, read_split, restore_cohort
-from unet3d.data.layouts.listing import Begun
-from unet3d.data.split import assign_sides
-from unet3d.data.survey import Survey, survey
+from unet3d.data.cohort.cases import Cohort
+from unet3d.data.cohort.restore import restore_cohort
+from unet3d.data.cohort.split import assign_sides
+from unet3d.data.cohort.stored import read_split
+from unet3d.data.cohort.survey import Survey, survey
+from unet3d.data.preparation.cache import CachedCase
 from unet3d.data.vocabulary import find_vocabulary, name_labels
 from unet3d.data.writers.folds import sides_in_fold
 from unet3d.jobs import lineage
 from unet3d.jobs.consistency import require_same
 from unet3d.jobs.train.folder import RunFolder
-from unet3d.pipeline.exports import INDEX, read_index
+from unet3d.pipeline.export import INDEX, read_index
 from unet3d.runtime.console import progress_bar, say
 from unet3d.runtime.errors import InputError, bullet_list
 from unet3d.runtime.group import Group
 from unet3d.runtime.heartbeat import Heartbeat
+from unet3d.runtime.upgrades import labels_of_weights
 from unet3d.structs import Kind, Vocabulary
 
 
@@ -41,23 +43,31 @@ def _draw_phantoms(data: DataConfig, reads: Mapping[str, Kind], heartbeat: Heart
     return phantom.write_ages(folder, data.phantoms, 0) if has_numbers else folder
 
 
-def survey_data(config: Config, heartbeat: Heartbeat, begun: Path | None = None) -> Survey:
-    """A run that has `begun`, in that folder, has accepted its masks. Digests show any change."""
+def survey_data(config: Config, heartbeat: Heartbeat, run: Path | None = None) -> Survey:
+    """`run` is the folder of a run that has started, and so has fixed how its data is read."""
     data, needs = config.data, build.blueprint(config).case_needs()
     reads = needs["reads"]
-    if begun and data.mask_alignment == "auto":
+    stored = read_split(run) if run else None
+    if stored and data.mask_alignment == "auto":  # It accepted its masks. Digests show any change.
         data = replace(data, mask_alignment="world")
-    before = read_begun(begun / "split.json") if begun else Begun()
     try:
         root = Path(data.root).expanduser() if data.root else _draw_phantoms(data, reads, heartbeat)
         beat = partial(heartbeat.beat, "data")
-        return survey(root, preprocessing(data), volume_cache(data), beat, begun=before, **needs)
+        return survey(
+            root,
+            preprocessing(data),
+            volume_cache(data),
+            beat,
+            stored=stored,
+            include_samples=data.include_samples,
+            **needs,
+        )
     except (PermissionError, NotADirectoryError, FileExistsError) as error:
         raise InputError(f"{error}. Check data.root and data.cache_dir.") from None
 
 
 def described(cohort: Cohort, config: Config, found: Survey) -> Cohort:
-    """With what the model must know of its labels and classes."""
+    """Add the cohort's labels, classes and patients."""
     reads, names = build.blueprint(config).reads(), found.listing.labels
     vocabulary = find_vocabulary(
         cohort.training, cohort.validation, reads, names, config.data.labels
@@ -103,7 +113,7 @@ def new_cohort(config: Config, found: Survey) -> Cohort:
         patients = found.group_names()
         training, rest = training[:limit], training[limit:]
         trained = {patients[case.name] for case in training}
-        validation += [case for case in rest if patients[case.name] not in trained]
+        validation += [c for c in rest if patients[c.name] not in trained and not c.is_generated]
     lineage.warn_of_leaks(inherited, [case.name for case in validation])
     if inherited and config.data.validation_fraction and not validation:
         say("Warning: train.init_from was trained on every scan, so none is held out.")
@@ -111,9 +121,9 @@ def new_cohort(config: Config, found: Survey) -> Cohort:
 
 
 def _resumed_cohort(config: Config, run: RunFolder, found: Survey) -> Cohort:
-    split = read_split(run.path / "split.json")
+    split = read_split(run.path)
     cohort = restore_cohort(split, found)
-    sides = {name: side for side, names in split.items() for name in names}
+    sides = {name: side for side, names in split.sides.items() for name in names}
     moved, added = [], 0
     for group in found.groups.values():
         wanted = next((case.split for case in group if case.split), None)
@@ -130,16 +140,13 @@ def _resumed_cohort(config: Config, run: RunFolder, found: Survey) -> Cohort:
         )
     if added and not config.data.limit:
         say(f"{added} new cases are left out: a run keeps the data that it began with.")
-    return _as_exported(described(cohort, config, found), run.path)
-
-
-def _as_exported(cohort: Cohort, run: Path) -> Cohort:
-    """Release 0.1 lost a label whose name was taken, and its runs' weights fit only without it."""
-    if (run / "model" / INDEX).is_file() and cohort.vocabulary.labels:
-        stored = read_index(run / "model").get("vocabulary", {})
-        if len(labels := stored.get("labels", ())) not in (0, len(cohort.vocabulary.labels)):
-            by_value = dict(sorted(labels.items(), key=lambda each: each[1]))
-            return replace(cohort, vocabulary=replace(cohort.vocabulary, labels=by_value))
+    if dropped := len(split.validation) - len(cohort.validation):
+        say(f"Warning: {dropped} of the run's held-out cases are samples, and no longer validate.")
+    cohort = described(cohort, config, found)
+    if (run.path / "model" / INDEX).is_file():
+        exported = read_index(run.path / "model").get("vocabulary", {}).get("labels", {})
+        labels = labels_of_weights(cohort.vocabulary.labels, exported)
+        cohort = replace(cohort, vocabulary=replace(cohort.vocabulary, labels=labels))
     return cohort
 
 

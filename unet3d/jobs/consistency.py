@@ -15,7 +15,7 @@ from unet3d.config.keys import as_keys, comparable, marks_of
 from unet3d.config.schema import Config
 from unet3d.config.stored import read_stored
 from unet3d.config.types import Mark
-from unet3d.pipeline.exports import CODE
+from unet3d.pipeline.export import CODE
 from unet3d.runtime.console import say
 from unet3d.runtime.errors import InputError, bullet_list
 from unet3d.runtime.placement import Placement

@@ -7,19 +7,22 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from unet3d.config.data import preprocessing, volume_cache
 from unet3d.config.schema import DataConfig
-from unet3d.data.formats import read_volume, stem_of
+from unet3d.data.cohort.survey import Survey, survey
+from unet3d.data.formats.files import stem_of
 from unet3d.data.formats.nifti import write_nifti
-from unet3d.data.grid import from_ras
+from unet3d.data.formats.volumes import read_volume
+from unet3d.data.geometry.grid import from_ras
+from unet3d.data.geometry.resample import interpolated, resample_labels, without_shear
 from unet3d.data.layouts.decathlon import ORIGINS, ORIGINS_VERSION
-from unet3d.data.preprocess import Preprocessing, read_checked, read_masks
-from unet3d.data.provenance import description_of
-from unet3d.data.resample import interpolated, resample_labels
-from unet3d.data.survey import Survey, survey
-from unet3d.data.upright import without_shear
+from unet3d.data.preparation.masks import mask_origin
+from unet3d.data.preparation.preprocess import Preprocessing, read_checked, read_masks
 from unet3d.data.vocabulary import find_vocabulary, label_indices, show_labels
 from unet3d.data.writers.nnunet import channel_table
+from unet3d.origin import Origin
 from unet3d.runtime.console import progress_bar, say
 from unet3d.runtime.errors import InputError, bullet_list
 from unet3d.runtime.folders import FolderLock
@@ -49,7 +52,7 @@ def _identifiers(cases: Sequence[Case]) -> dict[str, Case]:
 
 def _usable(root: Path, data: DataConfig) -> Survey:
     """Every check runs before a file is written."""
-    found = survey(root, preprocessing(data), volume_cache(data))
+    found = survey(root, preprocessing(data), volume_cache(data), include_samples=True)
     if found.listing.census:
         say(f"DICOM: {found.listing.census}.")
     if (errors := [*map(str, found.errors)]) and (data.on_error == "stop" or not found.cached):
@@ -64,26 +67,34 @@ def _usable(root: Path, data: DataConfig) -> Survey:
 
 
 def _volumes(case: Case, settings: Preprocessing, vocabulary: Vocabulary) -> list[Volume]:
+    """Return the case's channels and then its labels, each with the origin of its own file."""
     stored, scan = read_checked(case, settings)
-    on_grid, airs = [scan], [each.air for each in settings.modalities.values()]
-    for name, air in zip(settings.channels[1:], airs[1:], strict=True):
-        channel = read_volume(case.images[name], settings.trust)
-        on_grid.append(interpolated(channel, scan.affine, scan.shape, air))
+
+    def as_written(voxels: np.ndarray, origin: Origin, air: int | None) -> Volume:
+        volume = Volume(from_ras(voxels, stored.affine), stored.affine, origin=origin)
+        return without_shear(volume, air)
+
+    volumes = [as_written(scan.voxels, stored.origin, settings.modality.air)]
+    for name in settings.channels[1:]:
+        channel, air = read_volume(case.images[name], settings.trust), settings.modalities[name].air
+        placed = interpolated(channel, scan.affine, scan.shape, air)
+        volumes.append(as_written(placed.voxels, channel.origin, air))
     if vocabulary.labels and (mask := read_masks(case, stored, settings, [])[0]):
-        labels = resample_labels(mask, scan.affine, scan.shape).voxels
-        on_grid.append(Volume(label_indices(labels, vocabulary), scan.affine))
-    own = [Volume(from_ras(each.voxels, stored.affine), stored.affine) for each in on_grid]
-    if (upright := without_shear(own, airs)) is not own:
+        labels = label_indices(resample_labels(mask, scan.affine, scan.shape).voxels, vocabulary)
+        volumes.append(as_written(labels, mask_origin(case), None))
+    if not np.array_equal(volumes[0].affine, stored.affine):
         say(f"{case.name} has a gantry tilt, which ITK cannot read, so its slices were shifted.")
-    return upright
+    return volumes
 
 
 def _paths(
     out: Path, identifier: str, is_labelled: bool, is_test: bool, channels: int
 ) -> list[Path]:
     side = "Ts" if is_test else "Tr"
-    images = [f"images{side}/{identifier}_{number:04d}{_ENDING}" for number in range(channels)]
-    return [out / path for path in images + [f"labels{side}/{identifier}{_ENDING}"] * is_labelled]
+    names = [f"images{side}/{identifier}_{number:04d}{_ENDING}" for number in range(channels)]
+    if is_labelled:
+        names.append(f"labels{side}/{identifier}{_ENDING}")
+    return [out / name for name in names]
 
 
 def _require_room(ledger: Ledger, paths: Sequence[Path], overwrite: bool) -> list[Path]:
@@ -155,7 +166,7 @@ def convert(root: Path, data: DataConfig, out: Path, overwrite: bool) -> str:
             volumes = _volumes(case, preprocessing(data), vocabulary)
             for path, volume in zip(paths[identifier], volumes, strict=True):
                 with ledger.writing(path) as partial:
-                    write_nifti(partial, volume, description_of(case.image))
+                    write_nifti(partial, volume)
             bar.update()
         training = {i: case for i, case in cases.items() if not is_test[i]}
         ledger.write_text(described, _description(found, training, [*vocabulary.labels], channels))

@@ -15,23 +15,26 @@ from torch import nn
 from unet3d.config.data import preprocessing
 from unet3d.config.schema import Config
 from unet3d.config.stored import stored_config
-from unet3d.data.cohort import Cohort, cohort_changes, read_split, restore_cohort
-from unet3d.data.preprocess import Preprocessing
-from unet3d.data.survey import Survey
+from unet3d.data.cohort.cases import Cohort
+from unet3d.data.cohort.restore import cohort_changes, restore_cohort
+from unet3d.data.cohort.stored import read_split
+from unet3d.data.cohort.survey import Survey
+from unet3d.data.preparation.preprocess import Preprocessing
 from unet3d.diffusion.spaces.base import Space
 from unet3d.diffusion.spaces.latent import LatentSpace
-from unet3d.evaluation.anatomy import FEWEST_MASKS, AnatomyCheck, measure_cases
-from unet3d.evaluation.memorisation import MemorisationCheck
+from unet3d.evaluation.metrics.anatomy import FEWEST_MASKS, AnatomyCheck, measure_cases
+from unet3d.evaluation.privacy.memorisation import MemorisationCheck
 from unet3d.evaluation.scans import RealScans
 from unet3d.jobs.cohort import described, survey_data
 from unet3d.jobs.kept import Checkpoint, open_checkpoint
 from unet3d.models.network import Network, with_weights
 from unet3d.pipeline import VolumePipeline
-from unet3d.pipeline.exports import CODE, INDEX, find_export, read_index
+from unet3d.pipeline.export import CODE, INDEX, find_export, read_index
 from unet3d.runtime.digests import weights_digest
 from unet3d.runtime.errors import InputError, JobError, bullet_list
 from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.runtime.plugins import locate, portable, require_trust
+from unet3d.runtime.upgrades import upgrade_data_root
 from unet3d.training.pretrained import open_autoencoder
 
 
@@ -70,10 +73,7 @@ class FinishedRun:
             section.class_name = target if exported == portable(target) else exported
         root = self.root
         if root is None and config.data.root:
-            # Release 0.1 stored it as typed, often in a folder above the run.
-            stored = Path(config.data.root).expanduser()
-            places = (each / stored for each in (Path(), *self.folder.absolute().parents))
-            root = next(filter(Path.exists, places), stored)
+            root = upgrade_data_root(config.data.root, self.folder)
         return replace(config, data=replace(config.data, root=str(root) if root else None))
 
     @property
@@ -89,9 +89,9 @@ class FinishedRun:
 
     @property
     def training_cases(self) -> list[str] | None:
-        """Their names, unless the model came without its run folder."""
+        """The training cases' names, or None if the model came without its run folder."""
         with suppress(InputError):
-            return [*read_split(self.folder / "split.json")["training"]]
+            return list(read_split(self.folder).training)
         return None
 
     @cached_property
@@ -107,7 +107,7 @@ class FinishedRun:
 
     def _exported_step(self) -> int | None:
         is_model = (self.path / INDEX).is_file()
-        return read_index(self.path).get("step") if is_model else None
+        return read_index(self.path)["step"] if is_model else None
 
     def pipeline(self) -> VolumePipeline:
         if not (self.path / "model" / "model_index.json").exists() and self.is_autoencoder:
@@ -160,7 +160,7 @@ class FinishedRun:
 
     @cached_property
     def cohort(self) -> Cohort:
-        split = read_split(self.folder / "split.json")
+        split = read_split(self.folder)
         if changes := cohort_changes(split, self.survey):
             raise InputError(
                 f"The data differs from the run's.\n{bullet_list(changes)}\n"
@@ -169,6 +169,11 @@ class FinishedRun:
         return described(restore_cohort(split, self.survey), self.config, self.survey)
 
     def real_scans(self) -> RealScans:
+        if not self.cohort.real_training:
+            raise InputError(
+                f"{self.folder} was trained on samples alone, so it has no real scan to be judged "
+                "against. Sample from it, and give `unet3d evaluate` both --real and --synthetic."
+            )
         return RealScans.of(self.cohort, self.settings)
 
     def anatomy_check(self) -> AnatomyCheck:

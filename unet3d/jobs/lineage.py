@@ -5,20 +5,20 @@ from pathlib import Path
 from unet3d.config.pretrained import Pretrained
 from unet3d.config.schema import Config
 from unet3d.config.stored import read_stored
-from unet3d.data.cohort import read_split, scan_digest
-from unet3d.data.survey import Survey
+from unet3d.data.cohort.stored import read_split, scan_digest
+from unet3d.data.cohort.survey import Survey
 from unet3d.runtime.console import say
 from unet3d.runtime.errors import bullet_list
 
 
 def inherited_sides(config: Config, found: Survey) -> dict[str, str]:
-    """The sides that the parent gave to these scans, whatever they are now called."""
+    """Return the sides that the parent gave to these scans, whatever they are now called."""
     if not config.train.init_from:
         return {}
     if (folder := Pretrained(Path(config.train.init_from).expanduser()).run) is None:
         say("Warning: train.init_from is not in a run, so its training scans are unknown.")
         return {}
-    split = read_split(folder / "split.json")
+    split = read_split(folder).sides
     held_out = read_stored(folder / "config.yaml")["data.limit"] is None
     sides = (
         ("validation", "training")
@@ -26,7 +26,7 @@ def inherited_sides(config: Config, found: Survey) -> dict[str, str]:
         else ("training",)
     )
     by_scan = {scan_digest(digest): side for side in sides for digest in split[side].values()}
-    # Release 0.1 gave DICOM other digests, but the name of such a case holds its series' UID.
+    # A series' digest depends on the parent's reading rules, but its name holds its UID.
     series = {case.name for case in found.listing.cases if case.slices}
     by_name = {name: side for side in sides for name in series & split[side].keys()}
     inherited = {

@@ -19,7 +19,7 @@ from unet3d.checks.planner.targets import Target
 from unet3d.config import build
 from unet3d.config.load import load_config
 from unet3d.config.schema import PAIRED, Config
-from unet3d.data.cohort import Cohort
+from unet3d.data.cohort.cases import Cohort
 from unet3d.jobs.cohort import described
 from unet3d.jobs.train.timing import IMPORT_SECONDS, checkpoint_estimate, timed_costs
 from unet3d.runtime.devices import cpu_has_bf16

@@ -1,5 +1,5 @@
 """The method, a network and the units together: what is saved, loaded and sampled."""
 
-from unet3d.pipeline.volume import VolumePipeline
+from unet3d.pipeline.pipeline import VolumePipeline
 
 __all__ = ["VolumePipeline"]

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from scipy import ndimage
 
-from unet3d.data.grid import spacing_of
+from unet3d.data.geometry.grid import spacing_of
 from unet3d.runtime.console import printable
 from unet3d.runtime.ownership import Ledger
 from unet3d.structs import Geometry, Volume, Window

@@ -30,11 +30,11 @@ def _environment(as_text: Callable[[str], str], autoescape: bool) -> Environment
     )
 
 
-def render_page(verb: str, title: str, template_name: str = "", **values: Any) -> str:
+def render_page(verb: str, title: str, **values: Any) -> str:
     """Every value is escaped, so a file's name stays text."""
     environment = _environment(printable, autoescape=True)
     environment.filters["data_url"] = _data_url
-    template = environment.get_template(f"{template_name or verb}.html")
+    template = environment.get_template(f"{verb}.html")
     return template.render(mark=Markup(page_mark(verb)), title=title, **values) + "\n"
 
 

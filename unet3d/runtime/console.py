@@ -2,11 +2,13 @@
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from tqdm import tqdm
+
+OnProgress = Callable[[], object]  # Called whenever a unit of long work is done.
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -63,3 +65,7 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     """The lines of a table."""
     widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
     return ["".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def no_progress(*_details: object) -> None:
+    """The default for a callback that reports progress."""

@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 
-# Arguments that release 0.1 lacked. At these values, its models keep the names in their records.
-_UNSET_SINCE_RELEASE = [("predicted_channels", 0), ("intensity", None)]
+from unet3d.runtime.upgrades import settings_for_digest
 
 
 def weights_digest(model: Any, weights: Mapping[str, torch.Tensor] | None = None) -> str:
     """SHA-256 of a diffusers model's settings, and of its own weights or these."""
-    items = (item for item in model.config.items() if item not in _UNSET_SINCE_RELEASE)
+    items = settings_for_digest(model.config).items()
     settings = {key: value for key, value in items if not key.startswith("_")}
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     for name, own in model.state_dict().items():

@@ -70,13 +70,13 @@ def require_writable(folder: Path, key: str) -> None:
 class Ledger:
     """What one verb has written in a folder.
 
-    A line is added before its file appears, so a kill between the two disowns nothing. Release 0.1
-    kept no ledger: `from_first_release` recognises its files by their content.
+    A line is added before its file appears, so a kill between the two disowns nothing. A file that
+    is in no ledger is ours only if `recognises` says so from its content.
     """
 
     folder: Path
     verb: str
-    from_first_release: Callable[[Path], bool] = lambda path: False
+    recognises: Callable[[Path], bool] = lambda path: False
 
     def _name(self, path: Path) -> str:
         return path.relative_to(self.folder).as_posix()
@@ -99,15 +99,17 @@ class Ledger:
             return True
         if recorded := self.checksums(path):
             return matches(path, *recorded)
-        return path.is_file() and self.from_first_release(path)
+        return path.is_file() and self.recognises(path)
 
     def require(self, path: Path, key: str) -> None:
         if not self.may_write(path):
-            how = "has been changed since" if self.checksums(path) else "was not written by"
-            wrote = " wrote it" * bool(self.checksums(path))
+            if self.checksums(path):
+                reason = f"has been changed since `unet3d {self.verb}` wrote it"
+            else:
+                reason = f"was not written by `unet3d {self.verb}`"
             raise InputError(
-                f"{key}: {path} exists and {how} `unet3d {self.verb}`{wrote}, so it is never "
-                "replaced. Move it, or choose another place."
+                f"{key}: {path} exists and {reason}, so it is never replaced. Move it, or choose "
+                "another place."
             )
 
     def spare_name(self, path: Path, replace_own: bool) -> Path:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unet3d.data.grid import on_grid
+from unet3d.data.geometry.grid import on_grid
 from unet3d.data.intensity import IntensityScale
 from unet3d.diffusion.noise import draw_noise
 from unet3d.diffusion.spaces.base import Space

@@ -1,5 +1,6 @@
 """Everything that changes during training, and so everything that a checkpoint holds."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
@@ -41,13 +42,13 @@ def total_loss(
     generators: Sequence[torch.Generator],
     quantiles: Tensor | None = None,
 ) -> Tensor:
-    """One value a volume, outside the training step."""
+    """Return the sum of the loss's terms for each volume, outside the training step."""
     noised = task.add_noise(batch, generators, quantiles, network.training)
     return reduce(torch.add, task.loss(task.predict(network, noised), noised).values())
 
 
 class Export(Protocol):
-    """The EMA network with all that it needs to be shown and saved, such as a pipeline."""
+    """What previews and saves the exponential moving average (EMA), such as a pipeline."""
 
     guide: Network | None  # The EMA of an earlier step, for autoguidance.
     scale: IntensityScale
@@ -86,10 +87,12 @@ class Progress:
 
     def note_validation(self, results: dict[str, float]) -> bool:
         """Return whether this step is the best so far: by score if measured, else by loss."""
-        # A run from release 0.1 goes on comparing by quality, in which its best is recorded.
-        self.best_by_score |= "score" in results and self.best_loss is None
+        if "score" in results and self.best_loss is None:
+            self.best_by_score = True
+        # A run whose best is recorded in `quality` must go on comparing by that.
         loss = results.get("score" if self.best_by_score else "quality", results.get("val_loss"))
-        if loss is not None and loss < (float("inf") if self.best_loss is None else self.best_loss):
+        best = math.inf if self.best_loss is None else self.best_loss
+        if loss is not None and loss < best:
             self.best_step, self.best_loss = self.step, loss
         return self.best_step == self.step
 

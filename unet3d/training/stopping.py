@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from unet3d.data.stream import ExampleStream
+from unet3d.data.stream.examples import ExampleStream
 from unet3d.runtime.errors import DivergenceError, JobError, PreemptedError, ResourceError
 from unet3d.training.checkpointer import checkpoint_steps
 from unet3d.training.result import StepResult

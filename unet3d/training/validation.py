@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from PIL import Image
 
-from unet3d.data.cache import CachedCase
-from unet3d.data.grid import centred_affine
+from unet3d.data.geometry.grid import centred_affine
+from unet3d.data.preparation.cache import CachedCase
 from unet3d.data.sample import Sample
-from unet3d.data.stream import ExampleStream, plain_batch
-from unet3d.evaluation.error import ErrorMeter
+from unet3d.data.stream.examples import ExampleStream, plain_batch
+from unet3d.evaluation.metrics.denoising import ErrorMeter
 from unet3d.evaluation.scorecard import Scorecard
 from unet3d.reports.montage import display_window, montage
 from unet3d.runtime.devices import autocast
@@ -43,7 +43,7 @@ class Validator:
     heartbeat: Heartbeat
 
     def validate(self) -> dict[str, float]:
-        """`val_loss` and `val_error` of held-out cases, and any scores, under fixed noise."""
+        """Return `val_loss` and `val_error` on held-out cases, and any scores. Noise is fixed."""
         if not self.cases and self.scorecard is None:
             return {}
         self.heartbeat.beat("validate")
@@ -60,7 +60,7 @@ class Validator:
         return results
 
     def preview(self) -> tuple[Image.Image, Image.Image]:
-        """The same few samples every time: beside one of the scans, and on their own."""
+        """Return two pictures of the same few samples: beside one of the scans, and alone."""
         self.heartbeat.beat("preview")
         with self.state.parallel.ready_to_run(self.state.ema, self.state.export.guide):
             samples = self.samples(self.preview_count, "preview")
@@ -79,13 +79,15 @@ class Validator:
             scan_labels = scan_labels * np.isin(scan_labels, [*names.values()])
         real, window = Sample(scan, affine, scan_labels), display_window(geometry)
         title = "A held-out scan" if self.cases else "A training scan"
+        if case.is_generated:
+            title = "A training sample"
         return (
             montage([*volumes, real], window, captions=[*captions, title], names=names),
             montage(volumes, window, captions=captions, names=names),
         )
 
     def _agreed_scores(self, scorecard: Scorecard, samples: list[np.ndarray]) -> dict[str, float]:
-        """The first rank's, since the loop branches on them and another's rounding may differ."""
+        """Return the first rank's scores: the loop branches on them, and rounding may differ."""
         return self.group.gather(scorecard(samples, lambda: self.heartbeat.beat("validate")))[0]
 
     def _mean_loss(self) -> float:
@@ -121,8 +123,9 @@ class Validator:
         return sum_over_ranks(errors).mean().item()
 
     def samples(self, count: int, phase: str) -> list[np.ndarray]:
-        """Each holds the scan, and then its labels if the model knows any."""
-        device, channels = self.state.parallel.device, 1 + bool(self.stream.vocabulary.labels)
+        """Return samples as arrays whose second channel, if the model has labels, holds those."""
+        device = self.state.parallel.device
+        channels = 2 if self.stream.vocabulary.labels else 1
         shape = (channels, *self.state.export.geometry.shape)
         cases, own = [*self.cases, *self.stream.cases], {}
         for index in self.group.placement.share(count):
@@ -131,8 +134,8 @@ class Validator:
                 volume = self.state.export.preview(self.seed, self.preview_steps, index, example)
             own[index] = torch.zeros(shape)
             own[index][:1] = torch.from_numpy(volume.voxels[:1])
-            if (labels := getattr(volume, "labels", None)) is not None:
-                own[index][1:] = torch.from_numpy(labels.astype(np.float32))
+            if isinstance(volume, Sample) and volume.labels is not None:
+                own[index][1:] = torch.from_numpy(volume.labels.astype(np.float32))
         self.group.gather(None)  # A long sample elsewhere would outlast a collective's timeout.
         # One at a time, so that the device never holds them all.
         parts = (

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unet3d.data.profile import PERCENTILES, Profile
+from unet3d.data.preparation.profile import PERCENTILES, Profile
 from unet3d.structs import Finding
 
 AXES = ("depth", "height", "width")

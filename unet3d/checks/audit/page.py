@@ -6,9 +6,9 @@ from functools import partial
 from PIL import Image
 
 from unet3d.checks.audit.result import Audit
-from unet3d.data.cache import CachedCase
-from unet3d.data.grid import on_grid
-from unet3d.data.preprocess import Preprocessing
+from unet3d.data.geometry.grid import on_grid
+from unet3d.data.preparation.cache import CachedCase
+from unet3d.data.preparation.preprocess import Preprocessing
 from unet3d.data.vocabulary import name_labels
 from unet3d.reports.montage import display_window, legend, planes
 from unet3d.reports.pages import render_page

@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from unet3d.data.cache import CachedCase
+from unet3d.data.preparation.cache import CachedCase
 from unet3d.evaluation.scans import shrunk
 from unet3d.structs import SOURCE, VALID, Finding
 

@@ -12,11 +12,11 @@ from unet3d.config.data import intensity_scale, volume_cache
 from unet3d.config.load import with_modality
 from unet3d.config.schema import DataConfig
 from unet3d.config.types import Plugin
-from unet3d.data.cache import CachedCase
-from unet3d.data.framing import kept_spacing
+from unet3d.data.geometry.framing import kept_spacing
 from unet3d.data.layouts import list_cohort
 from unet3d.data.modality import modality_named
-from unet3d.data.profile import Profile
+from unet3d.data.preparation.cache import CachedCase
+from unet3d.data.preparation.profile import Profile
 from unet3d.evaluation.scans import evenly
 from unet3d.structs import Kind, Modality
 

@@ -11,11 +11,11 @@ from unet3d.checks.audit.proposal import propose_scale
 from unet3d.config.data import preprocessing, volume_cache
 from unet3d.config.keys import as_tree
 from unet3d.config.schema import DataConfig
+from unet3d.data.cohort.split import assign_sides
+from unet3d.data.cohort.survey import Survey, survey
 from unet3d.data.findings import show_shape
-from unet3d.data.preprocess import Preprocessing
-from unet3d.data.profile import Profile
-from unet3d.data.split import assign_sides
-from unet3d.data.survey import Survey, survey
+from unet3d.data.preparation.preprocess import Preprocessing
+from unet3d.data.preparation.profile import Profile
 from unet3d.data.vocabulary import show_labels
 from unet3d.runtime.console import aligned
 from unet3d.structs import Finding, Kind, Modality
@@ -54,7 +54,7 @@ class Audit:
         spacing = " x ".join(f"{each:.3g}" for each in data.spacing or ())
         kinds = {name: each.name for name, each in self.settings.modalities.items()}
         named = ", ".join(n if n == kind else f"{n} ({kind})" for n, kind in kinds.items())
-        images = f" Images: {named}." * (named != "CT")
+        images = f" Images: {named}." if named != "CT" else ""
         return (
             f"{show_shape(data.shape)} voxels, {f'at {spacing} mm' if spacing else 'resized'}, "
             f"window {data.window[0]:g} to {data.window[1]:g} {self.unit}.{images}"
@@ -111,15 +111,25 @@ def run_audit(
     optional: Sequence[str] = (),
 ) -> Audit:
     """Each proposer replaces some settings of `data` by ones that suit the scans."""
-    root, cache, given = Path(data.root or ""), volume_cache(data), data
-    found = survey(root, preprocessing(data), cache, reads=reads, optional=optional)
+
+    def survey_with(data: DataConfig) -> Survey:
+        return survey(
+            Path(data.root or ""),
+            preprocessing(data),
+            volume_cache(data),
+            reads=reads,
+            optional=optional,
+            include_samples=data.include_samples,
+        )
+
+    given, found = data, survey_with(data)
     if fit_scale and found.cached and Modality(data.modality).is_absolute:
         data = propose_scale(data, [*found.cached.values()])
     for propose in proposers if found.profiles else ():
         data = propose(data, found.profiles)
     if data != given:
         # Training will find these cached.
-        found = survey(root, preprocessing(data), cache, reads=reads, optional=optional)
+        found = survey_with(data)
     noted = [*outliers(found.profiles, Modality(data.modality).unit), *misaligned(found.cached)]
     findings = sorted([*found.findings, *noted], key=lambda each: not each.fatal)
     fingerprint = fingerprint_of(found.profiles) if found.profiles else None

@@ -10,7 +10,7 @@ import torch
 
 from unet3d.checks.doctor import builds
 from unet3d.checks.doctor.topology import Card, Topology
-from unet3d.data.loader import free_shared_memory
+from unet3d.data.stream.loader import free_shared_memory
 from unet3d.runtime.memory import GIB, available_memory
 from unet3d.structs import Finding
 

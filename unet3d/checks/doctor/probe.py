@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass
 from typing import IO
 
 from unet3d.checks.doctor.transports import Transport, Trial
+from unet3d.runtime.console import no_progress
 from unet3d.runtime.processes import module_command
 
 DEADLINE_SECONDS = 60
@@ -44,7 +45,7 @@ def run_probe(
     transport: Transport,
     ranks: Sequence[ProbeRank],
     deadline: float = DEADLINE_SECONDS,
-    on_progress: Callable[[], object] = str,
+    on_progress: Callable[[], object] = no_progress,
 ) -> Trial:
     """`deadline` is for each part of the all-reduce, so a slow link passes and a hung one fails."""
     with ExitStack() as stack:

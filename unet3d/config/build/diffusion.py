@@ -8,17 +8,21 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+from diffusers.schedulers.scheduling_ddpm import DDPMScheduler
 
 from unet3d.config.build.spaces import open_space
 from unet3d.config.data import intensity_scale, preprocessing
+from unet3d.config.pretrained import trained_on
 from unet3d.config.schema import UNET, Config
-from unet3d.data.cohort import Cohort
+from unet3d.data.cohort.cases import Cohort
 from unet3d.diffusion.conditions import make_conditioner
 from unet3d.diffusion.conditions.base import Conditioner
-from unet3d.diffusion.denoiser import network_channels, prediction_in
+from unet3d.diffusion.denoiser import Denoiser, network_channels, prediction_in
+from unet3d.diffusion.loss import make_loss
+from unet3d.diffusion.process import Objective
 from unet3d.diffusion.schedules import make_scheduler, shift_for
 from unet3d.diffusion.spaces.base import Space
-from unet3d.evaluation.error import ErrorMeter
+from unet3d.evaluation.metrics.denoising import ErrorMeter
 from unet3d.models.network import Network
 from unet3d.pipeline import VolumePipeline
 from unet3d.runtime.errors import InputError
@@ -83,16 +87,16 @@ class Blueprint:
         return make_conditioner(self.condition_settings(), Vocabulary())
 
     def reads(self) -> dict[str, Kind]:
-        further = dict.fromkeys(self.further_channels, Kind.IMAGE)
-        return self.unfitted_conditioner().vocabulary.reads | further
+        extra = dict.fromkeys(self.extra_channels, Kind.IMAGE)
+        return self.unfitted_conditioner().vocabulary.reads | extra
 
     @property
-    def further_channels(self) -> list[str]:
+    def extra_channels(self) -> list[str]:
         return (self.config.data.channels or [])[1:]
 
     def case_needs(self) -> dict[str, Any]:
         """What the condition reads of each case, and which of that a case may lack."""
-        optional = [MASK] * (not self.unfitted_conditioner().needs_every_mask)
+        optional = [] if self.unfitted_conditioner().needs_every_mask else [MASK]
         return {"reads": self.reads(), "optional": optional}
 
     @cached_property
@@ -127,13 +131,17 @@ class Blueprint:
         own, data = self.conditioner.channel_names(self.space), self.config.data
         if self.conditioner.reads and own == Channels():
             raise InputError("condition._target_: it names no channel. Define channel_names.")
-        told, warped = data.augment.tell_model, data.augment.affine_probability > 0
         return network_channels(
-            self.space, own, bool(self.patch), told, warped, self.further_channels
+            self.space,
+            own,
+            on_patches=bool(self.patch),
+            augmentation_labels=data.augment.tell_model,
+            affine_labels=data.augment.affine_probability > 0,
+            extra_channels=self.extra_channels,
         )
 
     def network_class(self) -> tuple[type[Network], dict[str, Any]]:
-        """With its arguments."""
+        """Return the network's class, and the arguments to build it with."""
         model = self.config.model
         kind = find_class("model", str(model.class_name), Network)
         grid = encoded_shape(self.patch or self.config.data.shape, self.space.factors)
@@ -142,7 +150,7 @@ class Blueprint:
         return kind, arguments_for("model", kind, model.settings() | sizes, unet_keys)
 
     def network(self) -> Network:
-        """The same initial weights on every rank."""
+        """Build the network, with the same initial weights on every rank."""
         (kind, arguments), hardware = self.network_class(), self.config.hardware
         seed_default_generator(self.config.seed, "weights", device=torch.device("cpu"))
         network = kind(**arguments)
@@ -155,7 +163,30 @@ class Blueprint:
         return self.pipeline(network)
 
     def task(self, network: Any) -> Task:
-        return self.pipeline(network).denoiser
+        assert self.cohort is not None
+        config, data = self.config, preprocessing(self.config.data)
+        condition = self.condition_settings() | {"fitted": self.conditioner.fitted}
+        return Denoiser(
+            space=self.space,
+            objective=Objective(self.scheduler(), config.diffusion.times, config.diffusion.min_snr),
+            conditioner=make_conditioner(condition, self.cohort.vocabulary, data.window),
+            criterion=make_loss(config.loss.settings()),
+            patch=config.data.patch,
+            vector_length=network.vector_length(),
+            drop_probability=config.condition.drop_probability,
+            extra_channels=self.extra_channels,
+            shape=data.shape,
+        )
+
+    def scheduler(self) -> DDPMScheduler:
+        diffusion = self.config.diffusion
+        return make_scheduler(
+            diffusion.timesteps,
+            diffusion.schedule,
+            diffusion.target,
+            diffusion.zero_terminal_snr,
+            self.shift,
+        )
 
     def error_meter(self, task: Any) -> ErrorMeter | None:
         return ErrorMeter(task, intensity_scale(self.config.data)) if self.samples else None
@@ -168,13 +199,7 @@ class Blueprint:
         autoencoder = space.pop("autoencoder", None)
         return VolumePipeline(
             network,
-            make_scheduler(
-                diffusion.timesteps,
-                diffusion.schedule,
-                diffusion.target,
-                diffusion.zero_terminal_snr,
-                self.shift,
-            ),
+            self.scheduler(),
             **asdict(geometry),
             space=space,
             condition=self.condition_settings() | {"fitted": self.conditioner.fitted},
@@ -192,7 +217,7 @@ class Blueprint:
             autoencoder=autoencoder,
             loss=config.loss.settings(),
             intensity=config.data.intensity.settings(),
-            trained_on="scans" if config.data.root else "phantoms",
+            trained_on=trained_on(config, self.export_on_resume),
         )
 
     # The planner counts these on tensors that have shapes but no values.

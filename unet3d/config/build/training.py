@@ -10,12 +10,12 @@ from accelerate import Accelerator
 from unet3d.config.build.diffusion import Blueprint
 from unet3d.config.data import preprocessing
 from unet3d.config.schema import Config, HardwareConfig, TrainConfig
-from unet3d.data import loader
-from unet3d.data.augment import Augmentation
-from unet3d.data.cohort import Cohort
-from unet3d.data.sides import Mirror
-from unet3d.data.stream import ExampleStream, with_labelled_repeated
-from unet3d.evaluation.metrics import FEWEST_SCANS
+from unet3d.data.cohort.cases import Cohort
+from unet3d.data.stream import loader
+from unet3d.data.stream.augment import Augmentation
+from unet3d.data.stream.examples import ExampleStream, with_labelled_repeated
+from unet3d.data.stream.sides import Mirror
+from unet3d.evaluation.metrics.fidelity import FEWEST_SCANS
 from unet3d.evaluation.scans import RealScans
 from unet3d.evaluation.scorecard import Scorecard
 from unet3d.models.network import Network
@@ -23,7 +23,7 @@ from unet3d.runtime.console import say
 from unet3d.runtime.devices import DTYPES
 from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.runtime.placement import Placement
-from unet3d.structs import AUGMENTATION, SOURCE
+from unet3d.structs import AUGMENTATION
 from unet3d.training.compilation import compile_blocks
 from unet3d.training.finetuning import freeze
 from unet3d.training.optimizers import OptimizerSettings
@@ -124,10 +124,11 @@ def learning_rate(
 
 
 def scorecard(blueprint: Blueprint, cohort: Cohort) -> Scorecard | None:
-    """None where it would say nothing: an inpainted or translated sample is mostly real."""
+    """Return None where scores would say nothing, as for inpainted samples, which are real."""
     config, conditioner = blueprint.config, blueprint.unfitted_conditioner()
-    can_score = blueprint.samples and {"scan", SOURCE}.isdisjoint(conditioner.needs)
-    has_enough = len(cohort.training) + len(cohort.validation) >= FEWEST_SCANS
+    can_score = blueprint.samples and conditioner.generates_whole_scans
+    real_training = len(cohort.real_training)
+    has_enough = real_training > 0 and real_training + len(cohort.validation) >= FEWEST_SCANS
     if not (config.train.quality_samples and can_score and has_enough):
         return None
     # A sample for a training scan's mask resembles that scan by design.

@@ -20,6 +20,7 @@ from unet3d.data.findings import (
     no_orientation,
     not_scalar,
 )
+from unet3d.origin import Origin
 from unet3d.runtime.atomic import atomic_file
 from unet3d.structs import Volume
 
@@ -173,10 +174,14 @@ def from_nibabel(subject: Any, image: Any, trust: str) -> Volume:
         raise UnusableError(
             "unreadable", subject, f"has the shape {image.shape}", "Give one volume"
         )
-    return Volume(np.asarray(image.dataobj).T[None], _affine(subject, image.header, trust))
+    origin = Origin.from_mark(image.header["descrip"].item().decode(errors="replace"))
+    affine = _affine(subject, image.header, trust)
+    return Volume(np.asarray(image.dataobj).T[None], affine, origin=origin)
 
 
-def write_nifti(path: Path, volume: Volume, description: str) -> None:
+def write_nifti(path: Path, volume: Volume, description: str | None = None) -> None:
+    """The header's free text is `description`, or by default the mark of the volume's origin."""
+    description = volume.origin.mark if description is None else description
     image = nib.Nifti1Image(volume.voxels[0].T, volume.affine, dtype=volume.voxels.dtype)
     image.set_qform(volume.affine, code="scanner")
     image.set_sform(volume.affine, code="scanner")

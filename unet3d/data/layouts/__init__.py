@@ -1,39 +1,43 @@
 """Find the cases of a cohort, however it is laid out."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from unet3d.data.cache import Cache
-from unet3d.data.formats import stem_of
+from unet3d.data.formats.files import stem_of
+from unet3d.data.formats.volumes import read_origin
 from unet3d.data.layouts.decathlon import list_decathlon
 from unet3d.data.layouts.folders import list_folders
 from unet3d.data.layouts.listing import Listing
 from unet3d.data.layouts.manifest import list_manifest
 from unet3d.data.layouts.pairing import note_twins
+from unet3d.data.preparation.cache import Cache
+from unet3d.runtime.console import no_progress
 from unet3d.runtime.errors import InputError
+from unet3d.runtime.upgrades import CURRENT_RULES, ReadingRules
 from unet3d.structs import Case, Kind, Modality
 
 
 def list_cohort(
     root: Path,
     cache: Cache,
-    on_folder: Callable[[str], object] = str,
+    on_folder: Callable[[str], object] = no_progress,
     reads: Mapping[str, Kind] = {},
-    by_first_release: bool = False,
+    rules: ReadingRules = CURRENT_RULES,
     modality: Modality = Modality.CT,
     channels: Sequence[str] = (),
 ) -> Listing:
     """Where there is a choice, the scans are those of `modality`, or of the first of `channels`."""
     if (root / "imagesTr").is_dir():
-        listing = list_decathlon(root, by_first_release, modality, channels)
+        listing = list_decathlon(root, rules, modality, channels)
     elif root.is_dir():
-        listing = list_folders(root, cache, on_folder, "class" in reads, by_first_release, modality)
+        listing = list_folders(root, cache, on_folder, "class" in reads, rules, modality)
     elif not root.is_file():
         raise InputError(f"{root} is neither a folder nor a file. Point at your scans.")
     elif stem_of(root) is not None:
         listing = Listing("one scan", [Case(root.name, root)])
     else:
-        listing = list_manifest(root, cache, reads, by_first_release, channels[:1])
+        listing = list_manifest(root, cache, reads, rules, channels[:1])
     if not listing.cases and not any(finding.fatal for finding in listing.findings):
         aside = "".join(f"\n{finding}" for finding in listing.findings)
         raise InputError(
@@ -41,4 +45,8 @@ def list_cohort(
             "DICOM; unpack any archives first." + aside
         )
     note_twins(listing)
+    for place, case in enumerate(listing.cases):
+        on_folder(str(case.image))
+        listing.cases[place] = replace(case, origin=read_origin(case.image, case.slices))
+    listing.generated = {case.name for case in listing.cases if case.origin.is_generated}
     return listing

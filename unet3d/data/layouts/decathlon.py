@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from unet3d.data.formats import stem_of
+from unet3d.data.formats.files import stem_of
 from unet3d.data.layouts.listing import Listing, note, walk
 from unet3d.data.modality import modality_named
 from unet3d.data.vocabulary import distinct_names
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.formats import check_version
+from unet3d.runtime.upgrades import CURRENT_RULES, ReadingRules
 from unet3d.structs import Case, Finding, Modality
 
 ORIGINS, ORIGINS_VERSION = "unet3d", 1  # Our own section of dataset.json.
@@ -94,7 +95,7 @@ def _chosen_channels(
     if unknown := [name for name in wanted if name.casefold() not in numbers]:
         listed = ", ".join(names.values()) or "none"
         raise InputError(f"data.channels: {path} has no channel {unknown[0]!r}. It has {listed}.")
-    # CT goes by its exact name alone, as it did for the runs of release 0.1.
+    # CT goes by its exact name alone, as it does in nnU-Net.
     alike = (n for n in names if not modality.is_absolute and modality_named(names[n]) is modality)
     return [numbers[name.casefold()] for name in wanted] or [numbers.get(modality, next(alike, 0))]
 
@@ -118,7 +119,7 @@ def read_origins(path: Path, description: dict[str, Any]) -> dict[str, dict[str,
 
 def list_decathlon(
     root: Path,
-    by_first_release: bool = False,
+    rules: ReadingRules = CURRENT_RULES,
     modality: Modality = Modality.CT,
     channels: Sequence[str] = (),
 ) -> Listing:
@@ -133,7 +134,7 @@ def list_decathlon(
                 Finding("bad-label", str(root / "dataset.json"), found, fix, fatal=False)
             )
     masks = {stem: file for file, stem in _volumes(root / "labelsTr", listing.findings).items()}
-    if not by_first_release:  # Slicer's files end in .seg.nrrd.
+    if rules.reads_segment_names:  # Slicer's files end in .seg.nrrd.
         masks = {stem.removesuffix(".seg"): file for stem, file in masks.items()}
     images, names = _volumes(root / "imagesTr", listing.findings), _channel_names(description)
     first, *others = _chosen_channels(root / "dataset.json", names, modality, channels)

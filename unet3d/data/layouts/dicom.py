@@ -11,6 +11,7 @@ from unet3d.data.formats.dicom.headers import Content, Header
 from unet3d.data.layouts.dicom_index import DicomIndex
 from unet3d.data.layouts.dicom_stacks import Slice, Stacks, grouped
 from unet3d.data.layouts.listing import Listing, note
+from unet3d.runtime.upgrades import CURRENT_RULES, ReadingRules
 from unet3d.structs import Case, Finding, Modality, Structures
 
 _SPOKEN = {"PT": "PET"}
@@ -147,14 +148,14 @@ def _set_aside(index: DicomIndex, stacks: Stacks, listing: Listing) -> None:
     listing.findings += note("interleaved", stacks.interleaved, found, fix)
 
 
-def _first_release_cases(root: Path, index: DicomIndex) -> list[Case]:
-    """One for each series in each folder."""
+def _unsorted_cases(root: Path, index: DicomIndex) -> list[Case]:
+    """Return one case for each series in each folder, of whatever modality."""
     kinds = (Content.SLICES, Content.DERIVED)
     files = [file for file, each in index.headers.items() if each.content in kinds]
     cases = []
     for own in grouped(files, lambda file: (file.parent, index.headers[file].series)):
         header, folder = index.headers[own[0]], own[0].parent
-        case = Case(_name(root, folder, header.series), folder, tuple(own), as_first_release=True)
+        case = Case(_name(root, folder, header.series), folder, tuple(own), is_read_by_itk=True)
         cases.append(replace(case, patient=header.patient or None))
     return cases
 
@@ -162,14 +163,14 @@ def _first_release_cases(root: Path, index: DicomIndex) -> list[Case]:
 def list_dicom(
     root: Path,
     index: DicomIndex,
-    by_first_release: bool = False,
+    rules: ReadingRules = CURRENT_RULES,
     wanted: Modality = Modality.CT,
     beside_scans: bool = False,
 ) -> Listing:
     """The series of one modality: the wanted one, or in a cohort without any, the commonest."""
     listing = Listing("DICOM", findings=list(index.damaged.values()))
-    if by_first_release:
-        return replace(listing, cases=_first_release_cases(root, index))
+    if not rules.sorts_dicom:
+        return replace(listing, cases=_unsorted_cases(root, index))
     slices = {file: each for file, each in index.headers.items() if each.content == Content.SLICES}
     stacks = Stacks().sort(slices)
     _set_aside(index, stacks, listing)

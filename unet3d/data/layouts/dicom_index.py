@@ -6,11 +6,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from unet3d.data.cache import Cache
 from unet3d.data.findings import UnusableError
-from unet3d.data.formats import check_is_content, reading
 from unet3d.data.formats.dicom.files import is_dicom, open_dataset, parsing
 from unet3d.data.formats.dicom.headers import Header, header_of
+from unet3d.data.formats.files import check_is_content, reading
+from unet3d.data.preparation.cache import Cache
+from unet3d.runtime.console import no_progress
 from unet3d.structs import Finding
 
 _KEY = "DICOM headers 2"  # Change it with what `Header` holds.
@@ -31,7 +32,7 @@ def _entry(file: Path) -> dict[str, Any]:
 @dataclass
 class DicomIndex:
     cache: Cache
-    on_file: Callable[[str], object] = str
+    on_file: Callable[[str], object] = no_progress
     headers: dict[Path, Header] = field(default_factory=dict)
     damaged: dict[Path, Finding] = field(default_factory=dict)
     others: list[Path] = field(default_factory=list)  # These are not DICOM.

@@ -12,9 +12,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from unet3d.data.checks import FEWEST_SLICES
 from unet3d.data.formats.dicom.files import open_dataset, parsing
 from unet3d.data.formats.dicom.headers import Frame, Header
+from unet3d.data.preparation.checks import FEWEST_SLICES
 from unet3d.runtime.errors import InputError
 
 Item = TypeVar("Item")
@@ -154,7 +154,8 @@ class Stacks:
             for stack in (phase for own in _by_orientation(series) for phase in _phases(own)):
                 if len({each.height for each in stack}) >= FEWEST_SLICES:
                     self.found.append(stack)
-                    self.interleaved += [stack[0].file] * _is_interleaved(stack)
+                    if _is_interleaved(stack):
+                        self.interleaved.append(stack[0].file)
                 else:
                     self.strays += dict.fromkeys(each.file for each in stack)
         return self

@@ -6,14 +6,16 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from unet3d.data.cache import Cache
 from unet3d.data.findings import UnusableError
-from unet3d.data.formats import files_of, reading, stem_of
 from unet3d.data.formats.dicom.files import is_dicom
+from unet3d.data.formats.files import files_of, reading, stem_of
+from unet3d.data.formats.records import LABELS
 from unet3d.data.layouts.dicom import list_dicom
 from unet3d.data.layouts.dicom_index import DicomIndex
-from unet3d.data.layouts.listing import LABELS, Listing, note, walk
+from unet3d.data.layouts.listing import Listing, note, walk
 from unet3d.data.layouts.pairing import name_patients, paired
+from unet3d.data.preparation.cache import Cache
+from unet3d.runtime.upgrades import CURRENT_RULES, ReadingRules
 from unet3d.structs import Case, Finding, Modality
 
 _STRUCTURES = "segmentations"
@@ -90,7 +92,7 @@ def list_folders(
     cache: Cache,
     on_file: Callable[[str], object],
     classes: bool = False,
-    by_first_release: bool = False,
+    rules: ReadingRules = CURRENT_RULES,
     modality: Modality = Modality.CT,
 ) -> Listing:
     """With `classes`, each top-level folder is one."""
@@ -105,14 +107,15 @@ def list_folders(
         listing.findings += orphans
         known = {*volumes, *_companions(volumes), *(Path(each.subject) for each in orphans)}
         index.add([file for file in files if file not in known])
-    if not by_first_release:
+    if rules.pairs_masks:
         listing.cases = paired(listing.cases)
     if index.headers or index.damaged:
         has_scans = not all(_is_mask(case.image) for case in listing.cases)
-        dicom = list_dicom(root, index, by_first_release, modality, beside_scans=has_scans)
+        dicom = list_dicom(root, index, rules, modality, beside_scans=has_scans)
         listing.layout = listing.layout if has_scans else dicom.layout
         listing.cases += dicom.cases
-        listing.cases = listing.cases if by_first_release else _with_series_masks(listing.cases)
+        if rules.pairs_masks:
+            listing.cases = _with_series_masks(listing.cases)
         listing.findings += dicom.findings
         listing.census, listing.modality = dicom.census, dicom.modality
     if listing.cases or listing.findings:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from unet3d.structs import Case, Finding, Modality
 
-LABELS, CHANNELS = "labels", "channels"  # The folders beside samples.
 _SYSTEM_NAMES = {"__macosx", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 
 
@@ -23,22 +22,16 @@ class Listing:
     declared: set[int] | None = None  # The label values that dataset.json allows.
     modality: Modality | None = None  # What DICOM tags or dataset.json say of the scans.
     channels: list[str] = field(default_factory=list)  # All that dataset.json names.
-
-
-@dataclass(frozen=True)
-class Begun:
-    """How a run that has begun first read its data, so that it finds the same again."""
-
-    by_first_release: bool = False
-    structures: tuple[str, ...] | None = None  # The labels that named structures were given.
+    generated: set[str] = field(default_factory=set)  # The cases that a model made, used or not.
 
 
 def note(
     code: str, subjects: Sequence[object], found: str, fix: str, shown: int = 1
 ) -> list[Finding]:
     """One finding for any number of files, so that none is passed over in silence."""
-    others = f" and {len(subjects) - shown:,} more" * (len(subjects) > shown)
-    subject = ", ".join(map(str, subjects[:shown])) + others
+    subject = ", ".join(map(str, subjects[:shown]))
+    if len(subjects) > shown:
+        subject += f" and {len(subjects) - shown:,} more"
     return [Finding(code, subject, found, fix, fatal=False)] if subjects else []
 
 

@@ -11,17 +11,19 @@ from difflib import SequenceMatcher
 from itertools import combinations
 from pathlib import Path
 
-from unet3d.data.cache import Cache
 from unet3d.data.findings import UnusableError
-from unet3d.data.formats import stem_of
+from unet3d.data.formats.files import stem_of
 from unet3d.data.layouts.dicom import list_dicom
 from unet3d.data.layouts.dicom_index import DicomIndex
 from unet3d.data.layouts.listing import Listing, walk
 from unet3d.data.layouts.table import heading_of, read_table
 from unet3d.data.numbers import parse_number
+from unet3d.data.preparation.cache import Cache
 from unet3d.data.vocabulary import names_of
+from unet3d.runtime.console import no_progress
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.formats import check_version
+from unet3d.runtime.upgrades import CURRENT_RULES, ReadingRules
 from unet3d.structs import MASK, SOURCE, Case, Finding, Kind
 
 FORMAT_VERSION = 1
@@ -110,7 +112,7 @@ def _inputs(
     return images, metadata
 
 
-def _series(folder: Path, written: str, where: str, cache: Cache, by_first_release: bool) -> Case:
+def _series(folder: Path, written: str, where: str, cache: Cache, rules: ReadingRules) -> Case:
     """Its mask is whatever the row names, and not a structure set that lies beside it."""
     index, problems = DicomIndex(cache), list[Finding]()
     is_stray = not written.strip(" ./\\~")  # Such a cell must not start a search of the whole disk.
@@ -118,7 +120,7 @@ def _series(folder: Path, written: str, where: str, cache: Cache, by_first_relea
         index.add([file for file in files if stem_of(file) is None])
         if is_stray or (place == folder and any(h.frames for h in index.headers.values())):
             break  # Folders below a series are not part of it.
-    listing = list_dicom(folder, index, by_first_release)
+    listing = list_dicom(folder, index, rules)
     for problem in (each for each in (*problems, *listing.findings) if each.fatal):
         raise UnusableError(problem.code, problem.subject, problem.found, problem.fix)
     if len(listing.cases) != 1:
@@ -133,7 +135,7 @@ def _case(
     where: str,
     cache: Cache,
     kinds: Mapping[str, Kind],
-    by_first_release: bool,
+    rules: ReadingRules,
 ) -> Case:
     if not _text(row, "image"):
         raise UnusableError("bad-row", where, "names no image", "Fill it in, or remove the row")
@@ -148,7 +150,7 @@ def _case(
     name = unicodedata.normalize("NFC", os.path.normpath(row["image"].replace("\\", "/")))
     case = Case(name, image)
     if image.is_dir():
-        case = replace(_series(image, row["image"], where, cache, by_first_release), name=name)
+        case = replace(_series(image, row["image"], where, cache, rules), name=name)
     elif stem_of(image) is None:
         found = f"{row['image']!r} is not a NIfTI, NRRD or MetaImage file"
         raise UnusableError("bad-row", where, found, "For DICOM, name the series' folder")
@@ -188,7 +190,7 @@ def _read_rows(
     }
     columns = _COLUMNS | {heading_of(name): name for name in further}
     columns |= dict.fromkeys(map(heading_of, scan_columns), "image")
-    rows = list(read_table(path, columns, _SYNONYMS, "image", str))
+    rows = list(read_table(path, columns, _SYNONYMS, "image", no_progress))
     unfit = [
         column
         for column, test in fits.items()
@@ -205,7 +207,7 @@ def list_manifest(
     path: Path,
     cache: Cache,
     reads: Mapping[str, Kind],
-    by_first_release: bool = False,
+    rules: ReadingRules = CURRENT_RULES,
     scan_columns: Sequence[str] = (),
 ) -> Listing:
     """`scan_columns` are further headings for the image column."""
@@ -226,7 +228,7 @@ def list_manifest(
             where, int(version) if re.fullmatch(r"\d{1,9}", version) else version, FORMAT_VERSION
         )
         try:
-            case = _case(path.parent, row, where, cache, kinds, by_first_release)
+            case = _case(path.parent, row, where, cache, kinds, rules)
         except UnusableError as error:
             listing.findings.append(error.finding)
             continue

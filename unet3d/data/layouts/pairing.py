@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from unet3d.data.formats import stem_of
+from unet3d.data.formats.files import stem_of
 from unet3d.data.layouts.listing import Listing, note
 from unet3d.structs import Case
 

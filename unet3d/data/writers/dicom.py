@@ -18,9 +18,8 @@ from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.valuerep import format_number_as_ds
 
 from unet3d.data.formats.itk import LPS_TO_RAS
-from unet3d.data.grid import to_ras
-from unet3d.data.layouts.listing import LABELS
-from unet3d.data.provenance import DERIVED, SLICE_NAME
+from unet3d.data.formats.records import LABELS
+from unet3d.data.geometry.grid import to_ras
 from unet3d.data.sample import Sample
 from unet3d.data.writers.base import Writer
 from unet3d.data.writers.nifti import plain_paths
@@ -28,6 +27,7 @@ from unet3d.runtime.errors import InputError
 from unet3d.structs import Modality, Volume
 
 _MAKER = "unet3d"
+_SLICE_NAME = "slice_{:04d}.dcm"
 _KNOWN_TO_BE_UNKNOWN = (
     *("PatientBirthDate", "PatientSex", "ReferringPhysicianName", "AccessionNumber"),
     *("PositionReferenceIndicator", "AcquisitionNumber", "Laterality"),
@@ -86,9 +86,10 @@ def _as_a_scanner_would(volume: Volume) -> tuple[np.ndarray, np.ndarray]:
     return upright.voxels[0, :, ::-1, ::-1], LPS_TO_RAS @ affine
 
 
-def _shared_tags(description: str) -> dict[str, object]:
+def _shared_tags(sample: Sample) -> dict[str, object]:
     """A viewer shows the patient's name and the descriptions over every slice."""
-    is_derived, study, now = description.startswith(DERIVED), _new_uid(), datetime.now()
+    study, now = _new_uid(), datetime.now()
+    is_derived = sample.origin.voxels == "derived"
     mark = "PATIENT-DERIVED" if is_derived else "SYNTHETIC"
     warning = "generated from a patient's scan" if is_derived else "not a patient"
     return {
@@ -96,7 +97,7 @@ def _shared_tags(description: str) -> dict[str, object]:
         "PatientName": f"{mark}^{_MAKER}",
         "PatientID": f"{mark}-{study[-12:]}",
         **dict.fromkeys(("StudyDescription", "SeriesDescription"), f"{mark}: {warning}"),
-        **dict.fromkeys(("ImageComments", "DerivationDescription"), description),
+        **dict.fromkeys(("ImageComments", "DerivationDescription"), sample.description),
         **dict.fromkeys(("StudyDate", "SeriesDate", "ContentDate"), f"{now:%Y%m%d}"),
         **dict.fromkeys(("StudyTime", "SeriesTime", "ContentTime"), f"{now:%H%M%S}"),
         **dict.fromkeys(_KNOWN_TO_BE_UNKNOWN),
@@ -172,6 +173,7 @@ def _segmentation(slices: list[Dataset], labels: np.ndarray, names: Mapping[str,
         series_description=slices[0].SeriesDescription,
     )
     segmentation.SpecificCharacterSet = slices[0].SpecificCharacterSet
+    segmentation.ImageComments = slices[0].ImageComments  # The mark of its origin.
     return segmentation
 
 
@@ -185,14 +187,14 @@ class DicomWriter(Writer):
         return plain_paths(self, name) | {"labels": self.folder / LABELS / f"{name}.dcm"}
 
     def write(self, paths: Mapping[str, Path], sample: Sample) -> None:
-        study, series = _shared_tags(sample.description), []
+        study, series = _shared_tags(sample), []
         channels = zip(self.channel_roles(), self.channels.values(), sample.voxels, strict=True)
         for number, (role, modality, voxels) in enumerate(channels, 1):
             volume = Volume(voxels[None], sample.affine)
             series.append(_slices(volume, modality, study | {"SeriesNumber": number}))
             paths[role].mkdir()
             for data in series[-1]:
-                file = paths[role] / SLICE_NAME.format(data.InstanceNumber)
+                file = paths[role] / _SLICE_NAME.format(data.InstanceNumber)
                 pydicom.dcmwrite(file, data, enforce_file_format=True)
         if sample.labels is not None:
             labels = _as_a_scanner_would(Volume(sample.labels, sample.affine))[0]

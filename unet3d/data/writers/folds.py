@@ -10,9 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from unet3d.data.formats import stem_of
+from unet3d.data.formats.files import stem_of
+from unet3d.data.formats.records import record_of
+from unet3d.data.formats.volumes import read_origin
 from unet3d.data.layouts.decathlon import read_description, read_origins
-from unet3d.data.provenance import is_sample, record_of
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.ownership import Ledger, checksum
 
@@ -41,8 +42,8 @@ class _Dataset:
 
     @cached_property
     def patients(self) -> dict[str, str]:
-        """Of the real cases."""
-        real = (case for case, file in self.scans.items() if not is_sample(file))
+        """Each real case's patient."""
+        real = (case for case, file in self.scans.items() if not read_origin(file).is_generated)
         return {case: self.origins.get(case, {}).get("patient") or f"case {case}" for case in real}
 
     @cached_property
@@ -56,7 +57,7 @@ class _Dataset:
         return sources | {checksum(file): _identifier(file.name) for file in files}
 
     def case_named(self, name: str) -> str | None:
-        """From its name here, or in the folder that it was converted from."""
+        """Find a case by its name here, or in the folder that it was converted from."""
         converted = (case for case, origin in self.origins.items() if origin.get("source") == name)
         return next((each for each in (*converted, _identifier(name)) if each in self.scans), None)
 
@@ -83,6 +84,15 @@ class _Dataset:
             elif case in self.scans and case not in seen:
                 found |= self.sources(case, seen | {sample})
         return found
+
+    def samples_apart_from(self, validation: Collection[str]) -> list[str]:
+        """Return the samples that owe nothing to the patients of these cases."""
+        held_out = {self.patients[case] for case in validation}
+        return [sample for sample, behind in self.sample_sources.items() if not behind & held_out]
+
+    @cached_property
+    def sample_sources(self) -> dict[str, set[str | None]]:
+        return {case: self.sources(case) for case in self.scans if case not in self.patients}
 
 
 def _users_folds(path: Path, real: Collection[str]) -> list[tuple[list[str], list[str]]]:
@@ -121,10 +131,12 @@ def _warning(dataset: _Dataset, validated: list[set[str]], learnt: Collection[st
         for at, own in enumerate(validated)
         if own & seen
     ]
+    if not counts:
+        return ""
     return (
         f"Warning: the generator was trained on validation patients ({', '.join(counts)}), so "
         "those folds' scores may be too good. Train a generator for each, with data.fold."
-    ) * bool(counts)
+    )
 
 
 def _home(folder: Path) -> Path:
@@ -132,7 +144,7 @@ def _home(folder: Path) -> Path:
 
 
 def _real_folds(dataset: _Dataset) -> tuple[list[tuple[list[str], list[str]]], Path | None]:
-    """The user's own, with their file, or else new ones."""
+    """Return the user's own folds and their file, or else new folds and None."""
     beside = dataset.folder / NAME
     theirs = _home(dataset.folder) if Ledger(dataset.folder, "sample").may_write(beside) else beside
     if theirs.is_file():
@@ -141,7 +153,7 @@ def _real_folds(dataset: _Dataset) -> tuple[list[tuple[list[str], list[str]]], P
 
 
 def sides_in_fold(folder: Path, fold: int) -> dict[str, str]:
-    """Each real scan's side, by its file's name."""
+    """Return each scan's side in one fold, by its file's name."""
     dataset = _Dataset(folder)
     folds = _real_folds(dataset)[0] if len(set(dataset.patients.values())) > 1 else []
     if fold >= len(folds):
@@ -149,8 +161,9 @@ def sides_in_fold(folder: Path, fold: int) -> dict[str, str]:
             f"data.fold is {fold}, and {folder} has {len(folds)} folds, counted from 0. It must be "
             "an nnU-Net dataset of .nii.gz files, as `unet3d convert` writes."
         )
-    sides = zip(("training", "validation"), folds[fold], strict=True)
-    return {dataset.scans[case].name: side for side, cases in sides for case in cases}
+    train, val = folds[fold]
+    sides = {"training": train + dataset.samples_apart_from(val), "validation": val}
+    return {dataset.scans[case].name: side for side, cases in sides.items() for case in cases}
 
 
 def write_folds(folder: Path, learnt_from: Collection[str] | None) -> Iterator[str]:
@@ -163,17 +176,13 @@ def write_folds(folder: Path, learnt_from: Collection[str] | None) -> Iterator[s
     home, (real, theirs) = _home(folder), _real_folds(dataset)
     if added := sorted(patients.keys() - {case for fold in real for side in fold for case in side}):
         yield f"Warning: {theirs} has {len(added)} real cases in no fold, such as {added[0]}."
-    sources = {case: dataset.sources(case) for case in dataset.scans if case not in patients}
     validated = [{patients[case] for case in val} for _, val in real]
-    folds = [
-        {"train": train + [case for case, own in sources.items() if not own & held], "val": val}
-        for (train, val), held in zip(real, validated, strict=True)
-    ]
+    folds = [{"train": train + dataset.samples_apart_from(val), "val": val} for train, val in real]
     path = ledger.spare_name(path, replace_own=True)
     ledger.write_text(path, json.dumps(folds, indent=1) + "\n")
-    kept = f" It adds the samples to the folds of {theirs}." * bool(theirs)
+    kept = f" It adds the samples to the folds of {theirs}." if theirs else ""
     yield f"Copy {path} to {home} before you train, or nnU-Net will validate on samples.{kept}"
-    if strangers := sum(None in own for own in sources.values()):
+    if strangers := sum(None in own for own in dataset.sample_sources.values()):
         yield (
             f"Warning: {strangers} samples were made from files that are not in this dataset, and "
             "train in every fold. If those files are of its patients, name them as their cases are."

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from unet3d.data.formats.nifti import write_nifti
-from unet3d.data.layouts.listing import CHANNELS, LABELS
+from unet3d.data.formats.records import CHANNELS, LABELS
 from unet3d.data.sample import Sample
 from unet3d.data.writers.base import Writer
 from unet3d.structs import Volume

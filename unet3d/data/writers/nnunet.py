@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from unet3d.data.formats.volumes import read_origin
 from unet3d.data.layouts.decathlon import read_description, read_labels
 from unet3d.data.modality import modality_named
-from unet3d.data.provenance import is_sample
 from unet3d.data.sample import Sample
 from unet3d.data.vocabulary import label_indices
 from unet3d.data.writers.folds import write_folds
@@ -35,7 +35,7 @@ def _scans(folder: Path) -> list[Path]:
 
 
 def _holds_real_scans(folder: Path) -> bool:
-    return not all(map(is_sample, _scans(folder)))
+    return not all(read_origin(scan).is_generated for scan in _scans(folder))
 
 
 def channel_table(channels: Channels) -> dict[str, str]:

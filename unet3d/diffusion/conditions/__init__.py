@@ -1,4 +1,4 @@
-"""What the model is told besides the noisy volume."""
+"""The packaged conditions, and how a config's `condition` section becomes one."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -22,16 +22,21 @@ CONDITIONERS: dict[str, type[Conditioner]] = {
 _SHARED_KEYS = ("name", "drop_probability", "guidance", "regions", "label_head", "fitted")
 
 
+def _class_of(settings: Mapping[str, Any]) -> type[Conditioner]:
+    if settings.get(TARGET):
+        return find_class("condition", settings[TARGET], Conditioner)
+    if settings["name"] == "joint" and settings.get("label_head"):
+        return LabelHead
+    if settings["name"] not in CONDITIONERS:
+        raise InputError(f"Unknown condition {settings['name']!r}. Use {', '.join(CONDITIONERS)}.")
+    return CONDITIONERS[settings["name"]]
+
+
 def make_conditioner(
     settings: Mapping[str, Any], vocabulary: Vocabulary, window: Window = Conditioner.window
 ) -> Conditioner:
-    """`settings` is the config's `condition` section, and in an export also what was fitted."""
-    if settings.get(TARGET):
-        kind = find_class("condition", settings[TARGET], Conditioner)
-    elif settings["name"] == "joint" and settings.get("label_head"):
-        kind = LabelHead
-    elif (kind := CONDITIONERS.get(settings["name"])) is None:  # type: ignore[assignment]
-        raise InputError(f"Unknown condition {settings['name']!r}. Use {', '.join(CONDITIONERS)}.")
+    """`settings` is the config's `condition` section, with what `fit` returned under "fitted"."""
+    kind = _class_of(settings)
     conditioner = kind(**arguments_for("condition", kind, settings, _SHARED_KEYS))
     reads = dict(conditioner.reads)
     if (

@@ -1,7 +1,7 @@
-"""What a network is told besides the noisy volume. examples/condition/ tells it an age."""
+"""A condition: what the network gets besides the noisy volume. examples/condition/ adds one."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,7 +10,24 @@ from torch import Tensor
 
 from unet3d.diffusion.residual import Residual
 from unet3d.diffusion.spaces.base import Space
-from unet3d.structs import MASK, Batch, Channels, Kind, Shape, Tensors, Vocabulary, Window
+from unet3d.structs import (
+    MASK,
+    REGION,
+    SCAN,
+    SOURCE,
+    Batch,
+    Channels,
+    Degradation,
+    Kind,
+    Shape,
+    Tensors,
+    Vocabulary,
+    Window,
+)
+
+
+def _concatenated(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    return None if first is None or second is None else torch.cat([first, second])
 
 
 @dataclass(frozen=True)
@@ -19,9 +36,10 @@ class Conditioning:
 
     spatial: Tensor | None = None  # (batch, channel, depth, height, width), in the run's space.
     vector: Tensor | None = None  # (batch, channel)
-    # The trainer fills in the last two, and never drops them.
-    augmentation: Tensor | None = None
+    # `Denoiser` fills in the rest, and never drops them.
+    augmentation: Tensor | None = None  # Each example's augmentation labels.
     box: Tensor | None = None  # Where a patch lies. None is the whole volume.
+    residual: Residual = field(default_factory=Residual)
 
     def keeping(self, kept: Tensor) -> "Conditioning":
         """Drop the condition of the volumes for which `kept` is 0."""
@@ -32,12 +50,16 @@ class Conditioning:
         return replace(self, spatial=spatial, vector=vector)
 
     def __add__(self, other: "Conditioning") -> "Conditioning":
-        """For both batches, one after the other."""
-        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
-        return Conditioning(*(None if pair[0] is None else torch.cat(pair) for pair in pairs))
+        """Join the network's inputs for two batches, so that one pass serves both."""
+        return Conditioning(
+            _concatenated(self.spatial, other.spatial),
+            _concatenated(self.vector, other.vector),
+            _concatenated(self.augmentation, other.augmentation),
+            _concatenated(self.box, other.box),
+        )
 
     def whole_vector(self, like: Tensor, length: int) -> Tensor:
-        """The augmentation, which is none when sampling, and then the condition's own vector."""
+        """Return the augmentation labels, which are zero when sampling, and then `vector`."""
         vector = like.new_zeros(len(like), length)
         if self.augmentation is not None and length:
             vector[:, : self.augmentation.shape[1]] = self.augmentation
@@ -47,9 +69,13 @@ class Conditioning:
 
 
 class Conditioner:
-    """No condition. A subclass sets `reads`, and overrides `channel_names` and `encode`.
+    """The base class, which is no condition at all.
 
-    Its constructor takes the keys of the config's `condition` section that it names.
+    A subclass sets `reads`, and overrides `channel_names` and `encode`. Its constructor's arguments
+    come from the keys of the same names in the config's `condition` section.
+
+    The condition says what its inputs are, and everything else follows: how they are read from
+    files, checked and put on the grid, in training, sampling and evaluation alike.
     """
 
     # What training needs of each case, by the name of its column in the manifest.
@@ -68,11 +94,14 @@ class Conditioner:
         """
 
     def channel_names(self, space: Space) -> Channels:
-        """A name for each channel of what `encode` and `generated` return."""
+        """Name each channel that `encode` and `generated` return."""
         return Channels()
 
     def encode(self, inputs: Tensors, space: Space) -> Conditioning:
-        """`inputs` holds a batch of each name in `needs`. Images are on the voxel grid."""
+        """Turn the inputs into the network's channels.
+
+        `inputs` holds a batch of each name in `needs`. Its images are on the voxel grid.
+        """
         return Conditioning()
 
     @property
@@ -80,24 +109,53 @@ class Conditioner:
         """The inputs that sampling must be given."""
         return tuple(self.reads)
 
+    def kind_of(self, name: str) -> Kind:
+        """Say how an input is read. Besides its own, every model takes a scan and a region."""
+        default = Kind.LABEL_MAP if name in (MASK, REGION) else Kind.IMAGE
+        return Kind(self.reads.get(name, default))
+
     @property
     def follows_images(self) -> bool:
-        return any(self.reads.get(name, Kind.IMAGE).is_spatial for name in self.needs)
+        """Whether each sample is made for a given mask or image."""
+        return any(self.kind_of(name).is_spatial for name in self.needs)
+
+    @property
+    def translates_images(self) -> bool:
+        """Whether it does image-to-image translation, so that each sample has a true answer."""
+        return SOURCE in self.needs
+
+    @property
+    def source_degradation(self) -> Degradation | None:
+        """How its source differs from its scan, if it restores scans.
+
+        The result then keeps the source's own axes and units.
+        """
+        return None
+
+    @property
+    def generates_whole_scans(self) -> bool:
+        """Whether it learns what scans look like, and does not complete or translate one."""
+        return not (self.translates_images or SCAN in self.needs)
 
     def draw(self, batch: Batch, generators: Sequence[torch.Generator]) -> Tensors:
-        """The inputs under which a real volume is an example. They may be drawn at random."""
+        """Return the inputs that go with these real scans. They may be drawn at random."""
         return batch.inputs
 
+    def draw_for_sampling(self, batch: Batch, generators: Sequence[torch.Generator]) -> Tensors:
+        """Return only those of `draw`'s inputs that sampling takes, for previews and evaluation."""
+        drawn = self.draw(batch, generators)
+        return {name: drawn[name] for name in self.needs if name in drawn}
+
     def residual(self, inputs: Tensors, space: Space) -> Residual:
-        """A first guess at the volume, if the inputs give a close one."""
+        """Return a first guess at the volume. The model then learns only what the guess lacks."""
         return Residual()
 
     def generated(self, inputs: Tensors, space: Space) -> list[Tensor]:
-        """Further channels that are noised and denoised with the volume."""
+        """Return any extra channels that are noised and denoised with the volume."""
         return []
 
     def loss(self, predicted: Tensor, inputs: Tensors, space: Space) -> dict[str, Tensor]:
-        """Named terms for its `predicted` channels, if it names any."""
+        """Return named loss terms for the channels that it lists as `Channels.predicted`."""
         return {}
 
     @property
@@ -105,15 +163,18 @@ class Conditioner:
         return MASK in self.needs
 
     def label_map(self, generated: Tensor, inputs: Tensors, space: Space, shape: Shape) -> Tensor:
-        """If it `gives_labels`: a sample's labels, as places in the vocabulary."""
+        """Return a sample's labels as indices into the vocabulary, if it `gives_labels`."""
         return inputs[MASK]
 
     def constraint(self, inputs: Tensors, space: Space) -> Callable[[Tensor], Tensor]:
-        """What to do to each estimate while sampling: put a scan back, outside of its region."""
-        if "region" not in inputs:
+        """Return a function that corrects each estimate of the clean volume while sampling.
+
+        This one inpaints: outside the region, it puts the given scan back.
+        """
+        if REGION not in inputs:
             return lambda clean: clean
-        known = space.encode(inputs["scan"])
-        free = F.max_pool3d(inputs["region"].float(), [*space.factors], ceil_mode=True).bool()
+        known = space.encode(inputs[SCAN])
+        free = F.max_pool3d(inputs[REGION].float(), list(space.factors), ceil_mode=True).bool()
 
         def put_back(clean: Tensor) -> Tensor:
             clean[:, : space.channels] = torch.where(free, clean[:, : space.channels], known)
@@ -122,5 +183,5 @@ class Conditioner:
         return put_back
 
     def finish(self, voxels: Tensor, inputs: Tensors) -> Tensor:
-        """What to do to the decoded sample."""
+        """Correct the decoded sample, whose voxels are in [-1, 1]."""
         return voxels

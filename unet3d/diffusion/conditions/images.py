@@ -1,4 +1,4 @@
-"""A scan for a given image of the same patient, as in MR to CT (Saharia et al., 2022)."""
+"""Image-to-image translation, as from MR to CT of the same patient (Saharia et al., 2022)."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ from unet3d.structs import MASK, SOURCE, Channels, Kind, Tensors
 
 
 class ByImage(Conditioner):
-    """With `with_mask`, it follows a label map as well."""
+    """The source image joins the network's input. With `with_mask`, so does a label map."""
 
     hint_names: Sequence[str] = ()
 
@@ -28,22 +28,22 @@ class ByImage(Conditioner):
         return (SOURCE, *self.masks)
 
     def source(self, inputs: Tensors) -> Tensor:
-        """On the scan's grid."""
+        """Return the source image on the scan's grid."""
         return inputs[SOURCE]
 
     def hints(self, source: Tensor, inputs: Tensors) -> list[Tensor]:
-        """Further images that help to read the source, one for each of `hint_names`."""
+        """Return extra input images computed from the source, one for each of `hint_names`."""
         return []
 
     def channel_names(self, space: Space) -> Channels:
-        labels = [f"mask {name}" for name in self.vocabulary.labels if self.masks]
+        labels = [f"mask {name}" for name in self.vocabulary.labels] if self.masks else []
         folded = space.folded_names([*self.hint_names, *labels])
         return Channels(spatial=[*space.encoded_names(SOURCE), *folded])
 
     def encode(self, inputs: Tensors, space: Space) -> Conditioning:
         source = self.source(inputs)
-        maps = self.hints(source, inputs) + [
-            one_hot(inputs[n], self.vocabulary) for n in self.masks
-        ]
+        maps = self.hints(source, inputs)
+        if self.masks:
+            maps = [*maps, one_hot(inputs[MASK], self.vocabulary)]
         folded = [space.fold(torch.cat(maps, dim=1))] if maps else []
         return Conditioning(spatial=torch.cat([space.encode(source), *folded], dim=1))

@@ -1,4 +1,4 @@
-"""Fill a region, given the scan around it."""
+"""Inpainting: fill a region, given the scan around it."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from unet3d.diffusion.conditions.base import Conditioner, Conditioning
 from unet3d.diffusion.spaces.base import Space
-from unet3d.structs import MASK, Batch, Channels, Kind, Tensors
+from unet3d.structs import MASK, REGION, SCAN, Batch, Channels, Kind, Tensors
 
 _MOST_PARTS = 3
 _RADII = (0.08, 0.4)  # As shares of each side.
@@ -19,11 +19,11 @@ def _uniform(generator: torch.Generator, count: int) -> list[float]:
 
 
 def _random_region(like: Tensor, generator: torch.Generator) -> Tensor:
-    """A few ellipsoids and boxes. Each holds at least its centre voxel."""
+    """Draw a few ellipsoids and boxes. Each holds at least its centre voxel."""
     region, sizes = torch.zeros_like(like, dtype=torch.bool), like.shape[1:]
     axes = torch.meshgrid(*(torch.arange(n, device=like.device) for n in sizes), indexing="ij")
     for _ in range(1 + int(_uniform(generator, 1)[0] * _MOST_PARTS)):
-        power = 2 if _uniform(generator, 1)[0] < 0.5 else 16
+        power = 2 if _uniform(generator, 1)[0] < 0.5 else 16  # An ellipsoid, or nearly a box.
         distance = torch.zeros((), device=like.device)
         for axis, size in zip(axes, sizes, strict=True):
             centre, radius = _uniform(generator, 2)
@@ -34,7 +34,7 @@ def _random_region(like: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def _label_region(mask: Tensor, generator: torch.Generator) -> Tensor | None:
-    """One of the labels in the mask, and a voxel around it, which its edge also colours."""
+    """Choose one of the mask's labels, and grow it by a voxel to cover its blurred edge."""
     present = [label for label in mask.unique().tolist() if label]
     if not present:
         return None
@@ -43,7 +43,9 @@ def _label_region(mask: Tensor, generator: torch.Generator) -> Tensor | None:
 
 
 class Inpainting(Conditioner):
-    needs = ("scan", "region")
+    """Training hides random regions, or labelled structures, and the network sees the rest."""
+
+    needs = (SCAN, REGION)
     reads_voxels = True
 
     def __init__(self, regions: str = "random") -> None:
@@ -60,11 +62,12 @@ class Inpainting(Conditioner):
             region = None
             if _uniform(generator, 1)[0] < self._share_by_label:
                 region = _label_region(batch.inputs[MASK][index], generator)
-            regions.append(
-                _random_region(batch.voxels[index], generator) if region is None else region
-            )
-        return {**batch.inputs, "scan": batch.voxels, "region": torch.stack(regions)}
+            if region is None:
+                region = _random_region(batch.voxels[index], generator)
+            regions.append(region)
+        return {**batch.inputs, SCAN: batch.voxels, REGION: torch.stack(regions)}
 
     def encode(self, inputs: Tensors, space: Space) -> Conditioning:
-        known = (~inputs["region"]).float()
-        return Conditioning(torch.cat([space.fold(known), space.encode(inputs["scan"] * known)], 1))
+        known = (~inputs[REGION]).float()
+        channels = [space.fold(known), space.encode(inputs[SCAN] * known)]
+        return Conditioning(spatial=torch.cat(channels, dim=1))

@@ -16,7 +16,10 @@ def one_hot(indices: Tensor, vocabulary: Vocabulary) -> Tensor:
 
 
 class ByMask(Conditioner):
-    """The background has a channel too, so an empty mask differs from no mask."""
+    """The label map joins the network's input, with one channel for each label.
+
+    The background has a channel too, so that an empty mask differs from no mask.
+    """
 
     reads = {MASK: Kind.LABEL_MAP}
 
@@ -28,6 +31,8 @@ class ByMask(Conditioner):
 
 
 class Joint(Conditioner):
+    """The label map is noised and denoised with the scan, so each sample comes with labels."""
+
     reads = {MASK: Kind.LABEL_MAP}
     needs = ()
     gives_labels = True
@@ -57,12 +62,15 @@ class LabelHead(Joint):
         return []
 
     def loss(self, predicted: Tensor, inputs: Tensors, space: Space) -> dict[str, Tensor]:
-        """Cross-entropy, and a Dice loss, in which a small structure weighs as much as a large."""
+        """Return cross-entropy plus a Dice loss, which weighs small and large structures alike."""
         mask = inputs[MASK]
         depth, height, width = mask.shape[2:]
         logits = space.unfold(predicted, (depth, height, width))
-        wanted, logarithms = one_hot(mask, self.vocabulary), logits.log_softmax(dim=1)
-        entropy = -(wanted * logarithms).sum(dim=1).flatten(1).mean(1)
-        found, wanted = logarithms.exp().flatten(2)[:, 1:], wanted.flatten(2)[:, 1:]
+        truth = one_hot(mask, self.vocabulary)
+        log_probabilities = logits.log_softmax(dim=1)
+        entropy = -(truth * log_probabilities).sum(dim=1).flatten(1).mean(1)
+        # Dice leaves the background out.
+        found = log_probabilities.exp().flatten(2)[:, 1:]
+        wanted = truth.flatten(2)[:, 1:]
         dice = (2 * (found * wanted).sum(2) + 1) / ((found + wanted).sum(2) + 1)
         return {"labels": _LABEL_WEIGHT * inputs.get(LABELLED, 1) * (entropy + 1 - dice.mean(1))}

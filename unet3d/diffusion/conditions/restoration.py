@@ -1,4 +1,4 @@
-"""Pairs that are made on the fly: a scan, and that scan with thicker slices or more noise."""
+"""Denoising and super-resolution along depth. Training degrades each scan to make its source."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from unet3d.diffusion.noise import draw_noise, draw_uniform
 from unet3d.diffusion.residual import Residual
 from unet3d.diffusion.spaces.base import Space
 from unet3d.runtime.errors import InputError
-from unet3d.structs import SLICE_OFFSETS, SOURCE, Batch, Tensors
+from unet3d.structs import SLICE_OFFSETS, SOURCE, Batch, Degradation, Tensors
 
 _FWHM = 2 * math.sqrt(2 * math.log(2))  # Of a Gaussian, in standard deviations.
 _SMOOTHNESS = 0.6  # Of the interpolation, as a standard deviation in thicknesses.
@@ -37,7 +37,7 @@ class Restoration(ByImage):
 
     @property
     def gain(self) -> float:
-        """About what brings that difference to the size of the noise."""
+        """The factor that brings the difference from the source to about the noise's size."""
         raise NotImplementedError
 
     def hints(self, source: Tensor, inputs: Tensors) -> list[Tensor]:
@@ -52,11 +52,15 @@ class Restoration(ByImage):
 
 
 class NoisyScan(Restoration):
-    """`noise` is the standard deviation of white Gaussian noise, in the scans' unit."""
+    """Denoising. `noise` is the standard deviation of white Gaussian noise, in the scans' unit."""
 
     def __init__(self, noise: float = 40.0, with_mask: bool = False) -> None:
         super().__init__(with_mask)
         self.noise = _number("noise", noise, 0.001, 1000)
+
+    @property
+    def source_degradation(self) -> Degradation:
+        return Degradation(noise=self.noise)
 
     @property
     def gain(self) -> float:
@@ -73,19 +77,22 @@ def _along_depth(matrix: Tensor, voxels: Tensor) -> Tensor:
 
 
 def slice_profiles(offsets: Tensor) -> Tensor:
-    """(batch, thick, thin): a Gaussian whose full width at half maximum is the thickness."""
+    """Return the matrix A, as (batch, thick, thin), that averages thin slices into thick ones.
+
+    Each row is a Gaussian whose full width at half maximum is the thickness.
+    """
     return torch.softmax(-0.5 * (offsets * _FWHM) ** 2, dim=2)
 
 
 def _interpolation(offsets: Tensor) -> Tensor:
-    """(batch, thin, thick): smooth, and such that measuring its result gives the slices back."""
+    """Return a smooth interpolation A⁺, as (batch, thin, thick), for which A A⁺ = I."""
     with torch.autocast(offsets.device.type, enabled=False):
         smooth = torch.softmax(-0.5 * (offsets / _SMOOTHNESS) ** 2, dim=1).mT
         return smooth @ torch.linalg.inv_ex(slice_profiles(offsets) @ smooth).inverse
 
 
 class ThickSlices(Restoration):
-    """A thick slice spans `thickness` thin ones. The source holds the thick slices alone."""
+    """Super-resolution along depth. One slice of the source spans `thickness` of the scan's."""
 
     hint_names = ("source detail", "slice phase/cos", "slice phase/sin")
     gain = 12.0
@@ -93,6 +100,10 @@ class ThickSlices(Restoration):
     def __init__(self, thickness: float = 4, with_mask: bool = False) -> None:
         super().__init__(with_mask)
         self.thickness = _number("thickness", thickness, 1.5, 16)
+
+    @property
+    def source_degradation(self) -> Degradation:
+        return Degradation(thickness=self.thickness)
 
     def draw(self, batch: Batch, generators: Sequence[torch.Generator]) -> Tensors:
         depth, device = batch.voxels.shape[2], batch.voxels.device
@@ -103,6 +114,10 @@ class ThickSlices(Restoration):
         offsets = thin - thick[:, None] - shifts[:, None, None]
         source = _along_depth(slice_profiles(offsets), batch.voxels)
         return {**batch.inputs, SOURCE: source, SLICE_OFFSETS: offsets}
+
+    def draw_for_sampling(self, batch: Batch, generators: Sequence[torch.Generator]) -> Tensors:
+        drawn = self.draw(batch, generators)
+        return {name: drawn[name] for name in (*self.needs, SLICE_OFFSETS)}
 
     def source(self, inputs: Tensors) -> Tensor:
         return _along_depth(_interpolation(inputs[SLICE_OFFSETS]), inputs[SOURCE]).clamp(-1, 1)

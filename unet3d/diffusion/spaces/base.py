@@ -41,22 +41,22 @@ class Space:
         return self
 
     def dtypes(self) -> list[torch.dtype]:
-        """The types that its own network runs in, whatever the job's precision is."""
+        """Return the dtypes that its autoencoder runs in, whatever the job's precision is."""
         return [] if self.autoencoder is None else [self.autoencoder.dtype]
 
     def encoded_names(self, name: str) -> list[str]:
-        """Names for the channels that `encode` makes of one scan."""
+        """Name the channels that `encode` makes of one scan."""
         return [f"{name}/{channel}" for channel in range(self.channels)]
 
     def folded_names(self, names: Iterable[str]) -> list[str]:
-        """Names for the channels that `fold` makes of these masks."""
+        """Name the channels that `fold` makes of these masks."""
         names = list(names)
         return [f"{name}/{part}" for part in range(self.channels_per_mask) for name in names]
 
     # A space that is costly to encode into overrides the rest, and so gets a cache.
 
     def working_bytes(self, shape: Sequence[int], peak_of: Callable[..., int]) -> int:
-        """The memory that encoding and decoding need, for the planner."""
+        """Return the memory that encoding and decoding need, for the planner."""
         return 0
 
     def cache_key(self) -> str | None:
@@ -66,12 +66,12 @@ class Space:
         return voxels
 
     def fit(self, precomputed: Iterable[np.ndarray]) -> dict[str, Any]:
-        """The settings that it learns from the training cases."""
+        """Return the settings, such as the latents' mean, that it learns from the cohort."""
         return {}
 
     def encode_batch(self, batch: Batch) -> Tensor:
         return self.encode(batch.voxels)
 
     def with_settings(self, settings: dict[str, Any]) -> Self:
-        """With those of the settings that it has learnt."""
+        """Return a copy that uses the settings which `fit` returned."""
         return self

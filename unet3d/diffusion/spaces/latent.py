@@ -23,7 +23,7 @@ _CELL = (1, 1, 1)
 
 @dataclass(frozen=True)
 class LatentSpace(Space):
-    """`mean` and `deviation` are each channel's over the training set.
+    """Latents are standardised by each channel's `mean` and `deviation` over the training set.
 
     The autoencoder runs in fp32: in bf16 or TF32 its output would move in steps of an HU or more.
     """
@@ -52,7 +52,7 @@ class LatentSpace(Space):
             return tiled(turned, size).transpose(2, depth).float()
 
     def largest_tile(self, cells: Sequence[int]) -> list[int]:
-        """With its margin, for planning."""
+        """Return the size of the largest tile with its margin, in latent positions."""
         model = self.autoencoder
         if not model.is_local:
             return list(cells)
@@ -61,7 +61,7 @@ class LatentSpace(Space):
         return [min(count, self.tile + 2 * margin) for count in cells]
 
     def working_bytes(self, shape: Sequence[int], peak_of: Callable[..., int]) -> int:
-        """The autoencoder's weights, and its pass over the largest tile."""
+        """Count the autoencoder's weights, and its pass over the largest tile."""
         model, cells = self.autoencoder, self.largest_tile(encoded_shape(shape, self.factors))
         with FakeTensorMode():
             fake = type(model)(**{k: v for k, v in model.config.items() if not k.startswith("_")})
@@ -77,14 +77,17 @@ class LatentSpace(Space):
         return f"v1-{weights_digest(self.autoencoder)[:16]}"
 
     def precompute(self, voxels: Tensor) -> Tensor:
-        """The latents before they are scaled."""
+        """Return the latents before they are standardised."""
         model = self.autoencoder
         padded = pad_to_multiple(voxels, self.factors)
         return self._run(Tiled(model, model.encode, self.factors, _CELL), padded)
 
     def fit(self, precomputed: Iterable[np.ndarray]) -> dict[str, Any]:
-        rows = (latents.reshape(self.channels, -1).astype(float) for latents in precomputed)
-        mean, square = np.mean([[row.mean(axis=1), np.square(row).mean(axis=1)] for row in rows], 0)
+        moments = []
+        for latents in precomputed:
+            values = latents.reshape(self.channels, -1).astype(float)
+            moments.append([values.mean(axis=1), np.square(values).mean(axis=1)])
+        mean, square = np.mean(moments, axis=0)
         deviation = np.sqrt(np.maximum(square - mean**2, 1e-8))
         return {"mean": mean.tolist(), "deviation": deviation.tolist()}
 
@@ -108,7 +111,7 @@ class LatentSpace(Space):
         return crop(self._run(tiled, encoded * deviation + mean), shape)
 
     def fold(self, masks: Tensor) -> Tensor:
-        """Each cell's mean, which is the share of it that a label fills."""
+        """Return the share of each latent position's voxels that each mask fills."""
         return F.avg_pool3d(pad_to_multiple(masks, self.factors), list(self.factors))
 
     def unfold(self, folded: Tensor, shape: Shape) -> Tensor:

@@ -1,4 +1,7 @@
-"""Run a convolutional network tile by tile, with the result that the whole volume would give."""
+"""Run a convolutional network tile by tile, with the result that the whole volume would give.
+
+Sizes are counted in cells. A cell is one latent position, and the voxels that it stands for.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -36,18 +39,17 @@ class _Reach(TorchFunctionMode):
 
 
 def _box(spans: Sequence[tuple[int, int]], cell: Sequence[float]) -> Box:
-    """From spans in cells to the index of a tensor with `cell` positions in each."""
+    """Turn spans in cells into the index of a tensor that has `cell` positions in each cell."""
     return (..., *(slice(int(a * n), int(b * n)) for (a, b), n in zip(spans, cell, strict=True)))
 
 
 @dataclass(frozen=True)
 class _Tile:
-    """In cells: its own part, and that part with the margin."""
-
-    own: list[tuple[int, int]]
-    wide: list[tuple[int, int]]
+    own: list[tuple[int, int]]  # The cells whose result it gives, as a span for each axis.
+    wide: list[tuple[int, int]]  # The same with a margin, which is what the network is run on.
 
     def inner(self, features: Tensor) -> Tensor:
+        """Cut the margin off."""
         cell = [n / (b - a) for n, (a, b) in zip(features.shape[2:], self.wide, strict=True)]
         spans = [(a - at, b - at) for (a, b), (at, _) in zip(self.own, self.wide, strict=True)]
         return features[_box(spans, cell)]
@@ -63,41 +65,40 @@ class Tiled:
     outputs: Sequence[int]
 
     def trace(self, values: Tensor) -> tuple[int, list[nn.GroupNorm]]:
-        """How many cells away an input can matter, and the GroupNorms in the order of use."""
+        """Return the receptive field's radius in cells, and the GroupNorms in the order of use."""
         norms: list[Any] = []
         with ExitStack() as stack, _Reach(cells=2) as reach:
-            for norm in (
-                layer for layer in self.model.modules() if isinstance(layer, nn.GroupNorm)
-            ):
-                stack.enter_context(norm.register_forward_hook(lambda used, *_: norms.append(used)))
+            for layer in self.model.modules():
+                if isinstance(layer, nn.GroupNorm):
+                    hook = layer.register_forward_hook(lambda used, *_: norms.append(used))
+                    stack.enter_context(hook)
             self.run(values.new_zeros(1, values.shape[1], *(reach.cells * n for n in self.inputs)))
         return math.ceil(max(reach.by_axis)), norms
 
     def _whole_norm(self, norm: nn.GroupNorm, values: Tensor, tiles: Sequence[_Tile]) -> Any:
-        """A hook that makes `norm` use the whole volume's statistics. Costs a pass up to it."""
+        """Return a hook that makes `norm` use the whole volume's statistics.
+
+        Measuring them takes one pass over all tiles, as far as that layer.
+        """
         sums = values.new_zeros(3, len(values), norm.num_groups, dtype=torch.float64)
 
         def measure(_module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
             groups = tile.inner(arguments[0]).reshape(len(values), norm.num_groups, -1)
-            variance, mean = (
-                moment.double() for moment in torch.var_mean(groups, -1, correction=0)
-            )
-            sums.add_(
-                torch.stack([torch.ones_like(mean), mean, variance + mean**2]) * groups.shape[-1]
-            )
+            variance, mean = torch.var_mean(groups, -1, correction=0)
+            variance, mean = variance.double(), mean.double()
+            moments = torch.stack([torch.ones_like(mean), mean, variance + mean**2])
+            sums.add_(moments * groups.shape[-1])
             raise _MeasuredError
 
         with norm.register_forward_pre_hook(measure):
             for tile in tiles:
                 with suppress(_MeasuredError):
                     self.run(values[_box(tile.wide, self.inputs)])
-        mean, square = (sums[1:] / sums[0]).repeat_interleave(
-            norm.num_channels // norm.num_groups, 2
-        )
+        group_size = norm.num_channels // norm.num_groups
+        mean, square = (sums[1:] / sums[0]).repeat_interleave(group_size, dim=2)
         scale = norm.weight * (square - mean**2 + norm.eps).rsqrt()
-        scale, shift = (
-            e.to(values.dtype)[..., None, None, None] for e in (scale, norm.bias - mean * scale)
-        )
+        shift = (norm.bias - mean * scale).to(values.dtype)[..., None, None, None]
+        scale = scale.to(values.dtype)[..., None, None, None]
         return lambda _module, arguments, _output: arguments[0] * scale + shift
 
     def __call__(self, values: Tensor, size: int) -> Tensor:

@@ -14,9 +14,10 @@ from unet3d.structs import Shape
 
 @dataclass(frozen=True)
 class WaveletSpace(Space):
-    """The first band is each block's mean. A band of differences along k axes gets gain**k.
+    """The Haar transform. The first band is each block's mean.
 
-    The gains are fixed, not measured, so that weights carry over to another cohort.
+    A band of differences along k axes is scaled by gain**k. The gains are fixed, not measured,
+    so that weights carry over to another cohort.
     """
 
     factors: Sequence[int] = (2, 2, 2)

@@ -7,16 +7,16 @@ from pathlib import Path
 from unet3d.config.data import volume_cache
 from unet3d.config.load import load_config
 from unet3d.config.schema import Config
-from unet3d.data.cohort import Cohort
-from unet3d.data.preprocess import Preprocessing
+from unet3d.data.cohort.cases import Cohort
+from unet3d.data.preparation.preprocess import Preprocessing
 from unet3d.data.vocabulary import require_known
 from unet3d.evaluation.scans import RealScans
 from unet3d.jobs.evaluate.folders import cohort_in
 from unet3d.jobs.finished import FinishedRun
 from unet3d.pipeline import VolumePipeline
-from unet3d.pipeline.exports import find_export
+from unet3d.pipeline.export import find_export
 from unet3d.runtime.errors import InputError
-from unet3d.structs import MASK, SOURCE
+from unet3d.structs import MASK
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class BareExport(FinishedRun):
     def cohort(self) -> Cohort:
         assert self.root is not None
         conditioner, cache = self._pipeline.denoiser.conditioner, volume_cache(self.config.data)
-        known, optional = conditioner.vocabulary, [MASK] * (not conditioner.needs_every_mask)
+        known, optional = conditioner.vocabulary, [] if conditioner.needs_every_mask else [MASK]
         found = cohort_in(self.root, self.held_out, self.settings, cache, known.reads, optional)
         for case in (*found.training, *found.validation) if known.labels else ():
             require_known(f"The mask of {case.source}", case.label_values, known)
@@ -69,7 +69,7 @@ class BareExport(FinishedRun):
                 f"{', '.join(known.classes)}."
             )
         # Pairs are judged one by one, and need no second set.
-        unseen = found.validation or (training if SOURCE in conditioner.needs else ())
+        unseen = found.validation or (training if conditioner.translates_images else ())
         return replace(found, training=training, validation=unseen)
 
     def real_scans(self) -> RealScans:

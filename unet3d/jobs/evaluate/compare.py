@@ -7,23 +7,25 @@ from functools import cached_property
 from pathlib import Path
 
 from unet3d.config.keys import as_keys, comparable, without_paths
-from unet3d.data.cache import CachedCase
-from unet3d.data.cohort import scan_digest
-from unet3d.data.stream import plain_batch
-from unet3d.evaluation import comparison_page
-from unet3d.evaluation.comparison import FEWEST, Comparison, Figure, Groups, Judged, sample_figures
-from unet3d.evaluation.descriptors import Descriptors
-from unet3d.evaluation.error import ErrorMeter
-from unet3d.evaluation.features import Extractor
-from unet3d.evaluation.logs import logged
+from unet3d.data.cohort.stored import scan_digest
+from unet3d.data.preparation.cache import CachedCase
+from unet3d.data.stream.examples import plain_batch
+from unet3d.evaluation.history import logged
 from unet3d.evaluation.measure import describe_all, screen_all
-from unet3d.evaluation.memorisation import MemorisationCheck
-from unet3d.evaluation.metrics import MOST_SCANS
+from unet3d.evaluation.metrics.denoising import ErrorMeter
+from unet3d.evaluation.metrics.descriptors import Descriptors
+from unet3d.evaluation.metrics.features import Extractor
+from unet3d.evaluation.metrics.fidelity import MOST_SCANS
+from unet3d.evaluation.metrics.metric import Metric
+from unet3d.evaluation.metrics.replicates import FEWEST, Groups, sample_metrics
+from unet3d.evaluation.privacy.memorisation import MemorisationCheck
+from unet3d.evaluation.privacy.shareable import showable
+from unet3d.evaluation.report.comparison import CURVES, ComparedRun, comparison_report
+from unet3d.evaluation.report.report import Report
 from unet3d.evaluation.scans import Scan, evenly
-from unet3d.evaluation.shareable import showable
-from unet3d.jobs.evaluate.pairs import evaluate_pairs
+from unet3d.jobs.evaluate.pairs import evaluate_pairs, samples_for_each_pair
 from unet3d.jobs.evaluate.sets import draw_samples, sampled_with
-from unet3d.jobs.evaluate.single import Evaluated, EvaluationOptions, is_paired
+from unet3d.jobs.evaluate.single import EvaluationOptions
 from unet3d.jobs.finished import FinishedRun
 from unet3d.pipeline import VolumePipeline
 from unet3d.runtime.console import progress_bar, say
@@ -44,12 +46,14 @@ _Cases = list[CachedCase]
 
 
 def _task(pipeline: VolumePipeline) -> str:
-    """Runs that are given different sources have errors that say nothing about each other."""
+    """Say what a model does. Errors on different tasks say nothing about each other."""
     conditioner = pipeline.denoiser.conditioner
-    if not is_paired(pipeline):
-        return "generates scans"
-    degraded = {name: getattr(conditioner, name, None) for name in ("thickness", "noise")}
-    return next((f"restores {k} {v:g}" for k, v in degraded.items() if v), "translates images")
+    degradation = conditioner.source_degradation
+    if degradation is None:
+        return "translates images" if conditioner.translates_images else "generates scans"
+    if degradation.thickness:
+        return f"restores thickness {degradation.thickness:g}"
+    return f"restores noise {degradation.noise:g}"
 
 
 def _require_alike(runs: Sequence[FinishedRun]) -> None:
@@ -73,7 +77,7 @@ def _require_alike(runs: Sequence[FinishedRun]) -> None:
 
 
 def _held_out_by_all(runs: Sequence[FinishedRun]) -> list[_Cases]:
-    """For each run, its own cached copies of the same scans. Their content names them."""
+    """Return each run's cached copies of the same scans, which are matched by their content."""
     held = [
         {scan_digest(case.digest): case for case in run.cohort.examples(run.cohort.validation)}
         for run in runs
@@ -119,65 +123,67 @@ class _Judge:
 
     def _of_samples(
         self, run: FinishedRun, pipeline: VolumePipeline, cases: _Cases
-    ) -> tuple[dict[str, Figure], Sequence[Scan]]:
+    ) -> tuple[dict[str, Metric], Sequence[Scan]]:
         options, geometry = self.options, self.first.real_scans().geometry
-        generation = pipeline.generation(options.seed, options.steps)
+        settings = pipeline.sampling_settings(options.seed, options.steps)
         count = options.count_for(pipeline)
-        samples = draw_samples(run, generation, cases, count, options.hardware()[1])
+        samples = draw_samples(run, pipeline, settings, cases, count, options.hardware()[1])
         groups = Groups([scan.group or scan.name for scan in self.real], count)
         title = f"Validation error ({geometry.modality.unit})"
         errors = Groups(groups.patients).mean_of_scans(self._errors(run, pipeline, cases))
-        figures = {"val_error": Figure(title, errors)}
-        if min(len({*groups.patients}), count) >= FEWEST:
+        metrics = {"val_error": Metric.of_replicates(title, errors)}
+        if min(len(set(groups.patients)), count) >= FEWEST:
             described = describe_all(samples, geometry, self.extractor, "synthetic")
-            figures |= sample_figures(self.described, described, groups, geometry)
+            metrics |= sample_metrics(self.described, described, groups, geometry)
         screen = MemorisationCheck(run.real_scans(), run.config.data.augment.zoom_range)
         matches = screen_all(screen, samples)
         if screen.threshold is not None:
-            flagged = [100 * screen.flags(match) for match in matches]
-            figures["copies"] = Figure("Flagged as copies (%)", groups.mean_of_samples(flagged))
-        follow = pipeline.denoiser.conditioner.follows_images
-        return figures, showable(samples, screen, matches, follow) if options.shareable else samples
+            flagged = groups.mean_of_samples([100 * screen.flags(match) for match in matches])
+            metrics["copies"] = Metric.of_replicates("Flagged as copies (%)", flagged)
+        return metrics, showable(samples, screen, matches) if options.shareable else samples
 
     def _of_pairs(
         self, run: FinishedRun, pipeline: VolumePipeline, cases: _Cases
-    ) -> tuple[dict[str, Figure], Sequence[Scan]]:
-        options, figures = self.options, {}
-        generation = pipeline.generation(options.seed, options.steps)
-        count, unit = options.count_for(pipeline), pipeline.geometry.modality.unit
-        report = evaluate_pairs(run, pipeline, generation, count, options.hardware()[1], cases)
-        *methods, _ = report.errors  # A regressor's one result is its mean too.
-        results = {"": methods[0]} | ({f", mean of {count}": methods[-1]} if count > 1 else {})
-        for ending, method in results.items():
-            for key, title in {"mae": f"MAE ({unit})", "psnr": "PSNR (dB)", "ssim": "SSIM"}.items():
-                values = Groups(report.patients).mean_of_scans(
-                    [e[key] for e in report.errors[method]]
+    ) -> tuple[dict[str, Metric], Sequence[Scan]]:
+        options, metrics = self.options, {}
+        settings = pipeline.sampling_settings(options.seed, options.steps)
+        count = options.count_for(pipeline)
+        drawn = samples_for_each_pair(pipeline, count)
+        found = evaluate_pairs(run, pipeline, settings, drawn, options.hardware()[1], cases)
+        *methods, _baseline = found.errors  # A regressor's one result is its mean too.
+        variants = [("", "", methods[0])]
+        if count > 1:
+            variants.append(("_of_mean", f", mean of {count}", methods[-1]))
+        for key_ending, title_ending, method in variants:
+            plain = found.metrics(method)
+            for key in ("mae", "psnr", "ssim"):
+                values = Groups(found.patients).mean_of_scans(
+                    [e[key] for e in found.errors[method]]
                 )
-                figures[key + "_of_mean" * bool(ending)] = Figure(
-                    title + ending, values, key != "mae"
-                )
-        shown = [Scan.held(pair.name, own[methods[0]]) for pair, own in report.shown]
-        return figures, [] if options.shareable else shown
+                title, best = plain[key].title + title_ending, plain[key].best
+                metrics[key + key_ending] = Metric.of_replicates(title, values, best)
+        return metrics, [Scan.held(pair.name, results[methods[0]]) for pair, results in found.shown]
 
-    def __call__(self, run: FinishedRun, cases: _Cases) -> Judged:
+    def __call__(self, run: FinishedRun, cases: _Cases) -> ComparedRun:
         options, pipeline = self.options, run.pipeline()
         device, precision = options.checked_hardware(pipeline.unet)
-        pipeline, keys = pipeline.to(device), comparable(as_keys(run.config))
-        made = sampled_with(pipeline.generation(options.seed, options.steps), precision)
-        settings = run.measured(pipeline.unet) | {"samples": made}
-        measure = self._of_pairs if is_paired(pipeline) else self._of_samples
-        curves = {
-            name: [
-                (at["step"], at[name]) for at in logged(run.folder, name) if math.isfinite(at[name])
-            ]
-            for name in comparison_page.CURVES
-        }
+        pipeline = pipeline.to(device)
+        sampled = sampled_with(pipeline.sampling_settings(options.seed, options.steps), precision)
+        settings = run.measured(pipeline.unet) | {"samples": sampled}
+        keys = comparable(as_keys(run.config))
         del keys["run.dir"]
-        path, keys = ("", without_paths(keys)) if options.shareable else (str(run.path), keys)
-        return Judged(path, keys, settings, curves, *measure(run, pipeline, cases))
+        if options.shareable:
+            keys = without_paths(keys)
+        curves = {}
+        for name in CURVES:
+            lines = logged(run.folder, name)
+            curves[name] = [(at["step"], at[name]) for at in lines if math.isfinite(at[name])]
+        is_paired = pipeline.denoiser.conditioner.translates_images
+        metrics, samples = (self._of_pairs if is_paired else self._of_samples)(run, pipeline, cases)
+        return ComparedRun(str(run.path), keys, settings, curves, metrics, samples)
 
 
-def compare(paths: Sequence[Path], options: EvaluationOptions) -> Evaluated:
+def compare(paths: Sequence[Path], options: EvaluationOptions) -> Report:
     trusted = options.trust_remote_code
     runs = [
         FinishedRun(p, options.checkpoint, options.real, trust_remote_code=trusted) for p in paths
@@ -192,15 +198,14 @@ def compare(paths: Sequence[Path], options: EvaluationOptions) -> Evaluated:
         say(f"Run {number} of {len(runs)}: {run.path}")
         judged.append(judge(run, own))
     notes, count = [], options.count_for(pipeline)
-    if is_paired(pipeline):
-        names = [scan.name for scan in judged[0].shown]
+    if pipeline.denoiser.conditioner.translates_images:
+        names = [scan.name for scan in judged[0].samples]
         count, shown = count * len(real), [scan for scan in real if scan.name in names]
     else:
-        shown = [] if options.shareable else real
-        if "distance" not in judged[0].figures:
+        shown = real
+        if "distance" not in judged[0].metrics:
             notes.append(f"Figures of the samples need {FEWEST} patients and {FEWEST} samples.")
     if any(len(run.cohort.validation) > len(real) < MOST_SCANS for run in runs):
         notes.append("The runs hold different scans out, so only those that all share are used.")
     counts = {"held_out": len(real), "samples": count}
-    found = Comparison(judged, pipeline.geometry, counts, shown, notes)
-    return Evaluated(str(found), found.as_json(), comparison_page.render(found, options.shareable))
+    return comparison_report(judged, shown, pipeline.geometry, counts, notes, options.shareable)

@@ -9,21 +9,23 @@ import numpy as np
 
 from unet3d.config.data import preprocessing, volume_cache
 from unet3d.config.load import load_config, with_modality
-from unet3d.data.cache import Cache
-from unet3d.data.cohort import Cohort
-from unet3d.data.formats import read_scan
-from unet3d.data.grid import centred_affine, to_ras
+from unet3d.data.cohort.cases import Cohort
+from unet3d.data.cohort.survey import Survey, survey
+from unet3d.data.formats.records import record_of
+from unet3d.data.formats.volumes import read_scan
+from unet3d.data.geometry.grid import centred_affine, to_ras
+from unet3d.data.geometry.resample import resample_labels
 from unet3d.data.layouts.listing import Listing
 from unet3d.data.modality import Units
-from unet3d.data.preprocess import Preprocessing, preprocess, read_masks
-from unet3d.data.profile import duplicates
-from unet3d.data.provenance import is_derived, is_sample, record_of
-from unet3d.data.resample import resample_labels
-from unet3d.data.survey import Survey, survey
+from unet3d.data.preparation.cache import Cache
+from unet3d.data.preparation.masks import mask_origin
+from unet3d.data.preparation.preprocess import Preprocessing, preprocess, read_masks
+from unet3d.data.preparation.profile import duplicates
 from unet3d.data.vocabulary import name_labels
-from unet3d.evaluation.report import EvaluationSet
+from unet3d.evaluation.measure import EvaluationSet
 from unet3d.evaluation.scans import RealScans, Scan
-from unet3d.jobs.evaluate.origins import list_samples, recorded_settings
+from unet3d.jobs.evaluate.samples import follow_inputs, list_samples, recorded_settings
+from unet3d.origin import Origin
 from unet3d.runtime.console import say
 from unet3d.runtime.errors import InputError
 from unet3d.structs import Case, Geometry, Kind, Modality, Vocabulary, Window
@@ -31,22 +33,26 @@ from unet3d.structs import Case, Geometry, Kind, Modality, Vocabulary, Window
 _UNSEEN = "held out: "
 
 
-def _is_in_units(path: Path, modality: Modality, own_grid: bool) -> bool:
+def _is_in_units(case: Case, modality: Modality, own_grid: bool) -> bool:
     """Scaling a sample in RU again would hide that it is too dark or too bright."""
-    if not is_sample(path):
+    if not case.origin.is_sample:
         return False
-    unit = record_of(path).get("unit")
-    return unit == modality.unit if unit else own_grid or not is_derived(path)
+    if unit := record_of(case.image).get("unit"):
+        return unit == modality.unit
+    return own_grid or case.origin.voxels == "synthetic"
 
 
 def _read_sample(
     case: Case, settings: Preprocessing, geometry: Geometry
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    """On the grid as it is, or else prepared like a real scan. Noise is let through."""
+    """Return a sample's voxels and labels. Off the grid, it is prepared as a real scan is.
+
+    Its values are not checked, since a poor model's noise must be evaluated too.
+    """
     scan = to_ras(stored := read_scan(case))
     own_grid = np.allclose(scan.affine, centred_affine(geometry.shape, geometry.spacing), atol=1e-2)
     framed = own_grid or not (settings.crop or settings.spacing)
-    is_in_units = _is_in_units(case.image, settings.modality, own_grid)
+    is_in_units = _is_in_units(case, settings.modality, own_grid)
     if framed and scan.voxels.shape[1:] == settings.shape and np.isfinite(scan.voxels).all():
         if not is_in_units:
             scan = Units.of(scan, settings.modality).applied(scan)
@@ -63,16 +69,18 @@ def _read_sample(
 def samples_in(listing: Listing, settings: Preprocessing, geometry: Geometry) -> list[Scan]:
     def scan(case: Case) -> Scan:
         read = partial(_read_sample, case, settings, geometry)
-        return Scan(case.name, lambda: read()[0], None, lambda: read()[1] if case.mask else None)
+        if case.mask is None:
+            return Scan(case.name, lambda: read()[0], origin=case.origin)
+        # A picture shows the scan with its labels' outlines.
+        origin = Origin.generated([case.origin], [mask_origin(case)])
+        return Scan(case.name, lambda: read()[0], None, lambda: read()[1], origin)
 
     return list(map(scan, listing.cases))
 
 
-def _real_only(found: Survey, folder: Path) -> Survey:
+def _require_scans(found: Survey, folder: Path) -> Survey:
     for finding in found.errors:
         say(f"Skipped: {finding}")
-    for name in [name for name, case in found.cached.items() if is_sample(Path(case.source))]:
-        del found.cached[name], found.profiles[name]  # A dataset may hold samples too.
     if not found.cached:
         raise InputError(f"{folder} holds no usable real scan. See `unet3d audit`.")
     return found
@@ -87,7 +95,9 @@ def cohort_in(
     optional: Sequence[str] = (),
 ) -> Cohort:
     def scans_in(folder: Path) -> Survey:
-        return _real_only(survey(folder, settings, cache, str, reads, optional), folder)
+        return _require_scans(
+            survey(folder, settings, cache, reads=reads, optional=optional), folder
+        )
 
     found = scans_in(real)
     training, validation, patients = [*found.cached.values()], [], found.group_names()
@@ -114,14 +124,11 @@ def set_of_folders(
     data.shape = list(to_ras(read_scan(listing.cases[0])).voxels.shape[1:])
     settings = preprocessing(data)
     scans = RealScans.of(cohort_in(real, held_out, settings, cache), settings)
-    made = recorded_settings(listing.cases)
-    follows = made.pop("follows_inputs", False)
     return EvaluationSet(
         str(synthetic),
         scans,
         samples_in(listing, settings, scans.geometry),
         synthetic_labels=listing.labels,
-        follows_inputs=follows,
-        settings={"samples": made},
-        is_marked=all(is_sample(case.image) for case in listing.cases),
+        follows_inputs=follow_inputs(listing.cases),
+        settings={"samples": recorded_settings(listing.cases)},
     )

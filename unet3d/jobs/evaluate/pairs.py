@@ -5,22 +5,22 @@ from dataclasses import replace
 
 import numpy as np
 
-from unet3d.data.cache import CachedCase
-from unet3d.data.framing import body_mask
-from unet3d.data.stream import plain_batch
-from unet3d.diffusion.conditions.restoration import NoisyScan, ThickSlices
-from unet3d.evaluation import baselines
-from unet3d.evaluation.baselines import Baseline, Pair
-from unet3d.evaluation.paired import PairedReport
+from unet3d.data.geometry.framing import body_mask
+from unet3d.data.preparation.cache import CachedCase
+from unet3d.data.stream.examples import plain_batch
+from unet3d.evaluation.metrics import baselines
+from unet3d.evaluation.metrics.baselines import Baseline, Pair
+from unet3d.evaluation.metrics.paired import PairedErrors
 from unet3d.evaluation.scans import evenly
 from unet3d.jobs.finished import FinishedRun
 from unet3d.pipeline import VolumePipeline
-from unet3d.pipeline.generation import Generation
+from unet3d.pipeline.inputs.placing import PlacedInputs
+from unet3d.pipeline.settings import SamplingSettings
 from unet3d.reports.montage import display_window
 from unet3d.runtime.console import progress_bar
 from unet3d.runtime.devices import autocast
 from unet3d.runtime.errors import InputError
-from unet3d.structs import SLICE_OFFSETS, SOURCE, VALID, Tensors, Window
+from unet3d.structs import SLICE_OFFSETS, SOURCE, VALID, Window
 
 _TUNED_ON = 16  # Scans, for a baseline's settings.
 
@@ -31,10 +31,15 @@ def source_window(pipeline: VolumePipeline) -> Window:
 
 
 def _pair(
-    run: FinishedRun, pipeline: VolumePipeline, generation: Generation, case: CachedCase, index: int
-) -> tuple[Pair, Tensors]:
+    run: FinishedRun,
+    pipeline: VolumePipeline,
+    settings: SamplingSettings,
+    case: CachedCase,
+    index: int,
+) -> tuple[Pair, PlacedInputs]:
     example = plain_batch(case, run.cohort.vocabulary)
-    inputs, centres = generation.inputs_like(index, example), None
+    placed = pipeline.prepare_like(example, settings, index)
+    inputs, centres = placed.tensors, None
     scan = pipeline.scale.denormalise(case.load())[0]
     body = body_mask(scan, pipeline.geometry.modality)
     body = body if body.any() else ~body
@@ -45,14 +50,15 @@ def _pair(
         centres = -offsets[:, 0] / (np.ptp(offsets[0]) / max(offsets.shape[1] - 1, 1) or 1)
     source = pipeline.preprocessing.scale_of(SOURCE).denormalise(inputs[SOURCE][0].numpy())[0]
     patient = run.cohort.patients.get(case.name, case.name)
-    return Pair(case.name, patient, scan, body, source, centres), inputs
+    return Pair(case.name, patient, scan, body, source, centres), placed
 
 
 def _baseline(pipeline: VolumePipeline, pairs: list[Pair]) -> tuple[str, Baseline]:
-    conditioner, modality = pipeline.denoiser.conditioner, pipeline.geometry.modality
-    if isinstance(conditioner, ThickSlices):
+    degradation = pipeline.denoiser.conditioner.source_degradation
+    modality = pipeline.geometry.modality
+    if degradation and degradation.thickness:
         return "Cubic interpolation", baselines.cubic_interpolation
-    if isinstance(conditioner, NoisyScan):
+    if degradation:
         return baselines.best_gaussian_filter(pairs)
     if pipeline.preprocessing.scale_of(SOURCE).modality is modality and modality.is_absolute:
         return baselines.best_gaussian_filter(pairs)  # As for low-dose or cone-beam CT.
@@ -62,15 +68,15 @@ def _baseline(pipeline: VolumePipeline, pairs: list[Pair]) -> tuple[str, Baselin
 def evaluate_pairs(
     run: FinishedRun,
     pipeline: VolumePipeline,
-    generation: Generation,
+    settings: SamplingSettings,
     count: int,
     precision: str,
     cases: Sequence[CachedCase] = (),
-) -> PairedReport:
+) -> PairedErrors:
     """`count` samples are made for each pair: of `cases`, or of all that are held out."""
     cases = cases or run.cohort.examples(run.cohort.validation)
     tuning = (
-        _pair(run, pipeline, generation, cases[at], at)[0] for at in evenly(len(cases), _TUNED_ON)
+        _pair(run, pipeline, settings, cases[at], at)[0] for at in evenly(len(cases), _TUNED_ON)
     )
     if not (pairs := [pair for pair in tuning if pair.body.any()]):
         raise InputError(
@@ -78,19 +84,24 @@ def evaluate_pairs(
             "data.validation_fraction above 0, or mark some rows val in the manifest."
         )
     title, baseline = _baseline(pipeline, pairs)
-    count = 1 if pipeline.denoiser.objective.is_regression else count
-    made = {key: getattr(generation, key) for key in ("seed", "sampler", "steps", "guidance")}
-    settings = run.measured(pipeline.unet) | {"samples": made | {"count": count}}
-    report = PairedReport(str(run.path), pipeline.geometry, settings)
+    found = PairedErrors(pipeline.geometry)
     with progress_bar("Sampling", len(cases) * count, "volume") as bar:
         for index, case in enumerate(cases):
-            pair, inputs = _pair(run, pipeline, generation, case, index)
+            pair, placed = _pair(run, pipeline, settings, case, index)
+            if not pair.body.any():
+                bar.update(count)
+                continue
             samples = []
-            for copy in range(count * bool(pair.body.any())):
+            for copy in range(count):
                 with autocast(pipeline.device, precision):
-                    samples.append(generation([copy * len(cases) + index], inputs)[0].voxels[0])
+                    (sample,) = pipeline.generate(settings, [placed], [copy * len(cases) + index])
+                samples.append(sample.voxels[0])
                 bar.update()
-            if samples:
-                mean = {f"Mean of {count}": np.mean(samples, axis=0)} if count > 1 else {}
-                report.add(pair, {"One sample": samples[0], **mean, title: baseline(pair)})
-    return report
+            mean = {f"Mean of {count}": np.mean(samples, axis=0)} if count > 1 else {}
+            found.add(pair, {"One sample": samples[0], **mean, title: baseline(pair)})
+    return found
+
+
+def samples_for_each_pair(pipeline: VolumePipeline, count: int) -> int:
+    """A regressor always gives the same result, so it is run once."""
+    return 1 if pipeline.denoiser.objective.is_regression else count

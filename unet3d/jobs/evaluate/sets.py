@@ -9,24 +9,29 @@ from typing import Any
 import torch
 
 from unet3d.config.data import volume_cache
-from unet3d.data.cache import CachedCase
 from unet3d.data.layouts.listing import Listing
-from unet3d.data.provenance import is_sample
-from unet3d.data.stream import plain_batch
+from unet3d.data.preparation.cache import CachedCase
+from unet3d.data.stream.examples import plain_batch
 from unet3d.diffusion.spaces.base import Space
-from unet3d.evaluation.denoising import TRAINING, VALIDATION, measure_denoising
 from unet3d.evaluation.history import History
-from unet3d.evaluation.reconstruction import Reconstruction, measure_reconstruction
-from unet3d.evaluation.report import EvaluationSet
+from unet3d.evaluation.measure import EvaluationSet
+from unet3d.evaluation.metrics.denoising import TRAINING, VALIDATION, Denoising, measure_denoising
+from unet3d.evaluation.metrics.reconstruction import Reconstruction, measure_reconstruction
 from unet3d.evaluation.scans import Scan, evenly
 from unet3d.jobs.evaluate.folders import samples_in
-from unet3d.jobs.evaluate.origins import list_samples, recorded_settings, require_made_by
+from unet3d.jobs.evaluate.samples import (
+    follow_inputs,
+    list_samples,
+    recorded_settings,
+    require_made_by,
+)
 from unet3d.jobs.finished import FinishedRun
 from unet3d.pipeline import VolumePipeline
-from unet3d.pipeline.generation import Generation
+from unet3d.pipeline.settings import SamplingSettings
 from unet3d.runtime.console import progress_bar
 from unet3d.runtime.devices import autocast
 from unet3d.runtime.limits import require_memory
+from unet3d.structs import Geometry
 from unet3d.training.autoencoding import AutoencoderExport
 
 _DIAGNOSED = 16
@@ -34,9 +39,8 @@ _DIAGNOSED = 16
 
 def reconstruction_of(run: FinishedRun, space: Space) -> Reconstruction:
     geometry, cohort = run.real_scans().geometry, run.cohort
-    side, cases = (
-        ("held-out", cohort.validation) if cohort.validation else ("training", cohort.training)
-    )
+    side = "held-out" if cohort.validation else "training"
+    cases = cohort.validation or cohort.real_training
     volumes = (cases[at].load() for at in evenly(len(cases), _DIAGNOSED))
     model = AutoencoderExport(space, geometry, run.settings.scale)
     pairs = (
@@ -51,28 +55,50 @@ def reconstruction_of(run: FinishedRun, space: Space) -> Reconstruction:
 
 def draw_samples(
     run: FinishedRun,
-    generation: Generation,
+    pipeline: VolumePipeline,
+    settings: SamplingSettings,
     cases: Sequence[CachedCase],
     count: int,
     precision: str,
 ) -> list[Scan]:
     """The samples take their conditions from `cases`, in turn."""
-    require_memory("--count", f"{count} samples", 4 * count * math.prod(generation.geometry.shape))
+    require_memory("--count", f"{count} samples", 4 * count * math.prod(pipeline.geometry.shape))
     samples = []
     with progress_bar("Sampling", count, "volume") as bar:
         for index in range(count):
             example = plain_batch(cases[index % len(cases)], run.cohort.vocabulary)
-            with autocast(generation.network.device, precision):
-                sample = generation.like(index, example)
-            name = f"sample_{generation.seed}_{index:04d}"
-            samples.append(Scan.held(name, sample.voxels[0], sample.labels))
+            with autocast(pipeline.device, precision):
+                placed = pipeline.prepare_like(example, settings, index)
+                (sample,) = pipeline.generate(settings, [placed], [index])
+            samples.append(Scan.of_sample(f"sample_{settings.seed}_{index:04d}", sample))
             bar.update()
     return samples
 
 
-def sampled_with(generation: Generation, precision: str) -> dict[str, Any]:
+def sampled_with(settings: SamplingSettings, precision: str) -> dict[str, Any]:
     keys = ("seed", "sampler", "steps", "guidance", "autoguidance")
-    return {key: getattr(generation, key) for key in keys} | {"precision": precision}
+    return {key: getattr(settings, key) for key in keys} | {"precision": precision}
+
+
+def _denoising_of(run: FinishedRun, pipeline: VolumePipeline, precision: str) -> Denoising:
+    cohort, batches = run.cohort, {}
+    sides = {TRAINING: cohort.real_training, VALIDATION: cohort.examples(cohort.validation)}
+    for side, cases in sides.items():
+        chosen = evenly(len(cases), _DIAGNOSED)
+        batches[side] = [plain_batch(cases[at], cohort.vocabulary) for at in chosen]
+    raw, device = run.raw_network(pipeline.unet), pipeline.device
+    with autocast(device, precision):
+        return measure_denoising(
+            pipeline.denoiser, pipeline.scale, pipeline.unet, raw, batches, device
+        )
+
+
+def _samples_in_folder(run: FinishedRun, listing: Listing, geometry: Geometry) -> list[Scan]:
+    cohort = run.cohort
+    # An nnU-Net dataset has renumbered the labels.
+    names = {value: name for name, value in cohort.vocabulary.labels.items()}
+    crop_label = listing.labels.get(names.get(cohort.crop_label or 0, "")) or cohort.crop_label
+    return samples_in(listing, replace(run.settings, crop_label=crop_label), geometry)
 
 
 def set_of_run(
@@ -80,51 +106,36 @@ def set_of_run(
     pipeline: VolumePipeline,
     synthetic: Path | None,
     count: int,
-    seed: int,
-    steps: int | None,
+    settings: SamplingSettings,
     precision: str,
 ) -> EvaluationSet:
     """Without a folder of samples, `count` are generated."""
-    data = run.config.data
-    settings = run.measured(pipeline.unet)  # This also takes the checkpoint in hand, early.
-    listing = (
-        list_samples(synthetic, run.settings, volume_cache(data)) if synthetic else Listing("none")
-    )
-    require_made_by(run, pipeline.unet, settings["model"], listing.cases)
-    real = run.real_scans()
-    cohort, generation = run.cohort, pipeline.generation(seed, steps)
-    sides = {TRAINING: cohort.training, VALIDATION: cohort.examples(cohort.validation)}
-    # An nnU-Net dataset has renumbered the labels.
-    names = {value: name for name, value in cohort.vocabulary.labels.items()}
-    crop_label = listing.labels.get(names.get(cohort.crop_label or 0, "")) or cohort.crop_label
-    samples = samples_in(listing, replace(run.settings, crop_label=crop_label), real.geometry)
-    # A training scan's mask would lead the sample to that scan, and the screen to flag it.
-    follows = pipeline.denoiser.conditioner.follows_images
-    examples = (sides[VALIDATION] if follows else None) or sides[TRAINING]
-    samples = samples or draw_samples(run, generation, examples, count, precision)
-    with autocast(pipeline.device, precision):
-        batches = {
-            side: [
-                plain_batch(cases[at], cohort.vocabulary) for at in evenly(len(cases), _DIAGNOSED)
-            ]
-            for side, cases in sides.items()
-        }
-        denoising = measure_denoising(pipeline, run.raw_network(pipeline.unet), batches)
-    space = pipeline.denoiser.space
-    rebuilt = reconstruction_of(run, space) if space.autoencoder is not None else None
-    source, zoom_range = str(synthetic or run.path), data.augment.zoom_range
-    made = recorded_settings(listing.cases) if synthetic else sampled_with(generation, precision)
-    follows |= bool(made.pop("follows_inputs", False))
+    data, space = run.config.data, pipeline.denoiser.space
+    weights = run.measured(pipeline.unet)  # This also opens the checkpoint, before it is pruned.
+    follows, labels = pipeline.denoiser.conditioner.follows_images, None
+    if synthetic:
+        listing = list_samples(synthetic, run.settings, volume_cache(data))
+        require_made_by(run, pipeline.unet, weights["model"], listing.cases)
+        real = run.real_scans()
+        samples, labels = _samples_in_folder(run, listing, real.geometry), listing.labels
+        sampled = recorded_settings(listing.cases)
+        follows = follows or follow_inputs(listing.cases)
+    else:
+        real, cohort = run.real_scans(), run.cohort
+        # A training scan's mask would lead the sample to that scan, and the screen to flag it.
+        held_out = cohort.examples(cohort.validation)
+        cases = held_out if follows and held_out else cohort.real_training
+        samples = draw_samples(run, pipeline, settings, cases, count, precision)
+        sampled = sampled_with(settings, precision)
     return EvaluationSet(
-        source,
-        real,
-        samples,
-        zoom_range,
-        denoising,
-        listing.labels,
-        rebuilt,
-        follows,
-        settings | {"samples": made},
-        History.read(run.folder),
-        all(is_sample(case.image) for case in listing.cases),
+        source=str(synthetic or run.path),
+        real=real,
+        synthetic=samples,
+        zoom_range=data.augment.zoom_range,
+        denoising=_denoising_of(run, pipeline, precision),
+        synthetic_labels=labels,
+        reconstruction=None if space.autoencoder is None else reconstruction_of(run, space),
+        follows_inputs=follows,
+        settings=weights | {"samples": sampled},
+        history=History.read(run.folder),
     )

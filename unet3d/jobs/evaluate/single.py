@@ -2,21 +2,22 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from unet3d.evaluation import measure, page, paired_page, shareable
-from unet3d.evaluation.features import Extractor, PretrainedFeatures, RandomFeatures
-from unet3d.evaluation.paired import PairedReport
-from unet3d.evaluation.report import FORMAT_VERSION, Report
+from unet3d.evaluation.measure import measure
+from unet3d.evaluation.metrics.features import Extractor, PretrainedFeatures, RandomFeatures
+from unet3d.evaluation.report.autoencoder import autoencoder_report
+from unet3d.evaluation.report.pairs import paired_report
+from unet3d.evaluation.report.report import Report
+from unet3d.evaluation.report.samples import sample_report
 from unet3d.jobs.evaluate.bare import BareExport
 from unet3d.jobs.evaluate.folders import set_of_folders
-from unet3d.jobs.evaluate.pairs import evaluate_pairs, source_window
+from unet3d.jobs.evaluate.pairs import evaluate_pairs, samples_for_each_pair, source_window
 from unet3d.jobs.evaluate.sets import reconstruction_of, set_of_run
 from unet3d.jobs.finished import FinishedRun, run_folder_of
 from unet3d.jobs.options import ModelOptions
 from unet3d.pipeline import VolumePipeline
 from unet3d.runtime.errors import InputError
-from unet3d.structs import SOURCE, Window
+from unet3d.structs import Window
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class EvaluationOptions(ModelOptions):
         return PretrainedFeatures(self.extractor) if self.extractor else RandomFeatures()
 
     def count_for(self, pipeline: VolumePipeline) -> int:
-        return self.count or (4 if is_paired(pipeline) else 32)
+        return self.count or (4 if pipeline.denoiser.conditioner.translates_images else 32)
 
     def open(self, path: Path) -> FinishedRun:
         given = (path, self.checkpoint, self.real)
@@ -49,58 +50,36 @@ class EvaluationOptions(ModelOptions):
         return FinishedRun(*given, trust_remote_code=self.trust_remote_code)
 
 
-@dataclass(frozen=True)
-class Evaluated:
-    words: str
-    record: dict[str, Any]
-    page: str
-
-
-def is_paired(pipeline: VolumePipeline) -> bool:
-    return SOURCE in pipeline.denoiser.conditioner.needs
-
-
-def report_on(
-    run: FinishedRun, pipeline: VolumePipeline, options: EvaluationOptions
-) -> Report | PairedReport:
+def report_on(run: FinishedRun, pipeline: VolumePipeline, options: EvaluationOptions) -> Report:
     device, precision = options.checked_hardware(pipeline.unet)
-    pipeline, seed, steps = pipeline.to(device), options.seed, options.steps
+    pipeline = pipeline.to(device)
+    settings = pipeline.sampling_settings(options.seed, options.steps)
     count, extractor = options.count_for(pipeline), options.features()
-    if not is_paired(pipeline):
-        evaluated = set_of_run(run, pipeline, options.synthetic, count, seed, steps, precision)
-        return measure.evaluate(evaluated, extractor)
+    if not pipeline.denoiser.conditioner.translates_images:
+        evaluated = set_of_run(run, pipeline, options.synthetic, count, settings, precision)
+        return sample_report(measure(evaluated, extractor), options.shareable)
     if options.synthetic:
         raise InputError("This model is judged on its held-out pairs. Drop --synthetic.")
-    return evaluate_pairs(run, pipeline, pipeline.generation(seed, steps), count, precision)
+    count = samples_for_each_pair(pipeline, count)
+    sampled = {key: getattr(settings, key) for key in ("seed", "sampler", "steps", "guidance")}
+    measured = run.measured(pipeline.unet) | {"samples": sampled | {"count": count}}
+    errors = evaluate_pairs(run, pipeline, settings, count, precision)
+    return paired_report(
+        errors, str(run.path), measured, source_window(pipeline), options.shareable
+    )
 
 
-def _autoencoder(run: FinishedRun, options: EvaluationOptions) -> Evaluated:
-    space = run.autoencoder(options.checked_hardware()[0])
-    settings, found = run.measured(space.autoencoder), reconstruction_of(run, space)
-    record = {
-        "format_version": FORMAT_VERSION,
-        "settings": settings,
-        "autoencoder": found.as_json(),
-    }
-    html = page.render_autoencoder(found, str(run.path), settings, options.shareable)
-    return Evaluated(str(found), record, html)
-
-
-def evaluate_one(path: Path | None, options: EvaluationOptions) -> Evaluated:
-    report: Report | PairedReport
+def evaluate_one(path: Path | None, options: EvaluationOptions) -> Report:
+    """Without the `path` of a run or a model, the folders in `options` are evaluated."""
     if path is None:
         assert options.real
         assert options.synthetic
         folders, extractor = (options.real, options.held_out, options.synthetic), options.features()
         evaluated = set_of_folders(*folders, options.window, options.modality or "ct")
-        report = measure.evaluate(evaluated, extractor)
-    elif (run := options.open(path)).is_autoencoder:
-        return _autoencoder(run, options)
-    else:
-        report = report_on(run, pipeline := run.pipeline(), options)
-    if isinstance(report, PairedReport):
-        html = paired_page.render(report, source_window(pipeline), options.shareable)
-    else:
-        html = page.render(report, options.shareable)
-    record = report.as_json()
-    return Evaluated(str(report), shareable.scrubbed(record) if options.shareable else record, html)
+        return sample_report(measure(evaluated, extractor), options.shareable)
+    run = options.open(path)
+    if not run.is_autoencoder:
+        return report_on(run, run.pipeline(), options)
+    space = run.autoencoder(options.checked_hardware()[0])
+    measured, found = run.measured(space.autoencoder), reconstruction_of(run, space)
+    return autoencoder_report(found, str(run.path), measured, options.shareable)

@@ -6,15 +6,15 @@ from huggingface_hub import ModelCardData
 
 import unet3d
 from unet3d.config.keys import as_keys, defaults, without_paths
-from unet3d.data.cohort import read_split
-from unet3d.evaluation.paired import CAUTION, PairedReport
-from unet3d.evaluation.report import Report, show, show_settings
+from unet3d.data.cohort.stored import read_split
+from unet3d.evaluation.report.pairs import CAUTION
+from unet3d.evaluation.report.report import Report
+from unet3d.evaluation.report.samples import MEMORISATION, VERDICTS, is_memorising, screen_finding
 from unet3d.jobs.export.usage import Usage
 from unet3d.jobs.finished import FinishedRun
 from unet3d.pipeline import VolumePipeline
 from unet3d.reports.pages import render_markdown
 from unet3d.runtime.plugins import TARGET, is_own
-from unet3d.structs import SOURCE
 
 _RECIPE = ("seed", "model", "diffusion", "space", "condition", "loss", "train")
 _RECIPE_DATA = ("data.augment", "data.intensity", "data.patch", "data.crop", "data.spacing")
@@ -36,34 +36,36 @@ def _recipe(run: FinishedRun) -> dict[str, Any]:
     }
 
 
-def _figures(report: Report | PairedReport | None) -> dict[str, Any]:
+def _figures(report: Report | None) -> dict[str, Any]:
     if report is None:
-        return {"rows": [], "findings": [], "screen": None}
-    if isinstance(report, PairedReport):
-        return {"rows": report.rows(), "findings": report.headlines(), "screen": None}
-    measured = (report.fidelity | report.diversity).values()
-    rows = [[each.title, show(each.samples), show(each.baseline)] for each in measured]
-    found = [report.classifier, report.evaluated.reconstruction]
-    findings = [*map(str, filter(None, found)), show_settings(report.evaluated.settings)]
-    copies = report.screen.beyond_chance(len(report.flagged), len(report.matches))
+        return {"tables": [], "findings": [], "screen": None}
+    # Verdicts advise the model's owner, and the screen has a heading of its own.
+    sections = [each for each in report.sections if each.heading not in (VERDICTS, MEMORISATION)]
     return {
-        "rows": rows and [["Metric", "Samples (95% interval)", "Real against real"], *rows],
-        "findings": findings,
-        "screen": report.screen_summary(),
-        "copies": copies,
+        "tables": report.summary_tables,
+        "findings": [line for section in sections for line in section.findings],
+        "screen": screen_finding(report),
+        "copies": is_memorising(report),
     }
+
+
+def _counts(run: FinishedRun, has_scans: bool) -> dict[str, int]:
+    """The scans' own headers say which are samples. Without the scans, the run's split does."""
+    split = read_split(run.folder)
+    samples = run.survey.listing.generated if has_scans else set(split.samples)
+    counts = {side: len(cases.keys() - samples) for side, cases in split.sides.items()}
+    return counts | {"samples": len(split.training.keys() & samples)}
 
 
 def model_card(
     run: FinishedRun,
     pipeline: VolumePipeline,
-    report: Report | PairedReport | None,
+    report: Report | None,
     licence: str | None,
     anatomy: str | None,
     fp16: bool,
 ) -> str:
     geometry, conditioner = pipeline.geometry, pipeline.denoiser.conditioner
-    split, needs = read_split(run.folder / "split.json"), conditioner.needs
     tags = ["unet3d", "diffusion", "3d", "medical", geometry.modality.value]
     metadata = ModelCardData(license=licence, library_name="unet3d", tags=tags)
     return render_markdown(
@@ -77,9 +79,10 @@ def model_card(
         config=pipeline.config,
         vocabulary=conditioner.vocabulary,
         channels=pipeline.preprocessing.channels,
-        usage=Usage(run.config, needs),
-        caution=CAUTION if SOURCE in needs else None,
-        counts={side: len(cases) for side, cases in split.items()},
+        usage=Usage(run.config, conditioner.needs),
+        caution=CAUTION if conditioner.translates_images else None,
+        counts=_counts(run, has_scans=report is not None),
+        cohort_of="scans" if run.config.data.root else "phantoms",
         recipe=_recipe(run),
         is_fine_tuned=bool(run.config.train.init_from),
         **_figures(report),

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from unet3d.evaluation.report import Report
+from unet3d.evaluation.report.samples import is_memorising, screen_finding
 from unet3d.jobs.evaluate.single import EvaluationOptions, report_on
 from unet3d.jobs.export.card import model_card
 from unet3d.jobs.finished import FinishedRun
@@ -13,7 +13,7 @@ from unet3d.runtime.atomic import atomic_folder, write_text
 from unet3d.runtime.errors import InputError
 from unet3d.training.checkpointer import save_sealed
 
-_ORIGIN = "_name_or_path"  # Where diffusers loaded a part from.
+_LOADED_FROM = "_name_or_path"  # diffusers stores the path that it loaded a part from.
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class ExportOptions(EvaluationOptions):
 
 
 def _halve(pipeline: VolumePipeline) -> None:
-    """Weights alone. Buffers and any autoencoder are small, and may need their range."""
+    """Convert only the weights to fp16. Buffers and any autoencoder are small, and stay."""
     for network in filter(None, (pipeline.unet, pipeline.guide)):
         for name, weight in network.named_parameters():
             weight.data = weight.data.half()
@@ -35,9 +35,9 @@ def _halve(pipeline: VolumePipeline) -> None:
                 raise InputError(f"--fp16: the weight {name} is too large for fp16. Leave it out.")
 
 
-def _forget_origins(folder: Path) -> None:
+def _forget_paths(folder: Path) -> None:
     for path in folder.rglob("*.json"):
-        if (config := json.loads(path.read_bytes())).pop(_ORIGIN, None) is not None:
+        if (config := json.loads(path.read_bytes())).pop(_LOADED_FROM, None) is not None:
             write_text(path, json.dumps(config, indent=2) + "\n")
 
 
@@ -46,7 +46,7 @@ def export(path: Path, out: Path, options: ExportOptions) -> str:
     trusted = options.trust_remote_code
     run = FinishedRun(path, options.checkpoint, options.real, trust_remote_code=trusted)
     pipeline = run.pipeline()
-    if pipeline.config["step"] is None and run.opened:  # Release 0.1 did not record it.
+    if pipeline.config["step"] is None and run.opened:
         pipeline.note_step(run.opened.step)
     if not options.no_evaluation:
         try:
@@ -57,16 +57,16 @@ def export(path: Path, out: Path, options: ExportOptions) -> str:
         _halve(pipeline)
     with atomic_folder(out) as partial:
         save_sealed(pipeline, partial)
-        _forget_origins(partial)
+        _forget_paths(partial)
         written = FinishedRun(partial, trust_remote_code=trusted).pipeline()
         report = None if options.no_evaluation else report_on(run, written, options)
         described = (options.license, options.anatomy, options.fp16)
         write_text(partial / "README.md", model_card(run, written, report, *described))
     step = written.config["step"]
     lines = [f"Exported {f'step {step:,}' if step else 'the model'} to {out}. Read its README.md."]
-    if isinstance(report, Report):
-        lines.append(report.screen_summary())
-        if report.screen.beyond_chance(len(report.flagged), len(report.matches)):
+    if report and (screened := screen_finding(report)):
+        lines.append(screened)
+        if is_memorising(report):
             lines.append("Warning: the model copies its training scans. Treat it as patient data.")
     else:
         lines.append("Warning: the model was not screened for copies of its training scans.")

@@ -10,7 +10,7 @@ from unet3d.config.inheritance import is_recipe
 from unet3d.config.keys import as_keys, comparable
 from unet3d.config.load import load_config
 from unet3d.config.schema import Config
-from unet3d.pipeline.exports import CODE
+from unet3d.pipeline.export import CODE
 from unet3d.runtime.plugins import TARGET, is_own
 from unet3d.structs import MASK, SOURCE
 

@@ -1,56 +1,49 @@
 """Write samples on one process or several. The same command again finishes what is missing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from unet3d.data.provenance import DERIVED
-from unet3d.data.resampled import ResampledInputs
 from unet3d.data.sample import Sample
-from unet3d.data.sources import SourceInputs
-from unet3d.data.stream import collate
-from unet3d.diffusion.conditions.restoration import Restoration
-from unet3d.evaluation.anatomy import AnatomyCheck, structures_in
-from unet3d.evaluation.memorisation import MemorisationCheck
+from unet3d.evaluation.metrics.anatomy import AnatomyCheck, structures_in
+from unet3d.evaluation.privacy.memorisation import MemorisationCheck
 from unet3d.evaluation.scans import Scan
-from unet3d.jobs.sample.pictures import read_back
 from unet3d.jobs.sample.records import SampleRecords
 from unet3d.jobs.sample.requests import SampleRequest
-from unet3d.jobs.sample.uncertainty import write_uncertainty
+from unet3d.jobs.sample.views import remove_views, write_montage, write_uncertainty
+from unet3d.origin import Origin
 from unet3d.pipeline import VolumePipeline
-from unet3d.pipeline.generation import Generation
-from unet3d.reports.montage import display_window, montage, save_picture
-from unet3d.runtime.console import progress_bar, say
+from unet3d.pipeline.inputs.placing import PlacedInputs
+from unet3d.pipeline.settings import SamplingSettings
+from unet3d.reports.montage import display_window
+from unet3d.runtime.console import OnProgress, progress_bar, say
 from unet3d.runtime.devices import autocast
 from unet3d.runtime.digests import weights_digest
 from unet3d.runtime.errors import explained
 from unet3d.runtime.group import Group
 from unet3d.runtime.heartbeat import Heartbeat
-from unet3d.runtime.ownership import Ledger, checksum
+from unet3d.runtime.ownership import checksum
 from unet3d.runtime.pulse import beating
-from unet3d.structs import MASK, Tensors
+from unet3d.structs import MASK, REGION, SCAN
 
-_PICTURED = 6
-_USUAL_FILES = (MASK, "scan", "region")
+_USUAL_FILES = (MASK, SCAN, REGION)
 
 
 def _file_record(path: Path) -> dict[str, str]:
     return {"name": path.name, "sha256": checksum(path)}
 
 
-def _shapes(tensors: Tensors) -> list[Sequence[int]]:
-    return [tensor.shape for tensor in tensors.values()]
+def _shapes(placed: PlacedInputs) -> list[Sequence[int]]:
+    return [tensor.shape for tensor in placed.tensors.values()]
 
 
 @dataclass(frozen=True)
 class SamplingJob:
     pipeline: VolumePipeline
-    generation: Generation
+    settings: SamplingSettings
     records: SampleRecords
     screen: MemorisationCheck | None  # Samples that it flags are withheld.
     anatomy: AnatomyCheck | None  # So are those in which it finds a fault.
@@ -65,30 +58,39 @@ class SamplingJob:
     def _weights_digest(self) -> str:
         return weights_digest(self.pipeline.unet)
 
-    def _settings(self, request: SampleRequest) -> dict[str, Any]:
-        """All that decides a sample. Where a setting is as in older records, it is None."""
-        settings = ("seed", "sampler", "steps", "guidance", "strength")
-        given, placement = request.prompt.inputs, self.generation.placement
+    def _request_record(self, request: SampleRequest) -> dict[str, Any]:
+        """Return all that decides a sample. A setting that is not in use is None."""
+        settings, given = self.settings, request.prompt.inputs
+        keys = ("seed", "sampler", "steps", "guidance", "strength")
         files = {name: _file_record(path) for name, path in request.files.items()}
         values = {name: value for name, value in given.items() if name not in (*files, "class")}
         return {
             "model": self._weights_digest,
             "index": request.index,
-            **{key: getattr(self.generation, key) for key in settings},
+            **{key: getattr(settings, key) for key in keys},
             **{name: files.pop(name, None) for name in _USUAL_FILES},
             "class": given.get("class"),
             "images": files or None,
             "values": values or None,
             "deformation": request.prompt.deformation,
             "extension": dict(request.prompt.extension) or None,
-            "placement": placement if placement != "quadratic" else None,
-            "autoguidance": None if self.generation.guide is None else self.generation.autoguidance,
+            "placement": None if settings.placement == "quadratic" else settings.placement,
+            "autoguidance": None if settings.autoguidance == 1 else settings.autoguidance,
             "screened": self.screen is not None,
-            "anatomy_checked": self.anatomy is not None or None,
+            "anatomy_checked": None if self.anatomy is None else True,
         }
 
-    def _resample(self, request: SampleRequest) -> ResampledInputs | SourceInputs:
-        return self.pipeline.resample_inputs(request.prompt, self.generation, request.index)
+    def _prepare(self, request: SampleRequest) -> PlacedInputs:
+        return self.pipeline.prepare(request.prompt, self.settings, request.index)
+
+    def _patient_warnings(self, placed: PlacedInputs) -> list[str]:
+        origin = Origin.generated(placed.images, placed.masks)
+        if origin.voxels == "derived":
+            fate = "--withhold-copies lets none through" if self.screen else "They are marked so"
+            return [f"samples that are made from scans are still patient data. {fate}."]
+        if origin.follows_patient:
+            return ["the samples follow masks. If those are patients', so are their contours."]
+        return []
 
     @explained()
     def _pending(self, requests: Sequence[SampleRequest]) -> list[SampleRequest]:
@@ -96,38 +98,41 @@ class SamplingJob:
         pending, notices = [], set[str]()
         for request in requests:
             self.heartbeat.beat("load", ", ".join(map(str, request.files.values())) or request.stem)
-            if not self.records.is_done(request, self._settings(request), self.overwrite):
-                notices.update(self._resample(request).notices)
+            if not self.records.is_done(request, self._request_record(request), self.overwrite):
+                placed = self._prepare(request)
+                notices.update(placed.notices, self._patient_warnings(placed))
                 pending.append(request)
         for notice in sorted(notices):
             say(f"Warning: {notice}")
         return pending
 
     def _unit(self, request: SampleRequest) -> str:
+        """A scan that is changed or restored keeps its own units, which for CT are HU anyway."""
         modality = self.pipeline.geometry.modality
-        restores = isinstance(self.pipeline.denoiser.conditioner, Restoration)
-        is_own = not modality.is_absolute and (restores or "scan" in request.files)
-        return "its scan's" if is_own else modality.unit
+        restores = self.pipeline.denoiser.conditioner.source_degradation is not None
+        if not modality.is_absolute and (restores or SCAN in request.files):
+            return "its scan's"
+        return modality.unit
 
     def _record(self, request: SampleRequest, sample: Sample) -> dict[str, Any]:
-        derived = sample.description.startswith(DERIVED)
+        """`sample` is still on the model's grid, where the checks look at it."""
+        is_derived = sample.origin.voxels != "synthetic"
         record = {
-            "request": self._settings(request),
+            "request": self._request_record(request),
             "trained_on": self.pipeline.config["trained_on"],
             "unit": self._unit(request),
+            "labels": self.records.writer.vocabulary.labels if request.has_labels else {},
             "run": self.run_identity,
             "step": self.pipeline.config["step"],
-            "derived_from_patient": derived,
+            "derived_from_patient": is_derived,
         }
         if self.screen is not None and sample.shape != self.pipeline.geometry.shape:
-            record["withheld"] = derived
+            record["withheld"] = True  # The screen cannot vouch for it.
         elif self.screen is not None:
-            match = self.screen.match(Scan.held(request.stem, sample.voxels[0]))
-            # Without the nearest scan's name: records travel with the samples.
-            record |= {
-                "withheld": derived or self.screen.flags(match),
-                "distance_ratio": match.ratio,
-            }
+            match = self.screen.match(Scan.of_sample(request.stem, sample))
+            # The nearest scan's name is left out, since records travel with the samples.
+            record["withheld"] = is_derived or self.screen.flags(match)
+            record["distance_ratio"] = match.ratio
         if self.anatomy is not None and sample.labels is not None:
             labels = self.pipeline.denoiser.conditioner.vocabulary.labels
             found = structures_in(sample.labels[0], labels, self.pipeline.geometry.spacing)
@@ -137,27 +142,25 @@ class SamplingJob:
 
     @explained()
     def _write(self, requests: Sequence[SampleRequest], show: bool) -> None:
-        generation, size = self.generation, self.batch_size
+        size = self.batch_size
         batches = [requests[at : at + size] for at in range(0, len(requests), size)]
-        with progress_bar("Sampling", len(batches) * generation.evaluations, "step", show) as bar:
+        steps = len(self.settings.new_sampler(self.pipeline.trained_scheduler).timesteps)
+        with progress_bar("Sampling", len(batches) * steps, "step", show) as bar:
             for batch in batches:
-                placed = [(request, self._resample(request)) for request in batch]
-                for _, alike in groupby(placed, lambda pair: _shapes(pair[1].tensors)):
-                    own, inputs = zip(*alike, strict=True)
-                    self._write_batch(own, inputs, bar.update)
+                placed = [(request, self._prepare(request)) for request in batch]
+                for _, alike in groupby(placed, lambda pair: _shapes(pair[1])):
+                    same_size, inputs = zip(*alike, strict=True)
+                    self._write_batch(same_size, inputs, bar.update)
 
     def _write_batch(
-        self,
-        batch: Sequence[SampleRequest],
-        placed: Sequence[ResampledInputs | SourceInputs],
-        on_step: Callable[[], object],
+        self, batch: Sequence[SampleRequest], placed: Sequence[PlacedInputs], on_step: OnProgress
     ) -> None:
-        indices, tensors = [each.index for each in batch], collate([p.tensors for p in placed])
+        indices, model = [request.index for request in batch], self._weights_digest
         with autocast(self.pipeline.device, self.precision), beating(self.heartbeat, "sample"):
-            samples = self.generation(indices, tensors, on_step, shape=placed[0].shape)
+            samples = self.pipeline.generate(self.settings, placed, indices, model, on_step)
         for request, inputs, sample in zip(batch, placed, samples, strict=True):
             self.heartbeat.beat("write", str(self.records.scan_path(request)))
-            self.records.write(request, inputs.finish(sample), self._record(request, sample))
+            self.records.write(request, inputs.restore(sample), self._record(request, sample))
 
     def run(self, requests: Sequence[SampleRequest], group: Group) -> str:
         """Return a summary."""
@@ -167,6 +170,7 @@ class SamplingJob:
         shares = group.together(lambda: [each.stem for each in self._pending(mine)])
         stems = {stem for share in shares for stem in share}
         pending = [request for request in requests if request.stem in stems]
+        group.on_main(lambda: self._remove_outdated_views(pending))
         mine = [pending[at] for at in placement.share(len(pending))]
         group.together(lambda: self._write(mine, placement.is_main))
         self.heartbeat.beat("write")
@@ -178,11 +182,14 @@ class SamplingJob:
         self.records.writer.open(self.pipeline.geometry.window)
         if self.pipeline.config["trained_on"] == "phantoms":
             say("This model was trained on procedural phantoms, not on real scans.")
-        if (given := requests[0].files.keys()) - {MASK, "region"}:
-            fate = "--withhold-copies lets none through" if self.screen else "They are marked so"
-            say(f"Warning: samples that are made from scans are still patient data. {fate}.")
-        elif MASK in given:
-            say("The label maps repeat your masks. If those are patients', they stay patient data.")
+
+    @explained()
+    def _remove_outdated_views(self, pending: Sequence[SampleRequest]) -> None:
+        views = set[Path]()
+        for request in pending:
+            self.heartbeat.beat("write", request.stem)
+            views.update(self.records.outdated_views(request, self._request_record(request)))
+        remove_views(self.records.ledger, sorted(views))
 
     @explained()
     def _close(self, requests: Sequence[SampleRequest], found: int) -> str:
@@ -204,15 +211,8 @@ class SamplingJob:
         if self.uncertainty and written:
             folder = write_uncertainty(self.records, written, self.heartbeat)
             summary += f" Their means and deviations are in {folder}."
-        names = self.records.writer.label_names()
-        first = {
-            each.stem: read_back(self.records.paths(each), names) for each in written[:_PICTURED]
-        }
-        if shown := {stem: sample for stem, sample in first.items() if sample}:
-            window, ledger = display_window(geometry), Ledger(self.records.folder, "sample")
-            if self._unit(requests[0]) != geometry.modality.unit:
-                window = (0, max(float(np.percentile(s.voxels, 99.5)) for s in shown.values()))
-            picture = montage([*shown.values()], window, captions=[*shown], names=names)
-            path = save_picture(picture, ledger, f"montage_{self.generation.seed}.png")
+        has_usual_unit = self._unit(requests[0]) == geometry.modality.unit
+        window = display_window(geometry) if has_usual_unit else None
+        if path := write_montage(self.records, written, window, self.settings.seed):
             summary += f" Picture: {path}"
         return summary

@@ -1,12 +1,13 @@
-"""Each sample's record, which says whether it is done and whether its files are still ours."""
+"""Each sample's record, which says whether it is done and lists every file that shows it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from unet3d.data.provenance import RECORD_VERSION, RECORDS, is_sample, read_sample_record
+from unet3d.data.formats.records import RECORD_VERSION, RECORDS, read_sample_record
+from unet3d.data.formats.volumes import read_origin
 from unet3d.data.sample import Sample
 from unet3d.data.writers.base import Writer
 from unet3d.data.writers.nifti import NiftiWriter
@@ -15,13 +16,23 @@ from unet3d.jobs.sample.requests import SampleRequest
 from unet3d.runtime.atomic import atomic_file, remove_folder
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.formats import NewerFormatError, write_record
-from unet3d.runtime.ownership import checksum, is_taken, keep_copy, matches
+from unet3d.runtime.ownership import Ledger, checksum, is_taken, keep_copy, matches
 from unet3d.structs import Vocabulary
+
+Record = dict[str, Any]
+
+
+def _changed_settings(stored: Record, settings: Record) -> list[str]:
+    return [key for key in settings if stored.get("request", {}).get(key) != settings[key]]
 
 
 @dataclass(frozen=True)
 class SampleRecords:
-    """A sample's record lists its files with their checksums, and is written before they appear."""
+    """A record is written before the files that it lists appear.
+
+    Its `files` are the sample's own, in every format, with their checksums. Its `shown_in` are the
+    pictures and maps that it shares with other samples, whose checksums are in the `ledger`.
+    """
 
     writer: Writer
 
@@ -29,10 +40,14 @@ class SampleRecords:
     def folder(self) -> Path:
         return self.writer.folder
 
+    @property
+    def ledger(self) -> Ledger:
+        return Ledger(self.folder, "sample")
+
     def paths(self, request: SampleRequest) -> dict[str, Path]:
         paths = self.writer.paths(request.stem, request.suffix)
         return {
-            k: path for k, path in paths.items() if k != "labels" or self.writer.vocabulary.labels
+            role: path for role, path in paths.items() if role != "labels" or request.has_labels
         }
 
     def scan_path(self, request: SampleRequest) -> Path:
@@ -44,25 +59,34 @@ class SampleRecords:
     def _name(self, path: Path) -> str:
         return path.relative_to(self.folder).as_posix()
 
-    def _present(self, request: SampleRequest) -> list[Path]:
-        """The files under this sample's name, in either layout, that concern this job."""
-        own = self.writer.paths(request.stem, request.suffix).values()
+    def _listed(self, names: Iterable[object]) -> list[Path]:
+        """Turn a record's names into paths. No record can point outside its folder."""
+        paths = (Path(str(name)) for name in names)
+        return [self.folder / p for p in paths if not (p.is_absolute() or ".." in p.parts)]
+
+    def _present(self, request: SampleRequest, stored: Record) -> list[Path]:
+        """Return whatever has this job's names for the sample, and the sample in other formats."""
+        wanted = list(self.writer.paths(request.stem, request.suffix).values())
+        checksums = stored.get("files") or {}
+        others = self._listed(checksums)
+        for kind in (NiftiWriter, NnunetWriter):  # The record may be lost, or list no files.
+            others += kind(self.folder, Vocabulary()).paths(request.stem, request.suffix).values()
         elsewhere = [
             path
-            for kind in (NiftiWriter, NnunetWriter)
-            for path in kind(self.folder, Vocabulary()).paths(request.stem, request.suffix).values()
-            if path not in own and is_sample(path)
+            for path in dict.fromkeys(others)
+            if path not in wanted and path.exists()
+            if read_origin(path).is_sample or matches(path, checksums.get(self._name(path)))
         ]
-        return [*filter(is_taken, own), *elsewhere]
+        return [*filter(is_taken, wanted), *elsewhere]
 
-    def _record(self, request: SampleRequest, overwrite: bool) -> dict[str, Any]:
+    def _read(self, request: SampleRequest, overwrite: bool) -> Record:
         path = self._record_path(request)
         try:
             return read_sample_record(path) if is_taken(path) else {}
         except NewerFormatError:
             raise
         except InputError:
-            if not any(map(is_sample, self._present(request))):
+            if not any(read_origin(file).is_sample for file in self._present(request, {})):
                 fix = "Move it, or choose another --out"
             elif overwrite:
                 return {"request": {}}  # The headers then say which files are ours.
@@ -70,48 +94,72 @@ class SampleRecords:
                 fix = "Pass --overwrite to make its sample again"
             raise InputError(f"{path} is damaged, or is not a sample's record. {fix}.") from None
 
-    def _require_ours(self, path: Path, record: dict[str, Any]) -> None:
-        if "files" in record:
-            if matches(path, record["files"].get(self._name(path))):
+    def _require_ours(self, path: Path, stored: Record) -> None:
+        checksums, name = stored.get("files"), self._name(path)
+        if checksums is not None:
+            if matches(path, checksums.get(name)):
                 return
-            if self._name(path) in record["files"]:
+            if name in checksums:
                 raise InputError(
                     f"{path} has been changed since it was sampled, so it is never replaced. Move "
                     "it away to have it written again, or choose another --out."
                 )
-        elif record and is_sample(path, *map(record["request"].get, ("seed", "index"))):
-            return  # A record of version 1 has no checksums, so the header must bear it out.
+        elif stored:  # Without checksums, the file's header must bear the record out.
+            origin, request = read_origin(path), stored["request"]
+            recorded = (str(request.get("seed")), request.get("index"))
+            if origin.is_sample and (not request or (origin.seed, origin.index) == recorded):
+                return
         raise InputError(
             f"{path} exists and has no record, so it may be a real scan and is never replaced. "
             "Choose another --out, or names of their own with --count 2."
         )
 
-    def is_done(self, request: SampleRequest, settings: dict[str, Any], overwrite: bool) -> bool:
-        """Raises an error if its place is taken by something else."""
-        stored, present = self._record(request, overwrite), self._present(request)
+    def is_done(self, request: SampleRequest, settings: Record, overwrite: bool) -> bool:
+        """Raise an error if the sample's place is taken by something else."""
+        stored = self._read(request, overwrite)
+        present, changed = self._present(request, stored), _changed_settings(stored, settings)
         for path in present:
             self._require_ours(path, stored)
-        changed = [key for key in settings if stored.get("request", {}).get(key) != settings[key]]
         if present and changed and not overwrite:
             raise InputError(
                 f"{present[0]} exists and was made with another {', '.join(changed)}. Choose "
                 "another --out, or pass --overwrite."
             )
-        if changed or overwrite or (settings["scan"] and "derived_from_patient" not in stored):
-            return False  # Version 1 called a sample that was made from a scan synthetic.
+        if changed or overwrite or stored["is_mismarked"]:
+            return False
         return bool(stored.get("withheld")) or set(self.paths(request).values()) <= set(present)
 
-    def write(self, request: SampleRequest, sample: Sample, record: dict[str, Any]) -> None:
-        stored = self._record(request, overwrite=True)
+    def outdated_views(self, request: SampleRequest, settings: Record) -> list[Path]:
+        """Return the pictures and maps that show the sample which these settings will replace."""
+        stored = self._read(request, overwrite=True)
+        if not _changed_settings(stored, settings):
+            return []
+        return [path for path in self._listed(stored.get("shown_in", ())) if path.exists()]
+
+    def note_shown(self, request: SampleRequest, paths: Iterable[Path]) -> None:
+        """Add pictures or maps to a sample's record. Call it before they are written."""
+        stored = self._read(request, overwrite=False)
+        shown_in = list(dict.fromkeys([*stored["shown_in"], *map(self._name, paths)]))
+        if shown_in != stored["shown_in"]:
+            write_record(
+                self._record_path(request), RECORD_VERSION, stored | {"shown_in": shown_in}
+            )
+
+    def write(self, request: SampleRequest, sample: Sample, record: Record) -> None:
+        stored = self._read(request, overwrite=True)
         paths = {} if record.get("withheld") else self.paths(request)
-        is_same = paths and stored.get("request") == record["request"]
-        files = dict(stored.get("files", {})) if is_same else {}  # It may be in another layout too.
-        for path in self._present(request):
+        # The same sample in a further format keeps the files that it has.
+        is_same = bool(paths) and not _changed_settings(stored, record["request"])
+        files = dict(stored.get("files") or {}) if is_same else {}
+        for path in self._present(request, stored):
             self._require_ours(path, stored)  # Again, since sampling can take hours.
             if path in paths.values() or self._name(path) not in files:
-                if "files" not in stored:
+                if stored.get("files") is None:
                     keep_copy(path)
-                (remove_folder if path.is_dir() else Path.unlink)(path)
+                if path.is_dir():
+                    remove_folder(path)
+                else:
+                    path.unlink()
         for path in (*paths.values(), self._record_path(request)):
             path.parent.mkdir(parents=True, exist_ok=True)
         with ExitStack() as appearing:  # The scan is entered first, and so appears last.
@@ -119,7 +167,8 @@ class SampleRecords:
             if partials:
                 self.writer.write(partials, sample)
             files |= {self._name(paths[role]): checksum(file) for role, file in partials.items()}
-            write_record(self._record_path(request), RECORD_VERSION, {**record, "files": files})
+            record = record | {"files": files, "shown_in": stored["shown_in"] if is_same else []}
+            write_record(self._record_path(request), RECORD_VERSION, record)
 
     def require_room(self, requests: Sequence[SampleRequest]) -> None:
         inputs = set(map(Path.resolve, {path for each in requests for path in each.files.values()}))

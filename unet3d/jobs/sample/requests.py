@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from unet3d.data.formats import stem_of
-from unet3d.data.prompts import Prompt
-from unet3d.data.provenance import is_sample
+from unet3d.data.formats.files import stem_of
+from unet3d.data.formats.volumes import read_origin
+from unet3d.pipeline.inputs.prompt import Prompt
 from unet3d.runtime.errors import InputError, bullet_list
 from unet3d.runtime.limits import MOST_SAMPLES
 from unet3d.runtime.seeding import derive_seed
@@ -21,6 +21,7 @@ class SampleRequest:
     index: int
     prompt: Prompt
     suffix: str = ".nii.gz"
+    has_labels: bool = False  # Whether a label map is written with it.
 
     @property
     def files(self) -> dict[str, Path]:
@@ -42,7 +43,10 @@ def _volumes(flag: str, path: Path) -> dict[str, Path]:
 
 
 def _partners(flag: str, path: Path, leaders: dict[str, Path]) -> dict[str, Path]:
-    """By name, with or without nnU-Net's channel number. One file serves all."""
+    """Find each leader's file by name, with or without nnU-Net's channel number.
+
+    If `path` is one file, it serves them all.
+    """
     found = _volumes(flag, path)
     if not path.is_dir():
         return dict.fromkeys(leaders, path)
@@ -66,7 +70,8 @@ def list_requests(asked: Prompt, count: int | None, seed: int, out: Path) -> lis
     leaders = _volumes(flags[lead], paths[lead])
     if paths[lead].is_dir() and paths[lead].resolve().is_relative_to(out.resolve()):
         # Or the same command again would go on to make samples from its own.
-        leaders = {stem: file for stem, file in leaders.items() if not is_sample(file)} or leaders
+        real = {stem: file for stem, file in leaders.items() if not read_origin(file).is_sample}
+        leaders = real or leaders
     files = {name: _partners(flags[name], path, leaders) for name, path in paths.items()}
     if len(leaders) * (count or 1) > MOST_SAMPLES:
         raise InputError(

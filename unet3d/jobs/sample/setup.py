@@ -1,6 +1,6 @@
 """Set a sampling job up under the watchdog, run it, and take it down."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,16 +10,19 @@ import torch
 from unet3d.checks.doctor.convolutions import require_convolutions
 from unet3d.config.writers import make_writer
 from unet3d.data.numbers import parse_number
-from unet3d.data.prompts import Prompt
 from unet3d.jobs.finished import FinishedRun
 from unet3d.jobs.sample.job import SamplingJob
+from unet3d.jobs.sample.labels import with_labels
 from unet3d.jobs.sample.records import SampleRecords
 from unet3d.jobs.sample.requests import SampleRequest, list_requests
 from unet3d.models.kernels import switch
+from unet3d.pipeline import VolumePipeline
+from unet3d.pipeline.inputs.prompt import Prompt
 from unet3d.runtime.devices import DTYPES, capability_of, choose_device, choose_precision
 from unet3d.runtime.errors import InputError, explained
 from unet3d.runtime.folders import FolderLock
 from unet3d.runtime.group import Group
+from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.runtime.watchdog.client import Watchdog
 from unet3d.structs import Kind
 
@@ -59,6 +62,70 @@ def _typed(asked: Prompt, reads: Mapping[str, Kind]) -> Prompt:
     return replace(asked, inputs=inputs)
 
 
+def _check_options(
+    options: SamplingOptions, pipeline: VolumePipeline, requests: Sequence[SampleRequest]
+) -> None:
+    if options.drop_implausible and not pipeline.denoiser.conditioner.gives_labels:
+        raise InputError("--drop-implausible needs a mask or joint model. Leave it out.")
+    if options.uncertainty and not (requests[0].files and (options.count or 1) > 1):
+        raise InputError("--uncertainty needs inputs, as from --sources, and --count 2 or more.")
+    if options.uncertainty and pipeline.denoiser.objective.is_regression:
+        raise InputError(
+            "--uncertainty needs a diffusion model, since a regressor always gives the same "
+            "result. Leave it out."
+        )
+    unlabelled = [request.stem for request in requests if not request.has_labels]
+    if options.format == "nnunet" and 0 < len(unlabelled) < len(requests):
+        raise InputError(
+            f"--format nnunet needs labels for every sample, and the input of {unlabelled[0]} has "
+            "none. Leave that input out, or use another --format."
+        )
+
+
+def _make_job(
+    trained: FinishedRun,
+    asked: Prompt,
+    options: SamplingOptions,
+    device: torch.device,
+    precision: str,
+    heartbeat: Heartbeat,
+) -> tuple[SamplingJob, list[SampleRequest]]:
+    heartbeat.beat("load", str(trained.path))
+    pipeline = trained.pipeline().to(device)
+    require_convolutions(device, precision, pipeline.unet, backward=False)
+    conditioner = pipeline.denoiser.conditioner
+    settings = pipeline.sampling_settings(
+        options.seed,
+        options.steps,
+        options.sampler,
+        options.guidance,
+        options.strength,
+        options.autoguidance,
+        extends=bool(asked.extension),
+    )
+    prompt = _typed(asked, conditioner.vocabulary.reads)
+    requests = list_requests(prompt, options.count, options.seed, options.out)
+    requests, vocabulary = with_labels(requests, conditioner, heartbeat)
+    _check_options(options, pipeline, requests)
+    writer = make_writer(options.format, options.out, vocabulary)
+    writer.learnt_from = trained.training_cases
+    writer.channels = pipeline.preprocessing.modalities
+    job = SamplingJob(
+        pipeline,
+        settings,
+        SampleRecords(writer),
+        trained.screen() if options.withhold_copies else None,
+        trained.anatomy_check() if options.drop_implausible else None,
+        options.batch_size,
+        precision,
+        options.overwrite,
+        options.uncertainty,
+        trained.identity,
+        heartbeat,
+    )
+    return job, requests
+
+
 def run_sampling(
     trained: FinishedRun, asked: Prompt, options: SamplingOptions, watchdog: Watchdog
 ) -> str:
@@ -68,51 +135,11 @@ def run_sampling(
     if device.type == "cuda":
         torch.cuda.set_device(device)
     precision = choose_precision(options.precision, group.gather(capability_of(device)))
-    requests: list[SampleRequest] = []
-    jobs = []  # A job cannot travel between ranks, but a failure to make one must.
+    made = []  # A job cannot travel between ranks, but a failure to make one must.
 
     @explained()
     def make_job() -> None:
-        heartbeat.beat("load", str(trained.path))
-        pipeline = trained.pipeline().to(device)
-        require_convolutions(device, precision, pipeline.unet, backward=False)
-        settings = (options.steps, options.sampler, options.guidance, options.strength)
-        conditioner = pipeline.denoiser.conditioner
-        vocabulary = conditioner.vocabulary
-        if not conditioner.gives_labels:
-            if options.drop_implausible:
-                raise InputError("--drop-implausible needs a mask or joint model. Leave it out.")
-            vocabulary = replace(vocabulary, labels={})
-        writer = make_writer(options.format, options.out, vocabulary)
-        writer.learnt_from = trained.training_cases
-        writer.channels = pipeline.preprocessing.modalities
-        job = SamplingJob(
-            pipeline,
-            pipeline.generation(
-                options.seed, *settings, options.autoguidance, bool(asked.extension)
-            ),
-            SampleRecords(writer),
-            trained.screen() if options.withhold_copies else None,
-            trained.anatomy_check() if options.drop_implausible else None,
-            options.batch_size,
-            precision,
-            options.overwrite,
-            options.uncertainty,
-            trained.identity,
-            heartbeat,
-        )
-        typed = _typed(asked, vocabulary.reads)
-        requests.extend(list_requests(typed, options.count, options.seed, options.out))
-        if options.uncertainty and not (requests[0].files and (options.count or 1) > 1):
-            raise InputError(
-                "--uncertainty needs inputs, as from --sources, and --count 2 or more."
-            )
-        if options.uncertainty and pipeline.denoiser.objective.is_regression:
-            raise InputError(
-                "--uncertainty needs a diffusion model, since a regressor always gives the same "
-                "result. Leave it out."
-            )
-        jobs.append(job)
+        made.append(_make_job(trained, asked, options, device, precision, heartbeat))
 
     with ExitStack() as stack:
 
@@ -125,7 +152,9 @@ def run_sampling(
         watchdog.attach(None, Path(group.on_main(take_folder)))
         group.together(make_job)
         heartbeat.beat("preflight", "checking the kernels")
-        pipeline = jobs[0].pipeline
-        dtypes = [DTYPES[precision]] * pipeline.unet.has_kernels + pipeline.denoiser.space.dtypes()
+        ((job, requests),) = made
+        dtypes = job.pipeline.denoiser.space.dtypes()
+        if job.pipeline.unet.has_kernels:
+            dtypes.insert(0, DTYPES[precision])
         switch.settle(device, dtypes, group=group)
-        return jobs[0].run(requests, group)
+        return job.run(requests, group)

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from unet3d.config import build
 from unet3d.config.schema import Config
-from unet3d.data.cohort import Cohort
+from unet3d.data.cohort.cases import Cohort
 from unet3d.data.findings import show_shape
-from unet3d.data.sides import mirror_pairs
+from unet3d.data.stream.sides import mirror_pairs
 from unet3d.data.vocabulary import class_index, names_of
-from unet3d.evaluation.logs import logged
+from unet3d.evaluation.history import logged
 from unet3d.runtime.plugins import is_own
 from unet3d.structs import MASK, Kind
 from unet3d.training.schedule import LearningRate
@@ -47,6 +47,8 @@ def briefing(config: Config, cohort: Cohort, steps: int) -> Iterator[str]:
         f"Data: {len(cohort.training)} training and {len(cohort.validation)} validation cases at "
         f"{show_shape(config.data.shape)} from {source}"
     )
+    if samples := len(cohort.training) - len(cohort.real_training):
+        yield f"{samples} of the training cases are samples, by data.include_samples."
     known = cohort.vocabulary
     labelled = sum(MASK in case.images for case in cohort.training)
     if known.labels and labelled < len(cohort.training):

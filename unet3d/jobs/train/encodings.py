@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from unet3d.data.cache import CachedCase, load_entry, store_entry
-from unet3d.data.cohort import Cohort
+from unet3d.data.cohort.cases import Cohort
+from unet3d.data.preparation.cache import CachedCase, load_entry, store_entry
 from unet3d.diffusion.spaces.base import Space
-from unet3d.pipeline.exports import INDEX, read_index
+from unet3d.pipeline.export import INDEX, read_index
 from unet3d.runtime.console import progress_bar
 from unet3d.runtime.group import Group
 from unet3d.runtime.heartbeat import Heartbeat

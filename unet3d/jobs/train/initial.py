@@ -14,7 +14,7 @@ from unet3d.diffusion.denoiser import network_channels
 from unet3d.diffusion.spaces.base import Space
 from unet3d.models.network import Network
 from unet3d.pipeline import VolumePipeline
-from unet3d.pipeline.exports import read_index
+from unet3d.pipeline.export import read_index
 from unet3d.runtime.digests import weights_digest
 from unet3d.runtime.errors import InputError, bullet_list
 from unet3d.runtime.plugins import TARGET
@@ -50,9 +50,9 @@ def _source_channels(blueprint: Blueprint, export: Path | None) -> list[Channels
             *(network_channels(space, Channels(), on_patches, told) for told in (True, False)),
         ]
     record = read_index(export)
-    if record.get("channels"):
+    if record["channels"]:
         channels = Channels(**record["channels"])
-    else:  # Release 0.1 did not name them, and had no classes but its own.
+    else:  # An export that does not name them has none but the package's own classes.
         channels = VolumePipeline.from_pretrained(export).denoiser.channels()
     if sum(name.startswith("volume/") for name in channels.generated) != space.channels:
         fix = f"space={record['space']['name']}"

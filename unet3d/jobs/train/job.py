@@ -13,9 +13,10 @@ from unet3d.config import build
 from unet3d.config.keys import as_keys, without_paths
 from unet3d.config.load import to_yaml, with_absolute_paths
 from unet3d.config.schema import Config
-from unet3d.data import loader
-from unet3d.data.cohort import Cohort, split_text
-from unet3d.data.stream import ExampleStream
+from unet3d.data.cohort.cases import Cohort
+from unet3d.data.cohort.stored import split_text
+from unet3d.data.stream import loader
+from unet3d.data.stream.examples import ExampleStream
 from unet3d.jobs import consistency
 from unet3d.jobs.cohort import prepare_cohort
 from unet3d.jobs.train import capacity
@@ -103,7 +104,9 @@ def _train_in(
     heartbeat.beat("preflight", "checking convolutions")
     group.together(lambda: require_convolutions(device, precision, model))
     heartbeat.beat("preflight", "checking the kernels")
-    dtypes = [DTYPES[precision]] * model.has_kernels + space.dtypes()
+    dtypes = space.dtypes()
+    if model.has_kernels:
+        dtypes.insert(0, DTYPES[precision])
     kernels = switch.settle(device, dtypes, config.hardware.fused and bool(dtypes), group)
     target = capacity.measure_target(device, group, kernels if config.hardware.fused else None)
     planner = Planner(target, blueprint)
@@ -196,7 +199,7 @@ def _assemble(
         say("\n".join([f"Run folder: {run.path}", *briefing(config, cohort, rate.total_steps)]))
         say(
             f"Model: {model.num_parameters() / 1e6:.2f} M parameters; {placement.world_size} x "
-            f"{device.type} in {precision}{' on the Triton kernels' * kernels}, "
+            f"{device.type} in {precision}{' on the Triton kernels' if kernels else ''}, "
             f"with {workers} data workers each"
         )
         _record_start(config, cohort, run, state)

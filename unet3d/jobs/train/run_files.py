@@ -21,18 +21,18 @@ def _is_record(path: Path, *keys: str) -> bool:
     return False
 
 
-def _is_first_release_run(folder: Path) -> bool:
+def _holds_a_run(folder: Path) -> bool:
     has_split = _is_record(folder / "split.json", "training", "validation", "skipped")
     return has_split or bool(checkpoint_steps(folder))
 
 
 def _ledger(folder: Path) -> Ledger:
-    return Ledger(folder, "train", lambda path: _is_first_release_run(folder))
+    return Ledger(folder, "train", lambda path: _holds_a_run(folder))
 
 
 def require_run_or_room(folder: Path) -> None:
     """Refuse a folder in which training would replace what it did not write."""
-    if _ledger(folder).checksums(folder / "config.yaml") or _is_first_release_run(folder):
+    if _ledger(folder).checksums(folder / "config.yaml") or _holds_a_run(folder):
         return
     taken = [
         path

@@ -15,9 +15,9 @@ from unet3d.checks.doctor.convolutions import require_convolutions
 from unet3d.checks.planner.plan import Planner
 from unet3d.config import build
 from unet3d.config.build import Blueprint
-from unet3d.data import loader
-from unet3d.data.cohort import Cohort
-from unet3d.data.stream import ExampleStream
+from unet3d.data.cohort.cases import Cohort
+from unet3d.data.stream import loader
+from unet3d.data.stream.examples import ExampleStream
 from unet3d.jobs.train import capacity
 from unet3d.runtime.console import progress_bar
 from unet3d.runtime.devices import capability_of, choose_device, choose_precision

@@ -112,7 +112,8 @@ class Watchdog:
             yield
         except BaseException as error:
             if self._board is not None and not getattr(error, "is_on_every_rank", False):
-                cause = Cause(*describe(error, self.placement.rank, "", str), self.placement.rank)
+                status, message = describe(error, self.placement.rank, "", lambda: "")
+                cause = Cause(status, message, self.placement.rank)
                 self._board.claim(cause)  # The other ranks' guards then end their wait.
             raise
         finally:

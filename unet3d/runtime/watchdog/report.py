@@ -52,7 +52,10 @@ class Sighting:
 
 
 def describe_activity(phase: str, step: int, detail: str) -> str:
-    return f"in phase '{phase}'" + (f" of step {step}" * bool(step)) + f" ({detail})" * bool(detail)
+    text = f"in phase '{phase}'"
+    if step:
+        text += f" of step {step}"
+    return f"{text} ({detail})" if detail else text
 
 
 def _progress(seen: Sighting) -> tuple[int, int, bool]:

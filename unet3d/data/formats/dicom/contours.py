@@ -20,7 +20,7 @@ from unet3d.data.formats.dicom.headers import (
 )
 from unet3d.data.formats.dicom.series import Series
 from unet3d.data.formats.itk import LPS_TO_RAS
-from unet3d.data.grid import spacing_of
+from unet3d.data.geometry.grid import spacing_of
 from unet3d.structs import Volume
 
 _SEGMENT = "SegmentIdentificationSequence"

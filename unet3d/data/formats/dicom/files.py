@@ -62,6 +62,17 @@ def open_dataset(path: Path, pixels: bool = True) -> Dataset:
     return data
 
 
+def shared_comment(paths: Sequence[Path]) -> str:
+    """Return the ImageComments that all of these files have, or nothing if any differs."""
+    comments = set()
+    for path in paths:
+        with parsing(path):
+            comments.add(str(open_dataset(path, pixels=False).get("ImageComments") or ""))
+        if "" in comments or len(comments) > 1:
+            return ""
+    return comments.pop()
+
+
 def _pixels_alone(data: Dataset) -> Dataset:
     """With no rescaling for a decoder to apply, and nothing of the patient's."""
     bare = Dataset({data[tag].tag: data[tag] for tag in _PIXEL_TAGS if tag in data})

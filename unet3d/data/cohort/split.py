@@ -1,0 +1,71 @@
+"""The train/validation split. Scans of one patient, and duplicates, stay on one side."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+from unet3d.runtime.seeding import derive_seed
+from unet3d.structs import Case, Finding
+
+
+def _identity(case: Case) -> str:
+    return f"patient {case.patient}" if case.patient else f"scan {case.name}"
+
+
+def group_cases(cases: Sequence[Case], copies: Iterable[tuple[str, str]]) -> dict[str, list[Case]]:
+    """The cases that belong together, each group under the first of its identities."""
+    identities = {case.name: _identity(case) for case in cases}
+    leaders = {identity: identity for identity in identities.values()}
+
+    def leader(identity: str) -> str:
+        while leaders[identity] != identity:
+            identity = leaders[identity]
+        return identity
+
+    for pair in copies:
+        first, second = sorted(leader(identities[name]) for name in pair)
+        leaders[second] = first
+    groups = defaultdict(list)
+    for case in cases:
+        groups[leader(identities[case.name])].append(case)
+    return groups
+
+
+def split_conflict(group: Sequence[Case]) -> Finding | None:
+    if len({case.split for case in group} - {None}) < 2:
+        return None
+    found = "are one patient or one scan, on different sides of the split"
+    subject = ", ".join(f"{case.name} ({case.split})" for case in group if case.split)
+    return Finding("split-conflict", subject, found, "Give them one split in the manifest")
+
+
+def _fixed_side(group: Sequence[Case], inherited: Mapping[str, str]) -> str:
+    """The manifest's, or else the inherited one. Of two, "training" sorts first."""
+    earlier = min((inherited[case.name] for case in group if case.name in inherited), default="")
+    return next((case.split for case in group if case.split), earlier)
+
+
+def assign_sides(
+    groups: dict[str, list[Case]], fraction: float, seed: int, inherited: Mapping[str, str] = {}
+) -> dict[str, str]:
+    """Give each case a side. A group's own hash decides, so added files move no other case.
+
+    The exception is a cohort so small that a side would be empty: one group then changes over.
+    Samples only ever train, so one that belongs with held-out scans gets no side.
+    """
+    real = {key: g for key, g in groups.items() if not all(c.origin.is_generated for c in g)}
+    sides = {key: _fixed_side(group, inherited) for key, group in real.items()}
+    draws = {key: derive_seed(seed, "split", key) / 2**63 for key in real if not sides[key]}
+    order = sorted(draws, key=draws.__getitem__)
+    fewest = fraction > 0 and "validation" not in sides.values()
+    most = len(order) - ("training" not in sides.values())
+    count = min(max(sum(draw < fraction for draw in draws.values()), fewest), most)
+    for index, key in enumerate(order):
+        sides[key] = "validation" if index < count else "training"
+    for key in groups.keys() - real.keys():
+        sides[key] = _fixed_side(groups[key], {}) or "training"
+    return {
+        case.name: sides[key]
+        for key, group in groups.items()
+        for case in group
+        if sides[key] == "training" or not case.origin.is_generated
+    }

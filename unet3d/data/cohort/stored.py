@@ -1,0 +1,64 @@
+"""A run's split.json: which cases it trains on and holds out, and how it first read them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from unet3d.data.cohort.cases import Cohort
+from unet3d.runtime.errors import InputError
+from unet3d.runtime.formats import read_record, record_text
+from unet3d.runtime.upgrades import ReadingRules, upgrade_split
+
+# Version 2 reads DICOM with its contours, and names their labels. Version 3 lists samples.
+FORMAT_VERSION = 3
+SPLIT = "split.json"
+
+
+@dataclass(frozen=True)
+class StoredSplit:
+    training: dict[str, str]  # Each case's digest, by its name.
+    validation: dict[str, str]
+    samples: Sequence[str]  # The training cases that a model made.
+    structures: Sequence[str] | None  # The labels that named structures were given.
+    rules: ReadingRules
+
+    @property
+    def sides(self) -> dict[str, dict[str, str]]:
+        return {"training": self.training, "validation": self.validation}
+
+
+def split_text(cohort: Cohort) -> str:
+    record = {
+        **cohort.digests(),
+        "skipped": list(cohort.skipped),
+        "structures": cohort.structures,
+        "samples": [case.name for case in cohort.training if case.is_generated],
+    }
+    return record_text(FORMAT_VERSION, record)
+
+
+def read_split(run: Path) -> StoredSplit:
+    path, sides = run / SPLIT, ("training", "validation")
+    record = upgrade_split(read_record(path, FORMAT_VERSION, sides))
+    for side in sides:
+        cases = record[side]
+        if not (isinstance(cases, dict) and all(isinstance(each, str) for each in cases.values())):
+            raise InputError(f"{path} is damaged: {side} is no table of cases. Restore it.")
+    if not record["training"]:
+        raise InputError(f"{path} is damaged: it lists no training case. Restore it.")
+    for key in ("samples", "structures"):
+        if not isinstance(record[key] or [], list):
+            raise InputError(f"{path} is damaged: {key} is no list of names. Restore it.")
+    structures = [str(name) for name in record["structures"] or ()]
+    return StoredSplit(
+        record["training"],
+        record["validation"],
+        record["samples"] or [],
+        structures or None,
+        record["rules"],
+    )
+
+
+def scan_digest(digest: str) -> str:
+    """Return the part of a case's digest that is its scan's, without its mask's and its class."""
+    return digest[:16]

@@ -1,0 +1,55 @@
+"""Read a volume and its origin from any supported file. A bad file raises `UnusableError`."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from unet3d.data.findings import UnusableError
+from unet3d.data.formats import itk, nifti
+from unet3d.data.formats.files import files_of, reading, stem_of
+from unet3d.data.formats.records import record_of
+from unet3d.origin import Origin
+from unet3d.runtime.upgrades import upgrade_origin
+from unet3d.structs import Case, Volume
+
+
+def read_origin(path: Path, slices: Sequence[Path] = ()) -> Origin:
+    """Read the origin from the header of a file, or of each of a DICOM series' `slices`.
+
+    A file that has no mark, or that cannot be read, is a patient's.
+    """
+    mark = ""
+    with suppress(UnusableError, OSError):
+        if stem_of(path) and not slices:
+            mark = nifti.read_descrip(path)
+        else:
+            from unet3d.data.formats.dicom import files  # pydicom is slow to import.
+
+            if slices or path.is_dir() or files.is_dicom(path):
+                mark = files.shared_comment(slices or files_of(path))
+    return upgrade_origin(mark, lambda: record_of(path))
+
+
+def read_volume(path: Path, trust: str = "auto") -> Volume:
+    """Return the stored values, scaled as the file says, on the file's own axes."""
+    with reading(path):
+        files = files_of(path)
+        if path.is_dir():
+            return read_scan(Case(path.name, path, tuple(files)))
+        is_itk = path.suffix.lower() in itk.SUFFIXES
+        volume = itk.read_file(path) if is_itk else nifti.read_nifti(path, trust)
+    return replace(volume, origin=read_origin(path))
+
+
+def read_scan(case: Case, trust: str = "auto") -> Volume:
+    if not case.slices:
+        return read_volume(case.image, trust)
+    from unet3d.data.formats.dicom import itk_series, series  # pydicom is slow to import.
+
+    with reading(case.image):
+        if case.is_read_by_itk:
+            volume = itk_series.read_series(case.image, case.slices)
+        else:
+            volume = series.read_series(case.slices, case.frames)
+    return replace(volume, origin=read_origin(case.image, case.slices))

@@ -1,0 +1,1 @@
+"""Grids, and how a volume moves from one to another."""

@@ -1,0 +1,177 @@
+"""Preprocessed volumes on disk, shared by all ranks and workers through the page cache."""
+
+import hashlib
+import io
+import json
+import os
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, astuple, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unet3d.data.formats.files import files_of, reading
+from unet3d.data.geometry.grid import spacing_of
+from unet3d.data.preparation.masks import mask_files
+from unet3d.data.preparation.preprocess import Preprocessing, preprocess
+from unet3d.data.preparation.profile import Profile
+from unet3d.runtime.atomic import atomic_file
+from unet3d.runtime.errors import InputError
+from unet3d.runtime.formats import read_record, write_record
+from unet3d.runtime.integrity import crc32
+from unet3d.structs import MASK, VALID, Case
+
+# Raise it when preprocessing or its checks change: older entries are then made again in place.
+# Version 2 adds checksums, and the check of a mask's grid.
+FORMAT_VERSION = 2
+_KEY_VERSION = 1
+_FULL_SCALE = 32767
+
+
+@dataclass(frozen=True)
+class CachedCase:
+    """Plain values, so that one rank can hand it to the others."""
+
+    name: str
+    source: str
+    path: str
+    images: dict[str, str]  # The files of its mask and its further images, by name.
+    spacing: list[float]
+    digest: str
+    label_values: list[int] = field(default_factory=list)
+    metadata: dict[str, str | float] = field(default_factory=dict)
+    precomputed_path: str | None = None  # What the run's space has cached for it.
+    doubt: dict[str, Any] | None = None  # A `Finding` about its mask's grid.
+    is_generated: bool = False  # A model made it, so it never stands for a real scan.
+
+    def describe(self) -> str:
+        return f"{self.source}, cached as {self.path}"
+
+    def load(self, spans: Sequence[slice] = (), image: str | None = None) -> np.ndarray:
+        """Return float32 (channel, depth, height, width) in [-1, 1]. Reads only `spans`."""
+        stored = np.asarray(np.load(self.images[image] if image else self.path, "r")[:, *spans])
+        return np.multiply(stored, np.float32(1 / _FULL_SCALE), dtype=np.float32)
+
+    def load_mask(self, spans: Sequence[slice] = ()) -> np.ndarray | None:
+        path = self.images.get(MASK)
+        return np.array(np.load(path, mmap_mode="r")[:, *spans]) if path else None
+
+    def shape(self) -> Sequence[int]:
+        return np.load(self.path, mmap_mode="r").shape[1:]
+
+    def load_precomputed(self, flipped: bool) -> np.ndarray:
+        assert self.precomputed_path is not None
+        return np.array(np.load(self.precomputed_path, mmap_mode="r")[int(flipped)])
+
+
+def store_entry(
+    path: Path, record: dict[str, Any], arrays: dict[str, np.ndarray]
+) -> dict[str, Any]:
+    """Each array goes beside `path`, under its suffix. The record goes last."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    checksums = {}
+    for suffix, array in arrays.items():
+        with atomic_file(path.with_suffix(suffix)) as partial:
+            np.save(content := io.BytesIO(), array)  # Given a file, numpy can miss a full disk.
+            partial.write_bytes(content.getbuffer())
+            checksums[suffix] = crc32(partial)
+    record = {**record, "crc32": checksums}
+    write_record(path, FORMAT_VERSION, record, durable=False, sealed=True)
+    return record
+
+
+def load_entry(path: Path) -> dict[str, Any] | None:
+    """An entry that is damaged, half deleted or without checksums counts as absent."""
+    with suppress(InputError, OSError):
+        record = read_record(path, FORMAT_VERSION, ["crc32"], sealed_since=2)
+        if all(crc32(path.with_suffix(s)) == each for s, each in record["crc32"].items()):
+            return record
+    return None
+
+
+@dataclass(frozen=True)
+class Cache:
+    folder: Path
+
+    def _record_path(self, files: Iterable[Path], settings: object) -> Path:
+        stamps = [(os.path.realpath(file), file.stat()) for file in files]
+        described = [(path, status.st_size, status.st_mtime_ns) for path, status in stamps]
+        key = json.dumps([_KEY_VERSION, described, settings]).encode()
+        return self.folder / f"{hashlib.sha256(key).hexdigest()[:32]}.json"
+
+    def remember(self, files: Sequence[Path], kind: str, compute: Callable[[], Any]) -> Any:
+        """Compute a JSON value again only when one of the files has changed."""
+        path = self._record_path(files, [kind, [file.name for file in files]])
+        return (load_entry(path) or store_entry(path, {"value": compute()}, {}))["value"]
+
+    def path_for(self, case: Case, settings: Preprocessing) -> Path:
+        with reading(case.image):
+            masks = mask_files(case, [*settings.crop_structures, *settings.structures])
+            files = [*(case.slices or files_of(case.image))]
+            further = [path for name, path in case.images.items() if name != MASK]
+            files += [file for image in (*masks, *further) for file in files_of(image)]
+            # A setting that changes nothing stays out of the key, so that adding one to the
+            # package does not make the existing entries useless.
+            key = vars(settings) | {"intensity": settings.scale.cache_key}
+            if key["intensity"] is None:
+                del key["intensity"]
+            if key["mask_alignment"] != "index":  # The other two place a mask alike.
+                del key["mask_alignment"]
+            if not (settings.spacing and settings.spacing_tolerance):  # It then changes nothing.
+                del key["spacing_tolerance"]
+            del key["label_names"], key["channels"], key["source_modality"]
+            modalities = {n: settings.scale_of(n).modality for n in case.images if n != MASK}
+            if modalities or not settings.modality.is_absolute:
+                key["modalities"] = [settings.modality, modalities]
+            if key.pop("keeps_corners"):
+                key["framing"] = 2
+            drawn = case.structures and astuple(case.structures)[1:]
+            indexed = bool(case.slices) and not case.is_read_by_itk
+            own = {"frames": case.frames, "drawn": drawn, "merged": case.merged, "indexed": indexed}
+            return self._record_path(files, key | {name: v for name, v in own.items() if v})
+
+    def find(self, case: Case, path: Path) -> tuple[CachedCase, Profile] | None:
+        record = load_entry(path)
+        return _entry(case, path, record) if record else None
+
+    def fill(self, case: Case, path: Path, settings: Preprocessing) -> tuple[CachedCase, Profile]:
+        result = preprocess(case, settings)
+        images = {"": result.image} | {f".{at}": v for at, v in enumerate(result.further.values())}
+        arrays = {
+            f"{infix}.npy": np.rint(image.voxels * _FULL_SCALE).astype(np.int16)
+            for infix, image in images.items()
+        }
+        if result.mask is not None:
+            arrays[".mask.npy"] = result.mask.voxels
+        if result.valid is not None:
+            arrays[".valid.npy"] = result.valid * np.int16(_FULL_SCALE)
+        record = {
+            "spacing": list(spacing_of(result.image.affine)),
+            "digest": result.digest,
+            "label_values": result.label_values,
+            "profile": asdict(result.profile),
+            "doubt": result.doubt and asdict(result.doubt),
+        }
+        return _entry(case, path, store_entry(path, record, arrays))
+
+
+def _entry(case: Case, path: Path, record: dict[str, Any]) -> tuple[CachedCase, Profile]:
+    stem = str(path.absolute()).removesuffix(".json")
+    further = (name for name in case.images if name != MASK)
+    images = {name: f"{stem}.{at}.npy" for at, name in enumerate(further)}
+    images |= {n: f"{stem}.{n}.npy" for n in (MASK, VALID) if f".{n}.npy" in record["crc32"]}
+    cached = CachedCase(
+        case.name,
+        str(case.image),
+        f"{stem}.npy",
+        images,
+        record["spacing"],
+        record["digest"],
+        record["label_values"],
+        dict(case.metadata),
+        doubt=record["doubt"],
+        is_generated=case.origin.is_generated,
+    )
+    return cached, Profile(**record["profile"])

@@ -1,0 +1,215 @@
+"""Read a case's label mask, and find the labels that `data.crop` names."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+from scipy import ndimage
+
+from unet3d.data.findings import UnusableError
+from unet3d.data.formats import slicer
+from unet3d.data.formats.dicom import contours
+from unet3d.data.formats.files import reading, stem_of
+from unet3d.data.formats.nifti import Scaled
+from unet3d.data.formats.volumes import read_origin, read_volume
+from unet3d.data.geometry.framing import box_around
+from unet3d.data.geometry.grid import spacing_of, to_ras
+from unet3d.data.geometry.resample import resample_labels
+from unet3d.data.preparation.checks import check_grid, value_range
+from unet3d.origin import Origin
+from unet3d.runtime.errors import InputError
+from unet3d.structs import Case, Shape, Structures, Volume
+
+ANY_LABEL = "mask"
+BODY = "body"
+_ROUNDING = 0.01
+_SAME_GRID_VOXELS = 0.75  # Some tools put the origin at a voxel's corner, half a voxel off.
+
+
+def crop_label(crop: str | None, labels: Mapping[str, int], cases: list[Case]) -> int | None:
+    """The value that `data.crop` stands for in label maps, or None if it names no single one."""
+    if crop in (None, BODY, ANY_LABEL) or any(case.mask and case.mask.is_dir() for case in cases):
+        return None
+    assert crop is not None
+    if crop.isdecimal():
+        return int(crop)
+    by_name = {name.casefold(): value for name, value in labels.items()}
+    if crop.casefold() not in by_name:
+        names = ", ".join([BODY, ANY_LABEL, *labels])
+        raise InputError(f"data.crop is {crop!r}. Use a label's number, or one of: {names}.")
+    return by_name[crop.casefold()]
+
+
+def mask_files(case: Case, names: Sequence[str]) -> list[Path]:
+    """The label map, or from a folder of structures those that are named."""
+    if case.structures:
+        return list(case.structures.files)
+    if case.mask is None or not case.mask.is_dir():
+        return [case.mask] if case.mask else []
+    structures = {stem_of(path): path for path in sorted(case.mask.iterdir())}
+    for name in names:
+        if name not in structures:
+            fix = "Give data.crop and data.labels the file names of structures"
+            raise UnusableError("no-structure", case.mask, f"has no mask named {name!r}", fix)
+    return [structures[name] for name in names]
+
+
+def mask_origin(case: Case) -> Origin:
+    """Return the origin of a case's labels. Labels from several files count as a patient's."""
+    files = case.structures.files if case.structures else [case.mask]
+    return read_origin(files[0]) if len(files) == 1 and files[0] else Origin()
+
+
+def merge_structures(structures: Iterator[Volume]) -> Volume:
+    """Number them from 1. Where they overlap, the later one wins."""
+    merged = next(structures)
+    labels = (merged.voxels > 0).astype(np.uint16)
+    for value, structure in enumerate(structures, 2):
+        placed = resample_labels(structure, merged.affine, merged.shape)
+        labels[placed.voxels > 0] = value
+    return Volume(labels, merged.affine)
+
+
+def _structures_in(file: Path, names: Sequence[str], scan: Volume) -> Iterator[tuple[str, Volume]]:
+    with reading(file):
+        if stem_of(file) is None:
+            yield from contours.read_structures(file, names, scan)
+        else:
+            yield from slicer.read_structures(file, names)
+
+
+def draw_structures(own: Structures, scan: Volume) -> Volume:
+    """A label map on the scan's grid, which has its file's own axes."""
+    values, voxels = dict(zip(own.names, own.values, strict=True)), dict[int, np.ndarray]()
+    is_drawn = False
+    wanted = own.names
+    for file in own.files:  # The first that has a structure gives it.
+        found = set()
+        for name, structure in _structures_in(file, wanted, scan):
+            found.add(name.casefold())
+            check_grid(file, structure)
+            # Contours that were filled on the scan's own grid had points, even if it is empty.
+            is_drawn |= structure.affine is scan.affine or bool(structure.voxels.any())
+            if structure.affine is not scan.affine:
+                structure = resample_labels(structure, scan.affine, scan.shape)
+            # As indices, since a plan can hold a hundred structures.
+            places, value = np.flatnonzero(structure.voxels), values[name]
+            voxels[value] = np.union1d(voxels[value], places) if value in voxels else places
+        wanted = tuple(name for name in wanted if name.casefold() not in found)
+    labels = np.zeros((1, *scan.shape), np.min_scalar_type(max(own.values)))
+    for value in sorted(voxels, key=lambda v: (0 if own.later_wins else -len(voxels[v]), v)):
+        labels.flat[voxels[value]] = value
+    if is_drawn and not labels.any():
+        fix = "Check that it was drawn on this scan"
+        raise UnusableError("bad-mask", own.files[0], "lies outside its scan", fix)
+    return Volume(labels, scan.affine)
+
+
+def with_values_merged(mask: Volume, merged: Sequence[tuple[int, int]]) -> Volume:
+    if not merged:
+        return mask
+    table = np.arange(2**16, dtype=np.uint16)
+    table[[value for value, _ in merged]] = [value for _, value in merged]
+    return Volume(table.astype(mask.voxels.dtype)[mask.voxels], mask.affine)
+
+
+def label_values(mask: Volume) -> list[int]:
+    counts = sum(np.bincount(plane.ravel(), minlength=2**16) for plane in mask.voxels[0])
+    return np.flatnonzero(counts).tolist()
+
+
+def check_overlap(subject: object, mask: Volume, scan: Volume) -> None:
+    labelled = mask.voxels[0] > 0
+    if box_around(labelled if labelled.any() else ~labelled, mask.affine, scan) is None:
+        fix = "Check that it is this scan's mask, and that it was saved with the scan's affine"
+        raise UnusableError("bad-mask", subject, "lies outside its scan", fix)
+
+
+def _show_grid(volume: Volume) -> str:
+    spacing = " x ".join(f"{each:.4g}" for each in spacing_of(volume.affine)[::-1])
+    origin = ", ".join(f"{each:.1f}" for each in volume.affine[:3, 3])
+    return f"{spacing} mm from ({origin}) in {''.join(nib.aff2axcodes(volume.affine))}"
+
+
+def _grid_conflict(path: object, mask: Volume, scan: Volume) -> UnusableError | None:
+    """A mask with its scan's sizes, in any order, was almost surely drawn on that scan."""
+    turned, reference = to_ras(mask), to_ras(scan)
+    if sorted(mask.shape) != sorted(scan.shape):
+        return None
+    if turned.shape == reference.shape:
+        corners = [*product(*((0, size - 1) for size in turned.shape[::-1]))]
+        placed = nib.affines.apply_affine(np.linalg.inv(reference.affine) @ turned.affine, corners)
+        if np.abs(placed - corners).max() <= _SAME_GRID_VOXELS:
+            return None
+    found = (
+        f"has its scan's shape, but lies at {_show_grid(mask)}, and the scan at {_show_grid(scan)}"
+    )
+    if box_around(np.ones(turned.shape, bool), turned.affine, reference) is None:
+        found = f"lies outside its scan. It {found}"
+    fix = (
+        "If it was drawn on the scan voxel by voxel, set data.mask_alignment=index; if its header "
+        "is right, set data.mask_alignment=world"
+    )
+    return UnusableError("mask-grid", path, found, fix)
+
+
+def align_mask(
+    path: object, mask: Volume, scan: Volume, alignment: str
+) -> tuple[Volume, UnusableError | None]:
+    """Both are on their files' axes. Return the RAS mask, and any doubt about its grid."""
+    if _grid_conflict(path, mask, scan) is None:
+        return to_ras(mask), None
+    if alignment == "index" and mask.shape == scan.shape:
+        mask = Volume(mask.voxels, scan.affine)
+    elif alignment == "index" and mask.shape[::-1] == scan.shape:
+        # As when an array from SimpleITK is saved with nibabel.
+        mask = Volume(mask.voxels[0].T[None], scan.affine)
+    return to_ras(mask), _grid_conflict(path, mask, scan)
+
+
+def read_stored_mask(path: Path, trust: str) -> Volume:
+    return as_labels(path, read_volume(path, trust=trust))
+
+
+def as_labels(path: object, stored: Volume) -> Volume:
+    """Return whole, unsigned labels on the same axes."""
+    check_grid(path, stored)
+    voxels = stored.voxels
+    low, high = value_range(path, voxels)
+    is_float = voxels.dtype.kind == "f"
+    # Labels that were saved as scaled integers are off by up to half a stored step.
+    step = stored.step if isinstance(stored, Scaled) and stored.step < 1 else 0
+    allowed = max(_ROUNDING, 0.501 * step)
+    odd = (each[np.abs(each - np.rint(each)) > allowed] for each in voxels[0] if is_float)
+    example = next((f", such as {each[0]:.5g}" for each in odd if len(each)), "")
+    if example or low < -allowed or high > np.iinfo(np.uint16).max:
+        found = f"its values, {low:.5g} to {high:.5g}, are not all whole numbers from 0 to 65535"
+        fix = "Give the label map, not a scan or probabilities"
+        raise UnusableError("bad-mask", path, found + example, fix)
+    labels = (np.rint(voxels) if is_float else voxels).astype(
+        np.uint8 if high < 255.5 else np.uint16
+    )
+    return Volume(labels, stored.affine)
+
+
+def drop_unseen_parts(mask: Volume, affine: np.ndarray, shape: Shape) -> tuple[Volume, set[int]]:
+    """Give each connected part that a grid misses the label that the grid has there.
+
+    Also return the labels that lost a part.
+    """
+    labels = mask.voxels[0]
+    numbers = np.arange(1, labels.size + 1, dtype=np.uint32).reshape(mask.voxels.shape)
+    hit = np.zeros(labels.size + 1, bool)
+    hit[resample_labels(Volume(numbers, mask.affine), affine, shape).voxels] = True
+    hit, unseen = hit[1:].reshape(labels.shape), np.zeros(labels.shape, bool)
+    for value, box in enumerate(ndimage.find_objects(labels), 1):
+        if box is not None:
+            parts, _ = ndimage.label(labels[box] == value, np.ones((3, 3, 3)))
+            unseen[box] |= ~np.isin(parts, [0, *np.unique(parts[hit[box]])])
+    if not unseen.any():
+        return mask, set()
+    coarse = resample_labels(resample_labels(mask, affine, shape), mask.affine, mask.shape)
+    shown = Volume(np.where(unseen, coarse.voxels, labels), mask.affine)
+    return shown, set(np.unique(labels[unseen]).tolist())

@@ -1,0 +1,238 @@
+"""One case to the volume that the model sees, with every check on the way."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from unet3d.data.findings import UnusableError
+from unet3d.data.formats.dicom.series import Series
+from unet3d.data.formats.volumes import read_scan, read_volume
+from unet3d.data.geometry.framing import Box, body_box, box_around, spacing_for, target_affine
+from unet3d.data.geometry.grid import to_ras
+from unet3d.data.geometry.resample import coverage, resample, resample_labels
+from unet3d.data.intensity import IntensityScale, scale_beside
+from unet3d.data.modality import Units, channel_modalities
+from unet3d.data.preparation import checks, masks
+from unet3d.data.preparation.profile import Profile, profile_of
+from unet3d.structs import MASK, SOURCE, Case, Finding, Modality, Shape, Spacing, Volume, Window
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """With `spacing`, scans are cropped and padded to `shape`; without it, resized."""
+
+    shape: Shape
+    window: Window
+    spacing: Spacing | None = None
+    crop: str | None = None
+    crop_label: int | None = None  # What `crop` stands for in this cohort's label maps.
+    crop_margin: float = 0.0
+    hu_slope: float = 1.0
+    hu_intercept: float = 0.0
+    check_hu: bool = True
+    trust: str = "auto"
+    structures: tuple[str, ...] = ()  # The labels to read from a folder with one mask each.
+    mask_alignment: str = "auto"
+    intensity: IntensityScale | None = None
+    label_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    keeps_corners: bool = True  # Whether a tilted scan is resized with its corners.
+    channels: Sequence[str] = ()  # Their names, if the config gives any. The first is the scan.
+    source_modality: str | None = None  # By default, the scan's.
+    spacing_tolerance: float = 0.0  # An axis this near to `spacing` is not resampled.
+
+    @property
+    def scale(self) -> IntensityScale:
+        return self.intensity or IntensityScale(self.window)
+
+    @property
+    def modality(self) -> Modality:
+        return self.scale.modality
+
+    @property
+    def modalities(self) -> dict[str, Modality]:
+        """Of each channel, by name."""
+        return channel_modalities(self.channels, self.modality)
+
+    def scale_of(self, name: str) -> IntensityScale:
+        """Of a further image."""
+        own = self.modalities | {SOURCE: self.source_modality}
+        return scale_beside(self.scale, Modality(own.get(name) or self.modality))
+
+    @property
+    def scales(self) -> list[IntensityScale]:
+        """Of each channel."""
+        return [self.scale, *map(self.scale_of, self.channels[1:])]
+
+    @property
+    def crop_structures(self) -> tuple[str, ...]:
+        return () if self.crop is None or self.crop == masks.BODY else (self.crop,)
+
+
+@dataclass(frozen=True)
+class Preprocessed:
+    image: Volume
+    mask: Volume | None
+    further: dict[str, Volume]  # The case's other images, by name.
+    label_values: list[int]  # In the source, where even the smallest label shows.
+    profile: Profile
+    digest: str  # Of the source, so that it is the same on every machine.
+    doubt: Finding | None  # About a mask's grid. The mask was placed by its header.
+    valid: np.ndarray | None  # Where both the scan and its source exist, if it has one.
+
+
+def _digest(stored: Volume) -> str:
+    checksum = zlib.crc32(np.ascontiguousarray(stored.voxels).view(np.uint8).data)
+    grid = zlib.crc32(stored.affine.round(3).tobytes() + repr(stored.voxels.shape).encode())
+    return f"{checksum:08x}{grid:08x}"
+
+
+def _region(subject: object, scan: Volume, mask: Volume | None, settings: Preprocessing) -> Box:
+    if settings.crop is None:
+        return Box.whole(scan)
+    box = None
+    if settings.crop == masks.BODY:
+        box = body_box(scan, settings.modality)
+    elif mask is not None:
+        labels, wanted = mask.voxels[0], settings.crop_label
+        box = box_around(labels > 0 if wanted is None else labels == wanted, mask.affine, scan)
+    if box is None:
+        lacks = "no mask" if mask is None and settings.crop != masks.BODY else "no such voxels"
+        found = f"cannot be cropped to {settings.crop!r}: it has {lacks}"
+        raise UnusableError("no-crop", subject, found, "Change data.crop, or leave it out")
+    return box if settings.spacing else box.grown(scan, settings.crop_margin)
+
+
+def frame(
+    subject: object,
+    scan: Volume,
+    mask: Volume | None,
+    settings: Preprocessing,
+    is_scan: bool = True,
+    source: Volume | None = None,
+) -> tuple[np.ndarray, Box]:
+    """The affine of the model's grid in this scan, and the part of the scan that it is aimed at."""
+    no_body = settings.crop == masks.BODY and not is_scan
+    region = Box.whole(scan) if no_body else _region(subject, scan, mask, settings)
+    if source and (shared := box_around(np.ones(source.shape, bool), source.affine, scan)):
+        region = region.within(shared)
+    spacing = settings.spacing
+    if spacing is not None:
+        spacing = spacing_for(scan, spacing, settings.spacing_tolerance)
+    return target_affine(scan, region, settings.shape, spacing, settings.keeps_corners), region
+
+
+def read_masks(
+    case: Case, stored: Volume, settings: Preprocessing, doubts: list[UnusableError]
+) -> tuple[Volume | None, Volume | None]:
+    """The case's labels, and the mask to crop to. They differ only in a folder of structures."""
+
+    def read(path: Path) -> Volume:
+        mask = masks.read_stored_mask(path, settings.trust)
+        mask, doubt = masks.align_mask(path, mask, stored, settings.mask_alignment)
+        doubts.extend(filter(None, [doubt]))
+        return masks.with_values_merged(mask, case.merged)
+
+    if case.structures:
+        drawn = to_ras(masks.draw_structures(case.structures, stored))
+        return drawn, drawn
+    scan, crop, labels = to_ras(stored), None, None
+    if paths := masks.mask_files(case, settings.crop_structures):
+        crop = labels = read(paths[0])
+        masks.check_overlap(paths[0], crop, scan)
+    if case.mask is not None and case.mask.is_dir() and settings.structures:
+        labels = masks.merge_structures(map(read, masks.mask_files(case, settings.structures)))
+        masks.check_overlap(case.mask, labels, scan)
+    return labels, crop
+
+
+def _stated(stored: Volume) -> tuple[str | None, bool]:
+    return (stored.modality, stored.is_rescaled) if isinstance(stored, Series) else (None, False)
+
+
+def in_units(name: str, path: object, stored: Volume, settings: Preprocessing) -> Volume:
+    """A further image, checked, in RAS and in its modality's unit."""
+    checks.check_grid(path, stored)
+    checks.value_range(path, stored.voxels)
+    image, modality = to_ras(stored), settings.scale_of(name).modality
+    if name == SOURCE or name in settings.channels:  # A user's own input may be anything.
+        key = "data.source_modality" if name == SOURCE else "the channel's name"
+        voxels, check = image.voxels[0], settings.check_hu
+        checks.check_values(path, voxels, 1, 0, check, *_stated(stored), modality, key, False)
+    return Units.of(image, modality).applied(image)
+
+
+def as_declared(stored: Volume, settings: Preprocessing) -> Volume:
+    """A scan for a trained model, in HU. It may be stored so, or as the training scans were."""
+    slope, intercept = settings.hu_slope, settings.hu_intercept
+    if (slope, intercept) == (1, 0) or checks.looks_like_hu(checks.thin_out(stored.voxels[0])):
+        return stored
+    return Volume(stored.voxels.astype(np.float32) * slope + intercept, stored.affine)
+
+
+def place_image(
+    name: str, path: object, image: Volume, affine: np.ndarray, settings: Preprocessing
+) -> Volume:
+    """A further image, in its units, meets the model's grid by world position."""
+    grid = Volume(np.empty((1, *settings.shape), bool), affine)
+    if box_around(np.ones(image.shape, bool), image.affine, grid) is None:
+        fix = "Register it to its scan, and save it with that position in its header"
+        raise UnusableError("no-overlap", path, "lies outside its scan", fix)
+    return resample(image, affine, settings.shape, settings.scale_of(name))
+
+
+def read_checked(case: Case, settings: Preprocessing) -> tuple[Volume, Volume]:
+    """The scan as it is stored, and in RAS with `hu_slope` and `hu_intercept` applied."""
+    subject = case.slices[0] if case.slices else case.image
+    stored = read_scan(case, settings.trust)
+    checks.check_thickness(subject, stored)
+    checks.check_grid(subject, stored)
+    scan, slope, intercept = to_ras(stored), settings.hu_slope, settings.hu_intercept
+    expected = (*_stated(stored), settings.modality)
+    checks.check_values(subject, scan.voxels[0], slope, intercept, settings.check_hu, *expected)
+    if (slope, intercept) != (1, 0):
+        scan = Volume(scan.voxels.astype(np.float32) * slope + intercept, scan.affine)
+    return stored, scan
+
+
+def preprocess(case: Case, settings: Preprocessing, is_in_units: bool = False) -> Preprocessed:
+    stored, scan = read_checked(case, settings)
+    units = Units() if is_in_units else Units.of(scan, settings.modality)
+    scan, images, digests = units.applied(scan), {}, ""
+    for name, path in case.images.items():
+        if name != MASK:
+            image = read_volume(path, trust=settings.trust)
+            images[name], digests = in_units(name, path, image, settings), digests + _digest(image)
+    source, doubts = images.get(SOURCE), list[UnusableError]()
+    try:
+        mask, crop = read_masks(case, stored, settings, doubts)
+        affine, region = frame(case.image, scan, crop, settings, source=source)
+    except UnusableError:
+        if doubts and settings.mask_alignment != "world":
+            raise doubts[0] from None  # The likelier cause.
+        raise
+    on_grid, doubt = mask and resample_labels(mask, affine, settings.shape), None
+    if doubts:
+        doubt = doubts[0].finding
+    elif mask and on_grid and mask.voxels.any() and not on_grid.voxels.any():
+        fix = "Check its header, and that data.shape and data.spacing can show it"
+        doubt = Finding(
+            "empty-mask", str(case.mask), "has no label on the model's grid", fix, False
+        )
+    further = {
+        name: place_image(name, case.images[name], image, affine, settings)
+        for name, image in images.items()
+    }
+    grid = affine, settings.shape
+    return Preprocessed(
+        image=resample(scan, affine, settings.shape, settings.scale),
+        mask=on_grid,
+        further=further,
+        label_values=masks.label_values(mask) if mask else [],
+        profile=profile_of(scan, checks.thin_out(scan.voxels[0]), region.extent(scan)),
+        digest=_digest(stored) + (_digest(mask) if mask else "") + digests,
+        doubt=doubt,
+        valid=coverage(scan, *grid) & coverage(source, *grid) if source else None,
+    )

@@ -1,0 +1,1 @@
+"""From cached volumes to batches: their order, data augmentation and the loader."""

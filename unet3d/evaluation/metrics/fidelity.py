@@ -1,0 +1,111 @@
+"""How realistic and how varied samples are, and the score that sums the two up."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+from scipy.spatial.distance import cdist, pdist
+
+from unet3d.evaluation.metrics import statistics
+from unet3d.evaluation.metrics.descriptors import HISTOGRAM_BINS, PLANES, Descriptors
+from unet3d.evaluation.metrics.metric import Metric
+from unet3d.evaluation.metrics.statistics import Estimate
+from unet3d.structs import Window
+
+FEWEST_SCANS = 4
+MOST_SCANS = 256
+MOST_COPIES = 0.25  # A model that has more of its samples flagged is copying.
+_COPYING_PENALTY = 100  # Puts it behind every model that is not, however poor.
+
+
+def _distance(title: str, estimates: tuple[Estimate, Estimate]) -> Metric:
+    estimate, baseline = estimates
+    return Metric(title, estimate, "low", baseline, estimate.value > baseline.high)
+
+
+def fidelity(
+    real: Descriptors, synthetic: Descriptors, window: Window, unit: str = "HU"
+) -> dict[str, Metric]:
+    """Volumes of one slice have no continuity, and those of one row no spectrum."""
+    bin_width = (window[1] - window[0]) / HISTOGRAM_BINS
+    titles = {
+        "histogram": f"Histogram distance ({unit})",
+        "tissues": "Voxels in another tissue class (%)",
+        "spectrum": "Noise spectrum difference (dB)",
+        "continuity": f"Difference in the step between slices ({unit})",
+    }
+
+    def in_units(described: Descriptors) -> Descriptors:
+        return {
+            "histogram": described["histogram"].cumsum(axis=1) * bin_width,
+            "tissues": described["tissues"] * 100 / 2,
+            "spectrum": described["spectrum"] / max(described["spectrum"].shape[1], 1),
+            "continuity": described["continuity"],
+        }
+
+    first, second = in_units(real), in_units(synthetic)
+    metrics = {}
+    for key, title in titles.items():
+        fewest_values = 2 if key == "tissues" else 1  # A narrow window may leave one class.
+        if first[key].shape[1] >= fewest_values:
+            metrics[key] = _distance(title, statistics.mean_distance(first[key], second[key]))
+    for plane in PLANES:
+        estimates = statistics.kid(real[plane], synthetic[plane])
+        metrics[f"kid_{plane}"] = _distance(f"KID, {plane}", estimates)
+    return metrics
+
+
+def diversity(real: Descriptors, synthetic: Descriptors) -> dict[str, Metric]:
+    covered, baseline = statistics.coverage(real["layout"], synthetic["layout"])
+    alike, usual = map(statistics.similarity, (synthetic["layout"], real["layout"]))
+    covers_less, varies_less = covered.value < baseline.low, alike.low > usual.high
+    return {
+        "coverage": Metric("Coverage (higher is better)", covered, "high", baseline, covers_less),
+        "similarity": Metric("Correlation between volumes", alike, usual.value, usual, varies_less),
+    }
+
+
+def energy_distance(real: np.ndarray, synthetic: np.ndarray) -> float:
+    """Return the energy distance, in units of the mean distance between two real rows.
+
+    Each term is a mean over pairs of different volumes, so it is unbiased at any count.
+    """
+    usual = pdist(real).mean()
+    excess = 2 * cdist(real, synthetic).mean() - usual - pdist(synthetic).mean()
+    return float(excess / max(usual, 1e-6))
+
+
+def variety(real: np.ndarray, synthetic: np.ndarray) -> float:
+    """Return how much two samples differ, over how much two real scans do. 1 is best."""
+    return float(pdist(synthetic, "cityblock").mean() / max(pdist(real, "cityblock").mean(), 1e-6))
+
+
+def scores(real: Descriptors, synthetic: Descriptors, copies: float | None) -> dict[str, float]:
+    """Return the distance from real scans, the variety, and a `score` of which 0 is best.
+
+    None of them depends on the number of samples. `copies` is the share that the screen flags.
+    """
+    spread = real["texture"].std(axis=0)
+    scale = spread + 0.1 * spread.mean() + 1e-6  # A band of HU may be empty.
+    texture = energy_distance(real["texture"] / scale, synthetic["texture"] / scale)
+    distance = (texture + energy_distance(real["layout"], synthetic["layout"])) / 2
+    found = {"distance": distance, "variety": variety(real["layout"], synthetic["layout"])}
+    score = distance + max(1 - found["variety"], 0)
+    if copies is not None:
+        found["copies"] = copies
+        if copies > MOST_COPIES:
+            score += _COPYING_PENALTY * copies
+    return {**found, "score": score}
+
+
+def quality(metrics: Mapping[str, Metric]) -> float:
+    """Return the geometric mean of how many times each fidelity metric exceeds its baseline.
+
+    The score is what ranks samples. This is kept because released JSON files have the field.
+    """
+    logarithms = []
+    for key, metric in metrics.items():
+        assert metric.baseline is not None
+        logarithm = math.log(max(metric.estimate.value / max(metric.baseline.high, 1e-6), 1))
+        logarithms.append(logarithm / 2 if key.startswith("kid") else logarithm)  # KID is squared.
+    return math.exp(sum(logarithms) / len(logarithms))

@@ -1,0 +1,1 @@
+"""The screen for copies of training scans, and what a shared report may hold."""

@@ -1,0 +1,1 @@
+"""One `Report`, made of sections, and the modules that build it for each kind of evaluation."""

@@ -1,0 +1,105 @@
+"""The report's charts."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from PIL import Image
+
+from unet3d.evaluation.history import CURVES, History
+from unet3d.evaluation.measure import Measurements
+from unet3d.evaluation.metrics.denoising import RAW, Denoising
+from unet3d.evaluation.metrics.descriptors import HISTOGRAM_BINS, region_size
+from unet3d.evaluation.metrics.statistics import column_means
+
+_MERGED_BINS = 4
+_MOST_MARKERS = 20
+
+
+def _axes(title: str, x: str, y: str) -> Axes:
+    figure = Figure((6.2, 3.4), dpi=100, layout="constrained")
+    return figure.add_subplot(title=title, xlabel=x, ylabel=y)
+
+
+def _picture(axes: Axes) -> Image.Image:
+    axes.legend(frameon=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    assert isinstance(axes.figure, Figure)
+    canvas = FigureCanvasAgg(axes.figure)
+    canvas.draw()
+    return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
+
+
+def _mean_with_band(axes: Axes, x: np.ndarray, rows: np.ndarray, label: str, style: str) -> None:
+    values, low, high = np.array([(e.value, e.low, e.high) for e in column_means(rows)]).T
+    axes.plot(x, values, style, label=label)
+    axes.fill_between(x, low, high, alpha=0.2)
+
+
+def histogram(found: Measurements) -> Image.Image:
+    axes = _axes("Histogram", found.unit, "Share of voxels")
+    edges = np.linspace(*found.evaluated.real.geometry.window, HISTOGRAM_BINS // _MERGED_BINS + 1)
+    for side, described in found.described.items():
+        shares = described["histogram"].reshape(-1, len(edges) - 1, _MERGED_BINS).sum(axis=2)
+        _mean_with_band(axes, (edges[1:] + edges[:-1]) / 2, shares, side, "-")
+    axes.set(yscale="log", ylim=(1e-5, 1))
+    return _picture(axes)
+
+
+def spectrum(found: Measurements) -> Image.Image:
+    geometry = found.evaluated.real.geometry
+    axes = _axes("Noise power spectrum", "Cycles per mm, in-plane", f"dB above 1 {found.unit}²")
+    millimetres = region_size(geometry.shape) * np.mean(geometry.spacing[1:])
+    for side, described in found.described.items():
+        rings = np.arange(1, described["spectrum"].shape[1] + 1)
+        _mean_with_band(axes, rings / millimetres, described["spectrum"], side, "o-")
+    return _picture(axes)
+
+
+def ratios(found: Measurements) -> Image.Image:
+    axes = _axes("Nearness to a training scan", "Distance ratio (a copy is near 0)", "Scans")
+    bins = np.linspace(0, 1, 41).tolist()
+    for label, matches in {
+        "unseen real": found.screen.calibration,
+        "synthetic": found.matches,
+    }.items():
+        axes.hist([min(each.ratio, 1) for each in matches], bins, alpha=0.6, label=label)
+    if found.screen.threshold is not None:
+        axes.axvline(found.screen.threshold, color="black", linestyle="--", label="threshold")
+    return _picture(axes)
+
+
+def errors(denoising: Denoising, unit: str) -> Image.Image:
+    axes = _axes("Error after one denoising step", "Timestep", f"Root mean square, {unit}")
+    for name, curve in denoising.curves.items():
+        axes.plot(denoising.timesteps, curve, "x--" if name == RAW else "o-", label=name)
+    axes.set_ylim(bottom=0)
+    return _picture(axes)
+
+
+def history(found: History) -> Image.Image:
+    axes = _axes("Samples over training", "Step", "")
+    titles = ("distance from real (0 is best)", "variety (1 is best)", "share of copies")
+    for name, title in zip(CURVES, titles, strict=True):
+        if points := [(point["step"], point[name]) for point in found.points if name in point]:
+            axes.plot(*zip(*points, strict=True), "o-", label=title)
+    axes.axvline(found.best["step"], color="black", linestyle="--", label="best", alpha=0.4)
+    axes.set_yscale("symlog", linthresh=1)  # The first distances can be far above the rest.
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.set_yticks([tick for tick in (0, 0.25, 0.5, 1, 3, 10, 30) if tick < axes.get_ylim()[1]])
+    return _picture(axes)
+
+
+def learning_curves(title: str, runs: Mapping[str, Sequence[tuple[float, float]]]) -> Image.Image:
+    """Each run has its steps and values."""
+    axes = _axes(title, "Step", "")
+    for number, (name, points) in enumerate(runs.items()):
+        if points:  # A run has one colour in every chart.
+            style = f"C{number}{'o-' if len(points) < _MOST_MARKERS else '-'}"
+            axes.plot(*zip(*points, strict=True), style, label=name)
+    values = [value for points in runs.values() for _, value in points]
+    if min(values) > 0 and max(values) > 10 * min(values):
+        axes.set_yscale("log")
+    return _picture(axes)

@@ -1,0 +1,129 @@
+"""The report on several runs: their figures, and how far each is from the first run's."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from string import ascii_uppercase
+from typing import Any
+
+from unet3d.evaluation.metrics.metric import Metric
+from unet3d.evaluation.metrics.statistics import rounded
+from unet3d.evaluation.report import charts
+from unet3d.evaluation.report.pictures import scan_sheet
+from unet3d.evaluation.report.report import Picture, Report, Section, Table, settings_in_words
+from unet3d.evaluation.scans import Scan
+from unet3d.structs import Geometry
+
+CURVES = {
+    "val_error": "Validation error ({unit})",
+    "score": "Score of the samples (0 is best)",
+    "loss": "Training loss (compare within one target and space)",
+}
+_SEEDS = (
+    "An interval covers the choice of patients and of sampling noise, but not that of the training "
+    "seed. To see how much that moves a figure, train a recipe with two seeds."
+)
+
+
+@dataclass(frozen=True)
+class ComparedRun:
+    path: str
+    config: Mapping[str, Any]  # By dotted key.
+    settings: Mapping[str, Any]  # Which weights, and how they were sampled.
+    curves: Mapping[str, Sequence[tuple[float, float]]]  # Steps and values, by what was logged.
+    metrics: Mapping[str, Metric]
+    samples: Sequence[Scan]
+
+
+_Runs = Mapping[str, ComparedRun]  # By their letters.
+
+
+def _as_typed(value: Any) -> str:
+    return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
+
+
+def _settings(runs: _Runs, shareable: bool) -> Section:
+    differing = {}
+    for key in dict.fromkeys(key for run in runs.values() for key in run.config):
+        values = [run.config.get(key) for run in runs.values()]
+        if any(value != values[0] for value in values):
+            differing[key] = values
+    rows = [[key, *map(_as_typed, values)] for key, values in differing.items()]
+    findings = []
+    for name, run in runs.items():
+        path = "" if shareable else f"{run.path}. "
+        findings.append(f"{name}: {path}{settings_in_words(run.settings)}")
+    return Section(
+        "Settings",
+        findings=findings,
+        tables=[Table(["Settings that differ", *runs], rows, is_summary=True)],
+        record={"settings": [run.settings for run in runs.values()], "differing": differing},
+    )
+
+
+def _figures(runs: _Runs) -> Section:
+    first, *_ = runs.values()
+    values, differences = [], []
+    record: dict[str, dict[str, Any]] = {name: {} for name in runs}
+    for key, reference in first.metrics.items():
+        if not all(key in run.metrics for run in runs.values()):
+            continue
+        value_cells, difference_cells = [], []
+        for name, run in runs.items():
+            metric = run.metrics[key]
+            difference = metric.difference_from(reference)
+            verdict = metric.verdict_against(reference)
+            value_cells.append(rounded(metric.estimate.value))
+            difference_cells.append(f"{difference} {verdict or ''}".strip())
+            record[name][key] = {
+                "title": metric.title,
+                "value": metric.estimate.value,
+                "difference": asdict(difference),
+                "verdict": verdict,
+            }
+        values.append([reference.title, *value_cells])
+        differences.append([reference.title, *difference_cells[1:]])
+    header = ["Difference (95% interval)", *(f"{name} - A" for name in list(runs)[1:])]
+    tables = [Table(["", *runs], values, True), Table(header, differences, True)]
+    return Section("Figures", tables=tables, record={"runs": record})
+
+
+def _learning_curves(runs: _Runs, unit: str) -> Section:
+    pictures = []
+    for key, title in CURVES.items():
+        curves = {name: run.curves[key] for name, run in runs.items()}
+        if any(curves.values()):
+            draw = partial(charts.learning_curves, title.format(unit=unit), curves)
+            pictures.append(Picture("Learning curves", draw, ()))
+    return Section("Learning curves", pictures=pictures)
+
+
+def comparison_report(
+    compared: Sequence[ComparedRun],
+    real: Sequence[Scan],
+    geometry: Geometry,
+    counts: Mapping[str, int],
+    notes: Sequence[str],
+    shareable: bool,
+) -> Report:
+    """The runs are called A, B, C and so on, and after Z by their numbers."""
+    names = [*ascii_uppercase, *map(str, range(27, len(compared) + 1))]
+    runs = dict(zip(names, compared, strict=False))
+    shown = {f"Run {name}": run.samples for name, run in runs.items()} | {"Held-out scans": real}
+    sheets = [
+        scan_sheet(caption, scans, geometry, with_names=not shareable)
+        for caption, scans in shown.items()
+        if scans
+    ]
+    judged = "Each run is judged on the same {held_out} held-out scans, with {samples} samples."
+    samples = Section(
+        "Samples",
+        findings=[judged.format(**counts), _SEEDS, *notes],
+        pictures=sheets,
+        record={"geometry": asdict(geometry), "counts": counts},
+    )
+    curves = _learning_curves(runs, geometry.modality.unit)
+    sections = [_settings(runs, shareable), _figures(runs), curves, samples]
+    paths = [run.path for run in compared]
+    return Report(f"Comparison of {len(runs)} runs", sections, paths, is_shareable=shareable)

@@ -1,0 +1,103 @@
+"""The report of any evaluation. The terminal, the page, the JSON and the model card all show it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from PIL import Image
+
+from unet3d.evaluation.privacy.shareable import scrubbed
+from unet3d.origin import Origin
+from unet3d.reports.pages import render_page
+from unet3d.runtime.console import aligned
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    is_summary: bool = False  # It is printed on the terminal and on a model card too.
+
+
+@dataclass(frozen=True)
+class Picture:
+    caption: str
+    draw: Callable[[], Image.Image]  # Only a page needs it.
+    shows: Sequence[Origin]  # The origin of each volume in it. A chart has none.
+
+
+@dataclass(frozen=True)
+class Section:
+    heading: str
+    findings: Sequence[str] = ()  # Sentences for the summary at the top of the report.
+    text: str = ""  # A paragraph that only the page has.
+    tables: Sequence[Table] = ()
+    pictures: Sequence[Picture] = ()
+    record: Mapping[str, Any] = field(default_factory=dict)  # Its fields of the JSON.
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    sections: Sequence[Section]
+    source: str | Sequence[str] | None = None  # The paths of what was evaluated.
+    summary: str = ""
+    is_shareable: bool = False  # Then it holds no real scan, name or path.
+
+    @property
+    def findings(self) -> list[str]:
+        return [line for section in self.sections for line in section.findings if line]
+
+    @property
+    def summary_tables(self) -> list[Table]:
+        tables = (table for section in self.sections for table in section.tables)
+        return [table for table in tables if table.is_summary and table.rows]
+
+    def __str__(self) -> str:
+        parts = [aligned([table.header, *table.rows]) for table in self.summary_tables]
+        return "\n\n".join("\n".join(lines) for lines in (*parts, self.findings))
+
+    def as_json(self) -> dict[str, Any]:
+        record: dict[str, Any] = {"format_version": FORMAT_VERSION}
+        if self.source is not None:
+            record["source"] = self.source
+        for section in self.sections:
+            record |= section.record
+        return scrubbed(record) if self.is_shareable else record
+
+    def _may_show(self, picture: Picture) -> bool:
+        return not self.is_shareable or all(origin.may_be_shown for origin in picture.shows)
+
+    def as_html(self) -> str:
+        title, sections = self.title, []
+        if isinstance(self.source, str) and not self.is_shareable:
+            title += f" of {self.source}"
+        for section in self.sections:
+            tables = [table for table in section.tables if table.rows]
+            pictures = list(filter(self._may_show, section.pictures))
+            if tables or pictures:
+                sections.append(replace(section, tables=tables, pictures=pictures))
+        return render_page("evaluate", title, report=self, sections=sections)
+
+
+def settings_in_words(settings: Mapping[str, Any]) -> str:
+    """Say which weights were measured, and how they were sampled."""
+    sentences = []
+    if "model" in settings:
+        step = f", of step {settings['step']}" if settings["step"] else ""
+        sentences.append(
+            f"Weights: checkpoint {settings['checkpoint']}{step}, SHA-256 {settings['model'][:12]}."
+        )
+    if sampled := settings.get("samples"):
+        listed = ", ".join(f"{key} {value}" for key, value in sampled.items() if key != "model")
+        if "model" in settings and sampled.get("model", settings["model"]) != settings["model"]:
+            listed += ", from other weights"
+        sentences.append(f"Samples: {listed}.")
+    return " ".join(sentences)
+
+
+def settings_section(settings: Mapping[str, Any], **fields: Any) -> Section:
+    record = {"settings": settings, **fields}
+    return Section("Settings", findings=[settings_in_words(settings)], record=record)

@@ -1,0 +1,265 @@
+"""The report on a set of samples: whether they look real, vary, and copy no patient."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from unet3d.data.findings import show_shape
+from unet3d.evaluation.measure import Measurements
+from unet3d.evaluation.metrics.classifier import FEWEST_PATIENTS
+from unet3d.evaluation.metrics.fidelity import FEWEST_SCANS, quality
+from unet3d.evaluation.metrics.metric import Metric
+from unet3d.evaluation.privacy.shareable import extractor_name, showable
+from unet3d.evaluation.report import charts
+from unet3d.evaluation.report.autoencoder import autoencoder_section
+from unet3d.evaluation.report.pictures import SHOWN, patient_sheet, scan_sheet, side_by_side
+from unet3d.evaluation.report.report import Picture, Report, Section, Table, settings_section
+
+VERDICTS, MEMORISATION = "Verdicts", "Memorisation"  # The headings that a model card treats apart.
+_FEW = 16
+
+
+def _metric_table(heading: str, metrics: Mapping[str, Metric]) -> Table:
+    rows = [
+        [m.title, str(m.estimate), str(m.baseline), "beyond" if m.beyond_baseline else "within"]
+        for m in metrics.values()
+    ]
+    header = [heading, "Samples (95% interval)", "Baseline: real against real", ""]
+    return Table(header, rows, is_summary=True)
+
+
+def _metric_record(metrics: Mapping[str, Metric]) -> dict[str, Any]:
+    return {
+        key: {
+            "title": metric.title,
+            "samples": asdict(metric.estimate),
+            "floor": metric.baseline and asdict(metric.baseline),
+            "beyond_floor": metric.beyond_baseline,
+        }
+        for key, metric in metrics.items()
+    }
+
+
+def _verdicts(found: Measurements) -> Section:
+    verdicts = found.verdicts()
+    record = {"verdicts": [asdict(verdict) for verdict in verdicts]}
+    return Section(VERDICTS, findings=[verdict.text for verdict in verdicts], record=record)
+
+
+def _samples(found: Measurements, shareable: bool) -> Section:
+    evaluated, real = found.evaluated, found.evaluated.real
+    samples, pictures = evaluated.synthetic, []
+    if shareable:
+        samples = showable(samples, found.screen, found.matches)
+    if samples:
+        labels = evaluated.synthetic_labels or real.labels
+        pictures.append(scan_sheet("Synthetic", samples, real.geometry, labels, not shareable))
+    pictures.append(scan_sheet("Real", real.training, real.geometry, real.labels))
+    return Section("Samples", pictures=pictures)
+
+
+def _history(found: Measurements) -> Section:
+    history = found.evaluated.history
+    chart = Picture("Distance, variety and copies by step", partial(charts.history, history), ())
+    return Section(
+        "Over training",
+        text="The best checkpoint has the lowest score among those that do not copy.",
+        pictures=[chart] if history.points else [],
+        record={"history": history.points},
+    )
+
+
+def _score_in_words(found: Measurements) -> str:
+    if not found.scores:
+        return f"Fidelity and diversity need {FEWEST_SCANS} real scans and as many samples."
+    scores = found.scores
+    text = (
+        f"Score {scores['score']:.2f} (0 is best), from a distance of {scores['distance']:.2f} and "
+        f"a variety of {scores['variety']:.2f}. {found.beyond_baseline} of {len(found.fidelity)} "
+        "fidelity metrics are beyond what real scans show among themselves."
+    )
+    if min(len(side["layout"]) for side in found.described.values()) < _FEW:
+        text += f" With under {_FEW} scans a side, poor samples can pass too."
+    return text
+
+
+def _fidelity(found: Measurements, shareable: bool) -> Section:
+    tissues, classifier = found.tissue_shares(), found.classifier
+    real, synthetic = tissues["real"], tissues["synthetic"]
+    tables, pictures = [_metric_table("Fidelity", found.fidelity)], []
+    if found.fidelity:
+        rows = [[name, str(real[name]), str(synthetic[name])] for name in real]
+        tables.append(Table(["Voxels (%)", "Real", "Samples"], rows))
+        pictures.append(Picture("Histograms", partial(charts.histogram, found), ()))
+    if "spectrum" in found.fidelity:
+        pictures.append(Picture("Noise power spectra", partial(charts.spectrum, found), ()))
+    extractor = extractor_name(found.extractor) if shareable else found.extractor
+    too_few = f"The classifier needs {FEWEST_PATIENTS} patients and samples."
+    return Section(
+        "Fidelity",
+        findings=[str(classifier or too_few), _score_in_words(found)],
+        text=f"KID's features: {extractor}.",
+        tables=tables,
+        pictures=pictures,
+        record={
+            "extractor": found.extractor,
+            "score": found.scores.get("score"),
+            "quality": quality(found.fidelity) if found.fidelity else None,
+            "classifier": classifier and classifier.as_json(),
+            "fidelity": _metric_record(found.fidelity),
+            "tissue_percent": {
+                side: {name: asdict(share) for name, share in shares.items()}
+                for side, shares in tissues.items()
+            },
+        },
+    )
+
+
+def _diversity(found: Measurements) -> Section:
+    caveat = (
+        "These samples follow masks or scans, and owe part of their quality, their variety and any "
+        "likeness to a patient to those."
+    )
+    return Section(
+        "Diversity",
+        findings=[caveat] if found.evaluated.follows_inputs else [],
+        tables=[_metric_table("Diversity", found.diversity)],
+        record={"diversity": _metric_record(found.diversity)},
+    )
+
+
+def _label_values(found: Measurements) -> Section:
+    rows, record = [], {}
+    for name, sides in found.by_label.items():
+        real, synthetic = sides["real"], sides["synthetic"]
+        rows.append([name, str(real), str(synthetic), f"{synthetic.value - real.value:+.0f}"])
+        record[name] = {"real": asdict(real), "synthetic": asdict(synthetic)}
+    header = [f"Mean {found.unit} under", "Real", "Samples", "Difference"]
+    return Section(
+        "Agreement with the labels",
+        tables=[Table(header, rows, is_summary=True)],
+        record={f"{found.unit.lower()}_by_label": record},
+    )
+
+
+def _anatomy_cells(summary: Mapping[str, Any]) -> list[str]:
+    shares = [summary[key] for key in ("present", "in_one_piece", "on_its_side")]
+    volume = f"{summary['millilitres']['value']:.1f}" if summary["millilitres"] else "-"
+    return [*("-" if share is None else f"{share:.0%}" for share in shares), volume]
+
+
+def _anatomy(found: Measurements) -> Section:
+    heading, anatomy = "Anatomy of the labels", found.anatomy
+    if anatomy is None:
+        return Section(heading, record={"anatomy": None})
+    rows = []
+    for name, sides in anatomy.by_label().items():
+        cells = zip(_anatomy_cells(sides["synthetic"]), _anatomy_cells(sides["real"]), strict=True)
+        rows.append([name, *map(" / ".join, cells)])
+    return Section(
+        heading,
+        findings=[str(anatomy)],
+        text="Each cell gives the samples first, and then the real cases.",
+        tables=[
+            Table(["Label", "Present", "In one piece", "On its side", "Mean volume (ml)"], rows)
+        ],
+        record={"anatomy": anatomy.as_json()},
+    )
+
+
+def _memorisation(found: Measurements, shareable: bool) -> Section:
+    screen, real = found.screen, found.evaluated.real
+    finding = "No sample can be flagged: there is no unseen scan to set a threshold with."
+    if screen.rate is not None:
+        finding = (
+            f"{len(found.flagged)} of {len(found.matches)} samples are flagged as possible copies. "
+            f"Of unseen real scans, at most {screen.rate:.1%} would be."
+        )
+    text = f"{finding} This is a screen, not a guarantee of privacy."
+    if not shareable:
+        text += (
+            " The closest pairs follow, each sample to the left of its nearest training scan. They "
+            "are not aligned, so a copy may be mirrored."
+        )
+    caption = "Distance ratios of samples and of unseen scans"
+    pictures = [Picture(caption, partial(charts.ratios, found), ())]
+    samples = {scan.name: scan for scan in found.evaluated.synthetic}
+    training = {scan.name: scan for scan in real.training}
+    for match in found.matches[:SHOWN]:
+        caption = (
+            f"{match.name} and {match.nearest}{', flagged' if screen.flags(match) else ''}. "
+            f"Correlation {match.correlation:.2f}, distance ratio {match.ratio:.2f}."
+        )
+        pair = samples[match.name], training[match.nearest]
+        pictures.append(side_by_side(caption, *pair, real.geometry))
+    record = {
+        "threshold": screen.threshold,
+        "rate": screen.rate,
+        "calibration_scans": len(screen.calibration),
+        "flagged": len(found.flagged),
+        "matches": [asdict(match) | {"flagged": screen.flags(match)} for match in found.matches],
+    }
+    return Section(MEMORISATION, [finding], text, (), pictures, {"memorisation": record})
+
+
+def _denoising(found: Measurements) -> Section:
+    heading, denoising = "Why is it noise?", found.evaluated.denoising
+    if denoising is None:
+        return Section(heading, record={"denoising": None})
+    geometry, original = found.evaluated.real.geometry, denoising.original
+    noised = f"A real scan, then noised to timesteps {', '.join(map(str, denoising.timesteps))}"
+    denoised = "The same, denoised in one step"
+    curves = {"timesteps": denoising.timesteps, f"error_{found.unit.lower()}": denoising.curves}
+    return Section(
+        heading,
+        text="A trained model is below the linear filter. Validation far above training is "
+        "overfitting. Raw weights far below training mean that the EMA lags.",
+        pictures=[
+            Picture(
+                "Denoising error by timestep", partial(charts.errors, denoising, found.unit), ()
+            ),
+            patient_sheet(noised, [original, *denoising.noisy], geometry),
+            patient_sheet(denoised, [original, *denoising.reconstructed], geometry),
+        ],
+        record={"denoising": curves},
+    )
+
+
+def sample_report(found: Measurements, shareable: bool) -> Report:
+    evaluated, real = found.evaluated, found.evaluated.real
+    geometry, reconstruction = real.geometry, evaluated.reconstruction
+    counts = {
+        "training": len(real.training),
+        "held_out": len(real.held_out),
+        "synthetic": len(evaluated.synthetic),
+    }
+    no_autoencoder = Section("The autoencoder", record={"autoencoder": None})
+    sections = [
+        _verdicts(found),
+        _samples(found, shareable),
+        _history(found),
+        _fidelity(found, shareable),
+        _diversity(found),
+        autoencoder_section(reconstruction) if reconstruction else no_autoencoder,
+        _label_values(found),
+        _anatomy(found),
+        _memorisation(found, shareable),
+        _denoising(found),
+        settings_section(evaluated.settings, geometry=asdict(geometry), counts=counts),
+    ]
+    summary = (
+        f"{counts['synthetic']} samples against {counts['training']} training and "
+        f"{counts['held_out']} held-out scans, at {show_shape(geometry.shape)} within "
+        f"{geometry.window[0]:g} to {geometry.window[1]:g} {found.unit}."
+    )
+    return Report("Evaluation", sections, evaluated.source, summary, shareable)
+
+
+def screen_finding(report: Report) -> str | None:
+    """Return what the screen for copies found, or None if the report has no such section."""
+    return next((s.findings[0] for s in report.sections if s.heading == MEMORISATION), None)
+
+
+def is_memorising(report: Report) -> bool:
+    return any(verdict["code"] == "memorising" for verdict in report.as_json().get("verdicts", ()))

@@ -1,0 +1,78 @@
+"""From the measurements to plain words: what is wrong with this model, and what to do."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from unet3d.evaluation.metrics.denoising import LINEAR, RAW, TRAINING, VALIDATION
+from unet3d.structs import Window
+
+_MOST_CLIPPED_ABOVE = 0.25
+_MOST_CLIPPED = 0.9
+_LEAST_USED = 0.25
+_OVERFIT_GAP = 1.3
+_BEHIND = 1.1
+_BY_CHANCE = 1  # So many fidelity metrics of real scans may be beyond their baseline.
+
+
+@dataclass(frozen=True)
+class Verdict:
+    code: str
+    text: str
+
+
+def window_verdicts(histogram: np.ndarray, window: Window, unit: str = "HU") -> Iterator[Verdict]:
+    """`histogram` holds the real voxels' shares, in equal bins over the window."""
+    below, above = histogram[0], histogram[-1]
+    first, last = np.searchsorted(histogram.cumsum(), (0.001, 0.999))
+    used, bounds = (last - first + 1) / len(histogram), f"{window[0]:g} to {window[1]:g} {unit}"
+    if above > _MOST_CLIPPED_ABOVE or below + above > _MOST_CLIPPED:
+        found = f"{below:.0%} of the real voxels lie below {bounds} and {above:.0%} above"
+    elif used < _LEAST_USED:
+        found = f"the real voxels use only {used:.0%} of {bounds}"
+    else:
+        return
+    fix = "Train with another data.window; `unet3d audit` proposes one"
+    yield Verdict("wrong-window", f"Wrong window: {found}. {fix}.")
+
+
+def training_verdicts(curves: Mapping[str, Sequence[float]], beyond: int) -> Iterator[Verdict]:
+    def over_training(name: str) -> np.ndarray:
+        return np.divide(curves.get(name, curves[TRAINING]), np.maximum(curves[TRAINING], 1e-6))
+
+    gap, behind_filter = over_training(VALIDATION).max(), 1 / over_training(LINEAR).mean()
+    if gap > _OVERFIT_GAP:
+        yield Verdict(
+            "overfitting",
+            f"Overfitting: the error on held-out scans is up to {gap:.1f} times that on training "
+            "scans. Use an earlier checkpoint, more scans or more augmentation.",
+        )
+    elif behind_filter > 1:
+        yield Verdict(
+            "undertrained",
+            f"Undertrained: its error is {behind_filter:.1f} times that of a linear filter. Train "
+            "for longer, or use a faster recipe (docs/recipes.md).",
+        )
+    elif beyond > _BY_CHANCE:
+        yield Verdict(
+            "undertrained",
+            f"Undertrained: it does not overfit, and {beyond} fidelity metrics are still "
+            "beyond their baseline. Train for longer, or train a larger model.",
+        )
+    if (lag := 1 / over_training(RAW).mean()) > _BEHIND:
+        yield Verdict(
+            "average-lags",
+            f"The EMA lags: its error is {lag:.1f} times that of the raw weights. Train for "
+            "longer, or lower train.ema_decay.",
+        )
+
+
+def with_advice(found: list[Verdict], advice: Verdict | None) -> list[Verdict]:
+    """Add whether to go on. Where two verdicts would disagree on that, the one to stop stays."""
+    if advice is None:
+        return found
+    if advice.code != "go-on":
+        return [*(verdict for verdict in found if verdict.code != "undertrained"), advice]
+    is_overdone = any(verdict.code in ("overfitting", "memorising") for verdict in found)
+    return found if is_overdone else [*found, advice]

@@ -1,0 +1,198 @@
+"""The one path from a user's inputs to the tensors that a model takes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from unet3d.data.geometry.grid import centred_affine, to_ras
+from unet3d.data.geometry.resample import resample_labels
+from unet3d.data.numbers import parse_number
+from unet3d.data.preparation import checks, masks
+from unet3d.data.preparation.preprocess import Preprocessing, in_units, place_image
+from unet3d.data.sample import Sample
+from unet3d.data.stream.augment import deform
+from unet3d.data.vocabulary import class_index, label_indices, require_known
+from unet3d.diffusion.conditions.base import Conditioner
+from unet3d.origin import Origin
+from unet3d.pipeline.inputs.frame import Frame, batch_of_one
+from unet3d.pipeline.inputs.prompt import Prompt
+from unet3d.pipeline.inputs.reading import Input, open_image, open_mask, open_own_labels
+from unet3d.pipeline.inputs.scan_frame import CROP_MASK, ScanFrame
+from unet3d.pipeline.inputs.source_frame import SourceFrame
+from unet3d.runtime.errors import InputError
+from unet3d.structs import MASK, REGION, SCAN, SOURCE, Geometry, Kind, Tensors, Volume
+
+_LABEL_MAPS = (MASK, REGION, CROP_MASK)
+
+
+@dataclass(frozen=True)
+class PlacedInputs:
+    """The inputs of one sample, checked and on its frame."""
+
+    frame: Frame
+    tensors: Tensors  # Each is a batch of one.
+    images: Sequence[Origin] = ()  # The origins of the images among them.
+    masks: Sequence[Origin] = ()
+    notices: Sequence[str] = field(default_factory=list)
+    own_labels: Volume | None = None  # Those of a sample that is the scan or the source, in RAS.
+
+    def restore(self, sample: Sample) -> Sample:
+        """Move a sample from the frame to the grid of the user's image."""
+        restored = self.frame.restore(sample)
+        if self.own_labels is None:
+            return restored
+        return replace(restored, labels=self.frame.on_output_grid(self.own_labels))
+
+
+@dataclass(frozen=True)
+class InputPlacer:
+    conditioner: Conditioner
+    settings: Preprocessing
+    geometry: Geometry
+
+    def place(self, prompt: Prompt, rng: np.random.Generator | None = None) -> PlacedInputs:
+        """Read, check and resample a prompt's inputs. `rng` draws its deformation, if any."""
+        images = self._open(prompt.inputs)
+        settings = self._settings_for(images)
+        label_maps = {name: self._label_map(name, images) for name in _LABEL_MAPS if name in images}
+        if prompt.deformation:
+            assert rng is not None
+            label_maps[MASK] = deform(label_maps[MASK], prompt.deformation, rng)
+        frame = self._frame(images, label_maps, prompt.extension, settings)
+
+        tensors = self._classes_and_numbers(prompt.inputs) | frame.tensors
+        for name, image in images.items():
+            if name == MASK:
+                tensors[name] = self._mask_on(frame, label_maps[MASK])
+            elif name not in (SCAN, SOURCE, *_LABEL_MAPS):
+                tensors[name] = self._image_on(frame, name, image)
+
+        notices = list(frame.notices)
+        if MASK in images and (unknown := images[MASK].unknown_segments):
+            notices.append(f"The model has no label for {', '.join(unknown)}: it is background.")
+        mask_origins = [images[name].volume.origin for name in label_maps]
+        own_labels = None
+        if given := self._own_labels(prompt.inputs):
+            own_labels = to_ras(masks.as_labels(given.subject, given.volume))
+            mask_origins.append(given.volume.origin)
+            if SCAN in images:
+                notices.append(
+                    "The samples keep the labels of the samples that they are made from. Where the "
+                    "model changes the anatomy, those no longer fit."
+                )
+        image_origins = [each.volume.origin for n, each in images.items() if n not in label_maps]
+        return PlacedInputs(frame, tensors, image_origins, mask_origins, notices, own_labels)
+
+    def from_cohort(self, tensors: Tensors) -> PlacedInputs:
+        """Wrap inputs that were drawn from a cached case, which counts as a patient's."""
+        kinds = [self.conditioner.kind_of(name) for name in self.conditioner.needs]
+        images = [Origin() for kind in kinds if kind == Kind.IMAGE]
+        label_maps = [Origin() for kind in kinds if kind == Kind.LABEL_MAP]
+        return PlacedInputs(Frame(self.settings, self.geometry), tensors, images, label_maps)
+
+    def with_crop_mask(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Rename a mask that the model does not follow, and that only says where to crop a scan."""
+        given = dict(inputs)
+        crops_to_mask = SCAN in given and self.settings.crop_structures
+        if crops_to_mask and MASK not in self.conditioner.needs:
+            if MASK in given:
+                given[CROP_MASK] = given.pop(MASK)
+            elif not isinstance(given[SCAN], torch.Tensor | np.ndarray):
+                raise InputError(
+                    f"The model was trained on scans cropped to a mask, by data.crop="
+                    f"{self.settings.crop}. Give each scan's mask (--masks)."
+                )
+        return given
+
+    def _open(self, inputs: Mapping[str, Any]) -> dict[str, Input]:
+        """Open the images and masks. The one whose grid the sample gets comes first."""
+        labels, settings = self.conditioner.vocabulary.labels, self.settings
+        crop_labels = labels
+        if settings.crop and not labels and settings.crop_label:
+            crop_labels = {settings.crop: settings.crop_label}
+        segment_values = {MASK: labels, CROP_MASK: crop_labels, REGION: {}}
+        order = dict.fromkeys([SOURCE, SCAN, MASK, *self.conditioner.reads, *inputs])
+        opened = {}
+        for name in filter(inputs.__contains__, order):
+            if name in segment_values:
+                values = segment_values[name]
+                opened[name] = open_mask(name, inputs[name], values, self.geometry, settings.trust)
+            elif self.conditioner.kind_of(name) == Kind.IMAGE:
+                opened[name] = open_image(name, inputs[name], self.geometry, settings.trust)
+        return opened
+
+    def _own_labels(self, inputs: Mapping[str, Any]) -> Input | None:
+        name = SOURCE if SOURCE in inputs else SCAN
+        if name not in inputs or self.conditioner.gives_labels:
+            return None
+        return open_own_labels(name, inputs[name], self.geometry, self.settings.trust)
+
+    def _settings_for(self, images: Mapping[str, Input]) -> Preprocessing:
+        """A bare array is already cropped, so then nothing is cropped again."""
+        if not images or SOURCE in images:
+            return self.settings
+        first, geometry = next(iter(images.values())), self.geometry
+        checks.check_grid(first.subject, first.volume)
+        if not any(image.is_array for image in images.values()):
+            return self.settings
+        affine = centred_affine(geometry.shape, geometry.spacing)
+        is_on_grid = np.allclose(first.volume.affine, affine, atol=1e-2)
+        if first.volume.shape != geometry.shape or not is_on_grid:
+            raise InputError(
+                f"{first.subject} is not on the model's grid, so an array cannot be placed in it. "
+                "Give every input as a file or a nibabel image, or every one as an array."
+            )
+        return replace(self.settings, crop=None, spacing=None)
+
+    def _label_map(self, name: str, images: Mapping[str, Input]) -> Volume:
+        """Return a mask's labels in RAS. If a scan is given, the mask must be that scan's."""
+        subject, alignment = images[name].subject, self.settings.mask_alignment
+        mask = masks.as_labels(subject, images[name].volume)
+        if SCAN in images:
+            mask, doubt = masks.align_mask(subject, mask, images[SCAN].volume, alignment)
+            if doubt and alignment != "world":
+                found = doubt.finding.found
+                raise InputError(f"{subject}: {found}. Save it with the scan's header.")
+        else:
+            mask = to_ras(mask)
+        if name == MASK:
+            require_known(subject, masks.label_values(mask), self.conditioner.vocabulary)
+        return mask
+
+    def _frame(
+        self,
+        images: Mapping[str, Input],
+        label_maps: Mapping[str, Volume],
+        extension: Mapping[str, float],
+        settings: Preprocessing,
+    ) -> Frame:
+        conditioner, geometry = self.conditioner, self.geometry
+        if SOURCE in images:
+            frame = SourceFrame(images[SOURCE], conditioner.source_degradation, settings, geometry)
+            for name, mask in label_maps.items():
+                frame.require_overlap(images[name].subject, mask)
+            return frame
+        if not images:
+            return Frame(settings, geometry)
+        return ScanFrame(images, label_maps, extension, conditioner.vocabulary, settings, geometry)
+
+    def _classes_and_numbers(self, inputs: Mapping[str, Any]) -> Tensors:
+        tensors = {}
+        for name, value in inputs.items():
+            kind = self.conditioner.kind_of(name)
+            if kind == Kind.CLASS:
+                tensors[name] = torch.tensor([class_index(value, self.conditioner.vocabulary)])
+            elif kind == Kind.NUMBER:
+                tensors[name] = torch.tensor([parse_number("The input", name, value)])
+        return tensors
+
+    def _mask_on(self, frame: Frame, mask: Volume) -> torch.Tensor:
+        placed = resample_labels(frame.oriented(mask), frame.affine, frame.settings.shape)
+        return torch.from_numpy(label_indices(placed.voxels, self.conditioner.vocabulary))[None]
+
+    def _image_on(self, frame: Frame, name: str, image: Input) -> torch.Tensor:
+        volume = frame.oriented(in_units(name, image.subject, image.volume, frame.settings))
+        return batch_of_one(place_image(name, image.subject, volume, frame.affine, frame.settings))

@@ -1,0 +1,98 @@
+"""Bring what an earlier release stored up to the current formats.
+
+Each reader calls one function here, so that no other code needs to know of older versions.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from unet3d.origin import Origin
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ReadingRules:
+    """How a cohort's files are listed and framed. A run keeps the rules that it began with."""
+
+    pairs_masks: bool = True  # Masks are found by their paths, and beside a DICOM series.
+    reads_segment_names: bool = True  # Slicer's segments are matched by name.
+    sorts_dicom: bool = True  # Series are sorted into stacks. If not, each folder stands alone.
+    keeps_corners: bool = True  # A tilted scan is resized with its corners.
+
+
+CURRENT_RULES = ReadingRules()
+_RULES_OF_0_1 = ReadingRules(
+    pairs_masks=False, reads_segment_names=False, sorts_dicom=False, keeps_corners=False
+)
+
+
+def upgrade_split(record: Record) -> Record:
+    """Version 1 has no `structures` and other reading rules. Version 2 does not list samples."""
+    rules = CURRENT_RULES if "structures" in record else _RULES_OF_0_1
+    return {"structures": None, "samples": [], **record, "rules": rules}
+
+
+def upgrade_sample_record(record: Record, name: str) -> Record:
+    """`name` is the sample's. Version 1 has no checksums, so its `files` is None."""
+    request = record["request"]
+    if "derived_from_patient" not in record:
+        # Version 1 called a sample synthetic even if it was made from a scan.
+        is_derived = bool(request.get("scan"))
+        record = {"files": None, **record, "derived_from_patient": is_derived}
+        record["is_mismarked"] = is_derived
+    if "shown_in" not in record:
+        # Versions 1 and 2 did not list these, and each had one name.
+        maps = [f"uncertainty/{name.rpartition('_s')[0]}_{kind}" for kind in ("mean", "deviation")]
+        shown_in = [f"montage_{request.get('seed')}.png", *(f"{each}.nii.gz" for each in maps)]
+        record = {**record, "shown_in": shown_in}
+    return {"labels": {}, "is_mismarked": False, **record}
+
+
+def upgrade_origin(text: str, find_record: Callable[[], Record]) -> Origin:
+    """Read a header's mark. A mark of version 1 says too little, so its record completes it.
+
+    Without that record, the sample counts as following a patient's mask.
+    """
+    origin = Origin.from_mark(text)
+    if not origin.is_sample or " mask=" in text:
+        return origin
+    record = find_record()
+    request = record.get("request", {})
+    if (str(request.get("seed")), request.get("index")) != (origin.seed, origin.index):
+        return origin
+    return replace(
+        origin,
+        voxels="derived" if record["derived_from_patient"] else origin.voxels,
+        follows_patient=bool(request.get("mask") or request.get("region")),
+    )
+
+
+def upgrade_export_index(record: Record) -> Record:
+    """Version 1 names no classes, channels, modality or step."""
+    return {"network": None, "channels": None, "modality": "ct", "step": None, **record}
+
+
+def upgrade_data_root(stored: str, run: Path) -> Path:
+    """Release 0.1 stored `data.root` as it was typed, often relative to a folder above the run."""
+    root = Path(stored).expanduser()
+    places = (folder / root for folder in (Path(), *run.absolute().parents))
+    return next(filter(Path.exists, places), root)
+
+
+def labels_of_weights(found: dict[str, int], exported: Mapping[str, int]) -> dict[str, int]:
+    """Return the labels that a resumed run's weights fit.
+
+    Release 0.1 lost a label whose name was taken, so its export may have fewer than are `found`.
+    """
+    if not found or len(exported) in (0, len(found)):
+        return found
+    return dict(sorted(exported.items(), key=lambda label: label[1]))
+
+
+def settings_for_digest(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop the arguments that release 0.1 lacked, if unset, so that its models keep their names."""
+    unset = [("predicted_channels", 0), ("intensity", None)]
+    return {key: value for key, value in config.items() if (key, value) not in unset}
