@@ -58,8 +58,9 @@ def test_the_python_example_runs_and_every_public_name_is_described(
     assert [name for name in unet3d.__all__ if not re.search(rf"`{name}\b", page)] == []
 
 
-def test_the_method_names_functions_that_are_in_the_files_it_links():
-    page = (CHECKOUT / "docs" / "method.md").read_text(encoding="utf-8")
+@pytest.mark.parametrize("name", ["method.md", "architecture.md"])
+def test_a_page_names_functions_that_are_in_the_files_it_links(name):
+    page = (CHECKOUT / "docs" / name).read_text(encoding="utf-8")
     links = re.findall(r"\[`([\w.]+)`\]\(\.\./(unet3d/[\w/]+)\.py\)", page)
     assert len(links) > 15
     for name, file in links:

@@ -53,7 +53,7 @@ def marked(dataset, folder, mark):
     folder.mkdir()
     for path in dataset.glob("imagesTr/*"):
         image = nib.load(path)
-        image.header["descrip"] = f"{mark} seed=0 index=0"
+        image.header["descrip"] = f"{mark} seed=0 index=0 v2 mask=free"
         nib.save(image, folder / path.name)
     return folder
 

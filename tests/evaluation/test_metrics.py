@@ -5,10 +5,10 @@ import pytest
 import torch
 from scipy import ndimage
 
-from unet3d.evaluation import metrics
 from unet3d.evaluation.metrics import statistics
 from unet3d.evaluation.metrics.descriptors import describe, stack
 from unet3d.evaluation.metrics.features import PretrainedFeatures, RandomFeatures
+from unet3d.evaluation.metrics.fidelity import diversity, fidelity
 from unet3d.runtime.errors import InputError
 
 WINDOW = (-1000, 1000)
@@ -21,7 +21,7 @@ def described(volumes):
 
 def measure(real, synthetic):
     real, synthetic = described(real), described(synthetic)
-    return metrics.fidelity(real, synthetic, WINDOW) | metrics.diversity(real, synthetic)
+    return fidelity(real, synthetic, WINDOW) | diversity(real, synthetic)
 
 
 FAULTS = {
@@ -69,10 +69,10 @@ def test_twenty_unseen_real_scans_seldom_leave_the_baseline_and_intervals_hold_t
     for _ in range(30):
         pair = rng.permutation(len(phantoms))[:40].reshape(2, 20)
         real, unseen = ({key: rows[at] for key, rows in everything.items()} for at in pair)
-        found = metrics.fidelity(real, unseen, WINDOW)
+        found = fidelity(real, unseen, WINDOW)
         missed += [not each.estimate.low <= 0 <= each.estimate.high for each in found.values()]
         beyond += [
-            each.beyond_baseline for each in (found | metrics.diversity(real, unseen)).values()
+            each.beyond_baseline for each in (found | diversity(real, unseen)).values()
         ]
     assert np.mean(beyond) < 0.06
     assert np.mean(missed) < 0.08
@@ -106,7 +106,7 @@ def test_thin_volumes_and_four_scans_give_finite_metrics(phantoms, shape):
     found = measure(cut[:4], cut[4:])
     assert ("continuity" in found) == (shape[0] > 1)
     for each in found.values():
-        assert np.isfinite([*vars(each.samples).values(), *vars(each.baseline).values()]).all()
+        assert np.isfinite([*vars(each.estimate).values(), *vars(each.baseline).values()]).all()
 
 
 def test_a_pretrained_extractor_is_read_from_a_folder(tmp_path):

@@ -2,7 +2,6 @@ import json
 import random
 import shutil
 from dataclasses import dataclass, replace
-from itertools import product
 from pathlib import Path
 
 import nibabel as nib
@@ -38,7 +37,8 @@ def test_the_rule(images, masks, expected):
     assert expected.may_be_shown == (expected == SYNTHETIC)
 
 
-@pytest.mark.parametrize(("voxels", "follows"), product(("synthetic", "derived"), (True, False)))
+@pytest.mark.parametrize("voxels", ["synthetic", "derived"])
+@pytest.mark.parametrize("follows", [True, False])
 def test_a_mark_reads_back_and_a_cut_one_is_never_freer(voxels, follows):
     origin = Origin(voxels, follows, "0123abcd").as_sample(12345, 999_999_999, "from scans")
     assert Origin.from_mark(origin.mark[:79]) == origin

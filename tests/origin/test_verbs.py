@@ -46,7 +46,7 @@ def test_a_real_series_in_a_samples_folder_stays_a_patients(ward, real_ct, tmp_p
     command(*words, "--out", tmp_path / "out").require(0)
     folder = tmp_path / "out" / "sample_0_0000"
     for file in sorted(folder.iterdir())[1:]:  # As a PACS names them.
-        file.rename(file.with_name(pydicom.dcmread(file).SOPInstanceUID))
+        file.rename(file.with_name(str(pydicom.dcmread(file).SOPInstanceUID)))
     for number, file in enumerate(real_ct.glob("dicom/STS_019/**/*.dcm")):
         shutil.copyfile(file, folder / f"real_{number}.dcm")
     command("convert", folder, "--out", tmp_path / "set", "data.check_hu=false").require(0)
