@@ -67,16 +67,21 @@ def test_a_page_names_functions_that_are_in_the_files_it_links(name):
         assert callable(attrgetter(name)(import_module(file.replace("/", "."))))
 
 
-def test_the_scale_and_the_writer_of_the_extending_page_work(tmp_path, monkeypatch):
+def test_the_condition_the_scale_and_the_writer_of_the_extending_page_work(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page = (CHECKOUT / "docs" / "extending.md").read_text(encoding="utf-8")
     blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    for name, block in zip(("root.py", "arrays.py"), blocks, strict=True):
+    for name, block in zip(("blur.py", "root.py", "arrays.py"), blocks, strict=True):
         (tmp_path / name).write_text(block)
     (tmp_path / "arrays.yaml").write_text("_target_: arrays.Arrays")
     train("run", "data.intensity._target_=root.SquareRoot", "train.steps=1").require(0)
     command("sample", "run", "--format=arrays.yaml", "--trust-remote-code", "--out=out").require(0)
     assert len(list(tmp_path.glob("out/*.npz"))) == 4
+    train("sharp", "condition._target_=blur.Deblurring", "train.steps=1").require(0)
+    command("evaluate", "sharp", "--count=1", "--trust-remote-code").require(0, "MAE")
+    (tmp_path / "slip.py").write_text(blocks[0].replace('needs = ("source",)', "pass"))
+    train("slip", "condition._target_=slip.Deblurring").require(2, "'source'", "in `needs`")
+    assert not (tmp_path / "slip" / "metrics.jsonl").exists()
 
 
 def test_the_conditioning_pages_commands_run(tmp_path):

@@ -27,6 +27,7 @@ class Origin:
     model: str | None = None  # The first digits of the SHA-256 of the weights that made it.
     seed: str | None = None  # With `index`, which of the model's samples it is.
     index: int | None = None
+    is_confirmed: bool = True  # A mark of version 1 may call a patient's variation synthetic.
     note: str = field(default="", compare=False)  # For people, such as the sampler's name.
 
     @classmethod
@@ -37,7 +38,7 @@ class Origin:
 
         This is the only rule by which origins combine.
         """
-        is_synthetic = all(image.voxels == "synthetic" for image in images)
+        is_synthetic = all(image.voxels == "synthetic" and image.is_confirmed for image in images)
         has_patients_mask = any(mask.voxels != "synthetic" for mask in masks)
         return cls(
             voxels="synthetic" if is_synthetic else "derived",
@@ -71,7 +72,8 @@ class Origin:
         words = [SYNTHETIC if self.voxels == "synthetic" else DERIVED]
         if self.is_sample:
             words.append(f"seed={self.seed} index={self.index}")
-        words.append(f"v{FORMAT_VERSION} mask={'real' if self.follows_patient else 'free'}")
+        if self.is_confirmed:
+            words.append(f"v{FORMAT_VERSION} mask={'real' if self.follows_patient else 'free'}")
         if self.model:
             words.append(f"model={self.model}")
         return " ".join([*words, self.note]).rstrip()
@@ -91,5 +93,6 @@ class Origin:
             model=found["model"],
             seed=found["seed"],
             index=int(found["index"]) if found["index"] else None,
+            is_confirmed=bool(found["current"]),
             note=found["note"],
         )

@@ -20,7 +20,7 @@ Window = tuple[float, float]
 Tensors = dict[str, "torch.Tensor"]
 MASK = "mask"  # The name of a case's label map, in every layout.
 SCAN, REGION = "scan", "region"  # A scan to inpaint or vary, and the part of it that may change.
-LABELLED = "labelled"  # Whether a case has one, where that is optional.
+LABELLED = "labelled"  # Whether a case has a mask, where that is optional.
 SOURCE = "source"  # The image that a scan is translated from.
 VALID = "valid"  # Where both a scan and its source exist, from 0 to 1.
 # (thick, thin): how far each thin slice lies from each thick one's middle, in thicknesses.

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import cycle
 
 import numpy as np
@@ -87,3 +88,14 @@ def test_without_unseen_scans_nothing_is_flagged_and_no_rate_is_claimed(phantoms
     screen = MemorisationCheck(RealScans(GEOMETRY, scans(phantoms[:2], "t")))
     match = screen.match(Scan.held("copy", phantoms[1]))
     assert (screen.rate, screen.flags(match), match.nearest) == (None, False, "t1")
+
+
+def test_a_copy_of_a_derived_training_volume_is_found_and_leaves_the_threshold_alone(phantoms):
+    real = RealScans(GEOMETRY, scans(phantoms[:12], "real"))
+    derived = [Scan.held("of a stranger", phantoms[40]), Scan.held("of the first", phantoms[0] + 1)]
+    plain, screen = MemorisationCheck(real), MemorisationCheck(replace(real, derived=derived))
+    assert screen.threshold == plain.threshold
+    copy = Scan.held("copy", phantoms[40])
+    assert not plain.flags(plain.match(copy))
+    assert screen.flags(screen.match(copy))
+    assert screen.match(copy).nearest == "of a stranger"

@@ -71,9 +71,7 @@ def test_twenty_unseen_real_scans_seldom_leave_the_baseline_and_intervals_hold_t
         real, unseen = ({key: rows[at] for key, rows in everything.items()} for at in pair)
         found = fidelity(real, unseen, WINDOW)
         missed += [not each.estimate.low <= 0 <= each.estimate.high for each in found.values()]
-        beyond += [
-            each.beyond_baseline for each in (found | diversity(real, unseen)).values()
-        ]
+        beyond += [each.beyond_baseline for each in (found | diversity(real, unseen)).values()]
     assert np.mean(beyond) < 0.06
     assert np.mean(missed) < 0.08
 

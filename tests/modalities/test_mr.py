@@ -17,7 +17,7 @@ from unet3d import DicomWriter, Sample, Vocabulary, VolumePipeline
 from unet3d.checks.audit.proposal import propose_modality
 from unet3d.config.data import preprocessing
 from unet3d.config.load import load_config
-from unet3d.data.formats.volumes import read_volume
+from unet3d.data.formats.volumes import read_origin, read_volume
 from unet3d.data.layouts.listing import Listing
 from unet3d.data.modality import modality_named
 from unet3d.jobs.evaluate.folders import samples_in
@@ -96,7 +96,9 @@ def test_a_dim_sample_off_the_models_grid_is_judged_as_dim(tmp_path):
     path, mr = tmp_path / "a.nii.gz", settings("data.modality=mr", "data.spacing=[16,16,16]")
     Sample(200 * as_mr(values).T[None], affine, None, "SYNTHETIC unet3d seed=0 index=0").save(path)
     geometry = Geometry(mr.shape, mr.spacing, mr.window, Modality.MR)
-    (read,) = samples_in(Listing("none", [Case(path.name, path)]), mr, geometry)
+    (read,) = samples_in(
+        Listing("none", [Case(path.name, path, origin=read_origin(path))]), mr, geometry
+    )
     assert 100 < read.load().max() <= 201
 
 

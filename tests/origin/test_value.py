@@ -62,7 +62,9 @@ def test_a_released_sample_is_shown_only_if_its_record_clears_it(release, tmp_pa
     assert (read_origin(masked).voxels, read_origin(masked).follows_patient) == ("synthetic", True)
     shutil.rmtree(free / "records")
     assert read_origin(sample).is_sample
-    assert not read_origin(sample).may_be_shown
+    origin = read_origin(sample)
+    assert not origin.may_be_shown
+    assert Origin.generated([Origin.from_mark(origin.mark)], []).voxels == "derived"
 
 
 def test_a_variation_that_the_first_release_called_synthetic_is_derived(tmp_path):
@@ -178,6 +180,7 @@ def test_python_inputs_keep_their_origins_and_bare_arrays_count_as_patients(ward
     joint, plain = (VolumePipeline.from_pretrained(ward / name) for name in ("joint", "plain"))
     (first,) = joint(steps=1)
     first = replace(first, voxels=scans.scan(0, first.shape)[0].T[None])
+    assert Sample(**vars(first)).origin == first.origin
     (varied,) = plain(scan=first, strength=0.1, steps=1)
     assert varied.origin.may_be_shown
     assert varied.origin.model not in (None, first.origin.model)

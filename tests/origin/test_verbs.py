@@ -11,6 +11,7 @@ import pytest
 
 from tests.support import scans
 from tests.support.forked import command, train
+from tests.support.runs import contents
 from unet3d import VolumePipeline
 from unet3d.data.formats.volumes import read_origin
 
@@ -170,3 +171,27 @@ def test_an_edited_picture_and_a_file_outside_the_folder_are_never_removed(ward,
     command(*words, "--steps=2", "--overwrite").require(0, "remove them yourself", "montage_0.png")
     assert montage.read_bytes() == b"annotated"
     assert outside.exists()
+
+
+def test_an_input_is_not_removed_as_another_format_of_its_own_sample(ward, samples, tmp_path):
+    folder = shutil.copytree(samples, tmp_path / "samples")
+    before = contents(folder)
+    words = ("--scans", folder, "--strength=.5", "--format=dicom", "--overwrite", "--out", folder)
+    command("sample", ward / "plain", *words).require(2, "is an input")
+    assert all(path.read_bytes() == before[path] for path in before if path.suffix == ".gz")
+
+
+def test_a_series_whose_record_is_damaged_can_be_made_again(ward, tmp_path):
+    words = (
+        "sample",
+        ward / "plain",
+        "--count=1",
+        "--steps=1",
+        "--format=dicom",
+        "--out",
+        tmp_path,
+    )
+    command(*words).require(0)
+    (tmp_path / "records" / "sample_0_0000.json").write_text("{")
+    command(*words).require(2, "Pass --overwrite")
+    command(*words, "--overwrite").require(0, "1 volumes")

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from unet3d.data.formats.nifti import write_nifti
-from unet3d.data.writers.folds import write_folds
+from unet3d.data.writers.folds import sides_in_fold, write_folds
 from unet3d.origin import SYNTHETIC
 from unet3d.runtime.ownership import checksum
 from unet3d.structs import Volume
@@ -69,3 +69,11 @@ def test_the_users_own_folds_are_added_to_and_never_changed(dataset, place):
     assert (own.read_text(), fold["val"]) == (text, ["c0", "c1"])
     assert {"c2_s000", "free"} <= set(fold["train"])
     assert "c1_s000" not in fold["train"]
+
+
+def test_only_samples_that_are_traced_to_training_patients_may_train_a_folds_generator(dataset):
+    sides = sides_in_fold(dataset, 0)
+    held_out = {name[:-12] for name, side in sides.items() if side == "validation"}
+    samples = {name[:-12] for name in sides if "_s000" in name}
+    assert samples == {f"{case}_s000" for case in PATIENTS.keys() - held_out}
+    assert "free_0000.nii.gz" not in sides  # Its mark does not say whether it follows a patient.

@@ -58,9 +58,9 @@ def install(fault):
 
 
 if __name__ == "__main__":
-    import unet3d.data.loader
+    import unet3d.data.stream.loader
 
     # Lets a drill have workers on a machine with few cores.
-    unet3d.data.loader.available_cores = lambda: 16
+    unet3d.data.stream.loader.available_cores = lambda: 16
     install(os.environ["FAULT"])
     raise SystemExit(main(["train", *sys.argv[1:]]))

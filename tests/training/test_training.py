@@ -42,9 +42,9 @@ def test_two_ranks_one_batch_and_accumulation_reach_the_same_weights(tmp_path):
 
 
 def with_cores_to_spare():
-    import unet3d.data.loader
+    import unet3d.data.stream.loader
 
-    unet3d.data.loader.available_cores = lambda: 16
+    unet3d.data.stream.loader.available_cores = lambda: 16
 
 
 @pytest.mark.parametrize("override", ["hardware.workers=2", "hardware.gradient_checkpointing=true"])

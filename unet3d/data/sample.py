@@ -1,7 +1,7 @@
 """A generated scan."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -21,10 +21,9 @@ class Sample(Volume):
 
     labels: np.ndarray | None = None
     description: str = SYNTHETIC  # The mark of its origin, which every writer puts in the header.
-    origin: Origin = field(init=False)
 
     def __post_init__(self) -> None:
-        # Read from the text, as a file's is, so that the two can never disagree.
+        # The origin is read from the text, as a file's is, so that the two can never disagree.
         object.__setattr__(self, "origin", Origin.from_mark(self.description))
 
     def save(self, path: File, labels_path: File | None = None, overwrite: bool = False) -> None:

@@ -231,7 +231,17 @@ class Denoiser:
 
     def conditioning(self, inputs: Tensors) -> Conditioning:
         """Encode the condition's inputs for the network, with its first guess if it has one."""
-        encoded = self.conditioner.encode(inputs, self.space)
+        try:
+            encoded = self.conditioner.encode(inputs, self.space)
+            residual = self.conditioner.residual(inputs, self.space)
+        except KeyError as error:
+            if error.args[0] in inputs:
+                raise
+            raise InputError(
+                f"condition._target_: {type(self.conditioner).__name__} looks up {error}, and its "
+                f"inputs are {sorted(inputs)}. List a manifest's column in `reads`, and an input "
+                "that `draw` makes in `needs`."
+            ) from None
         names = self.conditioner.channel_names(self.space)
         parts = (encoded.spatial, encoded.vector) if isinstance(encoded, Conditioning) else ()
         found = [(0,) if part is None else tuple(part.shape[1:2]) for part in parts]
@@ -245,7 +255,7 @@ class Denoiser:
             encoded,
             augmentation=inputs.get("augmentation"),
             box=inputs.get("box"),
-            residual=self.conditioner.residual(inputs, self.space),
+            residual=residual,
         )
 
     def call(

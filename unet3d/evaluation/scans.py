@@ -43,14 +43,17 @@ class RealScans:
     training: Sequence[Scan]
     held_out: Sequence[Scan] = ()
     labels: Mapping[str, int] = field(default_factory=dict)
+    # Training volumes that a model made from patients' scans. Only the screen for copies uses them.
+    derived: Sequence[Scan] = ()
 
     @classmethod
     def of(cls, cohort: Cohort, settings: Preprocessing) -> "RealScans":
-        training, held_out = (
+        made_from_scans = [case for case in cohort.training if case.voxels_from == "derived"]
+        training, held_out, derived = (
             [Scan.cached(case, settings.scale, cohort.patients.get(case.name)) for case in side]
-            for side in (cohort.real_training, cohort.validation)
+            for side in (cohort.real_training, cohort.validation, made_from_scans)
         )
-        return cls(cohort.geometry(settings), training, held_out, cohort.vocabulary.labels)
+        return cls(cohort.geometry(settings), training, held_out, cohort.vocabulary.labels, derived)
 
 
 def evenly(count: int, most: int) -> list[int]:

@@ -39,11 +39,16 @@ def matches(path: Path, *recorded: str | None) -> bool:
     return (path.is_file() or path.is_dir()) and checksum(path) in recorded
 
 
-def keep_copy(path: Path) -> None:
-    """For a file of ours that has no checksum, and so may hold the user's edits."""
+def keep_copy(path: Path) -> Path:
+    """Copy a file or folder of ours that has no checksum, and so may hold the user's edits."""
     names = (path.with_name(f".{path.name}.replaced-{number}") for number in count(1))
-    with atomic_file(next(each for each in names if not is_taken(each))) as partial:
-        shutil.copyfile(path, partial)
+    copy = next(each for each in names if not is_taken(each))
+    with atomic_file(copy) as partial:
+        if path.is_dir():
+            shutil.copytree(path, partial)
+        else:
+            shutil.copyfile(path, partial)
+    return copy
 
 
 def page_mark(verb: str) -> str:

@@ -54,10 +54,11 @@ def upgrade_sample_record(record: Record, name: str) -> Record:
 def upgrade_origin(text: str, find_record: Callable[[], Record]) -> Origin:
     """Read a header's mark. A mark of version 1 says too little, so its record completes it.
 
-    Without that record, the sample counts as following a patient's mask.
+    Without that record, the sample counts as following a patient's mask, and whatever a model
+    makes from it counts as derived from a patient.
     """
     origin = Origin.from_mark(text)
-    if not origin.is_sample or " mask=" in text:
+    if origin.is_confirmed or not origin.is_sample:
         return origin
     record = find_record()
     request = record.get("request", {})
@@ -67,6 +68,7 @@ def upgrade_origin(text: str, find_record: Callable[[], Record]) -> Origin:
         origin,
         voxels="derived" if record["derived_from_patient"] else origin.voxels,
         follows_patient=bool(request.get("mask") or request.get("region")),
+        is_confirmed=True,
     )
 
 

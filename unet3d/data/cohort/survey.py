@@ -52,7 +52,7 @@ class Survey:
     profiles: dict[str, Profile]
     groups: dict[str, list[Case]]
     findings: list[Finding]
-    unusable: dict[str, Finding]  # Why each other listed case is not.
+    unusable: dict[str, Finding]  # Why each rejected case cannot be used.
     crop_label: int | None = None
 
     @property
@@ -162,7 +162,7 @@ def list_labelled(
         listing.labels = {name: value for value, name in enumerate(settings.structures, 1)}
         return listing, settings
     label_cohort(listing, settings, rules, stored.structures if stored else None)
-    # They choose among a label map's values later, so the cache need not know them.
+    # A label map's values are selected after caching, so the selection stays out of the key.
     return listing, replace(settings, structures=())
 
 
@@ -195,13 +195,15 @@ def survey(
             findings.append(outcome)
             unusable[case.name] = outcome
             continue
-        doubt = Finding(**outcome[0].doubt) if outcome[0].doubt else None
-        if doubt and doubt.fatal and settings.mask_alignment != "world":
-            findings.append(doubt)
-            unusable[case.name] = doubt
-        else:
-            findings += [doubt] if doubt and not doubt.fatal else []
-            cached[case.name], profiles[case.name] = outcome
+        entry, profile = outcome
+        warning = Finding(**entry.mask_warning) if entry.mask_warning else None
+        if warning and warning.fatal and settings.mask_alignment != "world":
+            findings.append(warning)
+            unusable[case.name] = warning
+            continue
+        if warning and not warning.fatal:
+            findings.append(warning)
+        cached[case.name], profiles[case.name] = entry, profile
 
     copies = list(duplicates(profiles))
     for copy, original in copies:

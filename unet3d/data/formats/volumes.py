@@ -14,10 +14,10 @@ from unet3d.runtime.upgrades import upgrade_origin
 from unet3d.structs import Case, Volume
 
 
-def read_origin(path: Path, slices: Sequence[Path] = ()) -> Origin:
-    """Read the origin from the header of a file, or of each of a DICOM series' `slices`.
+def read_mark(path: Path, slices: Sequence[Path] = ()) -> str:
+    """Return the mark in the header of a file, or in that of each of a DICOM series' `slices`.
 
-    A file that has no mark, or that cannot be read, is a patient's.
+    A file that cannot be read has none, and any other text is dropped, as it may name a patient.
     """
     mark = ""
     with suppress(UnusableError, OSError):
@@ -28,7 +28,15 @@ def read_origin(path: Path, slices: Sequence[Path] = ()) -> Origin:
 
             if slices or path.is_dir() or files.is_dicom(path):
                 mark = files.shared_comment(slices or files_of(path))
+    return mark if Origin.from_mark(mark).is_generated else ""
+
+
+def origin_from(mark: str, path: Path) -> Origin:
     return upgrade_origin(mark, lambda: record_of(path))
+
+
+def read_origin(path: Path, slices: Sequence[Path] = ()) -> Origin:
+    return origin_from(read_mark(path, slices), path)
 
 
 def read_volume(path: Path, trust: str = "auto") -> Volume:

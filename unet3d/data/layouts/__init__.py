@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from unet3d.data.formats.files import stem_of
-from unet3d.data.formats.volumes import read_origin
+from unet3d.data.formats.volumes import origin_from, read_mark
 from unet3d.data.layouts.decathlon import list_decathlon
 from unet3d.data.layouts.folders import list_folders
 from unet3d.data.layouts.listing import Listing
@@ -47,6 +48,8 @@ def list_cohort(
     note_twins(listing)
     for place, case in enumerate(listing.cases):
         on_folder(str(case.image))
-        listing.cases[place] = replace(case, origin=read_origin(case.image, case.slices))
+        read = partial(read_mark, case.image, case.slices)
+        mark = cache.remember(case.slices, "mark", read) if case.slices else read()
+        listing.cases[place] = replace(case, origin=origin_from(mark, case.image))
     listing.generated = {case.name for case in listing.cases if case.origin.is_generated}
     return listing

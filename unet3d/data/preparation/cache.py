@@ -43,8 +43,13 @@ class CachedCase:
     label_values: list[int] = field(default_factory=list)
     metadata: dict[str, str | float] = field(default_factory=dict)
     precomputed_path: str | None = None  # What the run's space has cached for it.
-    doubt: dict[str, Any] | None = None  # A `Finding` about its mask's grid.
-    is_generated: bool = False  # A model made it, so it never stands for a real scan.
+    mask_warning: dict[str, Any] | None = None  # A `Finding` about its mask's grid.
+    voxels_from: str = "patient"  # Its origin's `voxels`.
+
+    @property
+    def is_generated(self) -> bool:
+        """Whether a model made it, so that it must never stand for a real scan."""
+        return self.voxels_from != "patient"
 
     def describe(self) -> str:
         return f"{self.source}, cached as {self.path}"
@@ -138,11 +143,9 @@ class Cache:
 
     def fill(self, case: Case, path: Path, settings: Preprocessing) -> tuple[CachedCase, Profile]:
         result = preprocess(case, settings)
-        images = {"": result.image} | {f".{at}": v for at, v in enumerate(result.further.values())}
-        arrays = {
-            f"{infix}.npy": np.rint(image.voxels * _FULL_SCALE).astype(np.int16)
-            for infix, image in images.items()
-        }
+        arrays = {".npy": _quantised(result.image.voxels)}
+        for number, image in enumerate(result.other_images.values()):
+            arrays[f".{number}.npy"] = _quantised(image.voxels)
         if result.mask is not None:
             arrays[".mask.npy"] = result.mask.voxels
         if result.valid is not None:
@@ -152,9 +155,13 @@ class Cache:
             "digest": result.digest,
             "label_values": result.label_values,
             "profile": asdict(result.profile),
-            "doubt": result.doubt and asdict(result.doubt),
+            "doubt": result.mask_warning and asdict(result.mask_warning),
         }
         return _entry(case, path, store_entry(path, record, arrays))
+
+
+def _quantised(voxels: np.ndarray) -> np.ndarray:
+    return np.rint(voxels * _FULL_SCALE).astype(np.int16)
 
 
 def _entry(case: Case, path: Path, record: dict[str, Any]) -> tuple[CachedCase, Profile]:
@@ -171,7 +178,7 @@ def _entry(case: Case, path: Path, record: dict[str, Any]) -> tuple[CachedCase, 
         record["digest"],
         record["label_values"],
         dict(case.metadata),
-        doubt=record["doubt"],
-        is_generated=case.origin.is_generated,
+        mask_warning=record["doubt"],
+        voxels_from=case.origin.voxels,
     )
     return cached, Profile(**record["profile"])

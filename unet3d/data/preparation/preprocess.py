@@ -33,7 +33,7 @@ class Preprocessing:
     hu_slope: float = 1.0
     hu_intercept: float = 0.0
     check_hu: bool = True
-    trust: str = "auto"
+    trust: str = "auto"  # Which of a NIfTI header's two orientations to believe.
     structures: tuple[str, ...] = ()  # The labels to read from a folder with one mask each.
     mask_alignment: str = "auto"
     intensity: IntensityScale | None = None
@@ -75,11 +75,11 @@ class Preprocessing:
 class Preprocessed:
     image: Volume
     mask: Volume | None
-    further: dict[str, Volume]  # The case's other images, by name.
+    other_images: dict[str, Volume]  # Its extra channels and its condition's images, by name.
     label_values: list[int]  # In the source, where even the smallest label shows.
     profile: Profile
     digest: str  # Of the source, so that it is the same on every machine.
-    doubt: Finding | None  # About a mask's grid. The mask was placed by its header.
+    mask_warning: Finding | None  # About the mask's grid. The mask was placed by its header.
     valid: np.ndarray | None  # Where both the scan and its source exist, if it has one.
 
 
@@ -148,19 +148,31 @@ def read_masks(
     return labels, crop
 
 
-def _stated(stored: Volume) -> tuple[str | None, bool]:
+def _dicom_facts(stored: Volume) -> tuple[str | None, bool]:
+    """Return a series' Modality tag, and whether its header gives the values' unit."""
     return (stored.modality, stored.is_rescaled) if isinstance(stored, Series) else (None, False)
 
 
 def in_units(name: str, path: object, stored: Volume, settings: Preprocessing) -> Volume:
-    """A further image, checked, in RAS and in its modality's unit."""
+    """Check an image other than the scan, and return it in RAS and in its modality's unit."""
     checks.check_grid(path, stored)
     checks.value_range(path, stored.voxels)
     image, modality = to_ras(stored), settings.scale_of(name).modality
     if name == SOURCE or name in settings.channels:  # A user's own input may be anything.
         key = "data.source_modality" if name == SOURCE else "the channel's name"
-        voxels, check = image.voxels[0], settings.check_hu
-        checks.check_values(path, voxels, 1, 0, check, *_stated(stored), modality, key, False)
+        tag, is_rescaled = _dicom_facts(stored)
+        checks.check_values(
+            path,
+            image.voxels[0],
+            slope=1,
+            intercept=0,
+            check_hu=settings.check_hu,
+            tag=tag,
+            is_rescaled=is_rescaled,
+            expected=modality,
+            key=key,
+            is_declarable=False,
+        )
     return Units.of(image, modality).applied(image)
 
 
@@ -190,7 +202,7 @@ def read_checked(case: Case, settings: Preprocessing) -> tuple[Volume, Volume]:
     checks.check_thickness(subject, stored)
     checks.check_grid(subject, stored)
     scan, slope, intercept = to_ras(stored), settings.hu_slope, settings.hu_intercept
-    expected = (*_stated(stored), settings.modality)
+    expected = (*_dicom_facts(stored), settings.modality)
     checks.check_values(subject, scan.voxels[0], slope, intercept, settings.check_hu, *expected)
     if (slope, intercept) != (1, 0):
         scan = Volume(scan.voxels.astype(np.float32) * slope + intercept, scan.affine)
@@ -198,30 +210,37 @@ def read_checked(case: Case, settings: Preprocessing) -> tuple[Volume, Volume]:
 
 
 def preprocess(case: Case, settings: Preprocessing, is_in_units: bool = False) -> Preprocessed:
+    """Read and check a case's files, lay the model's grid in its scan, and resample them to it."""
     stored, scan = read_checked(case, settings)
-    units = Units() if is_in_units else Units.of(scan, settings.modality)
-    scan, images, digests = units.applied(scan), {}, ""
+    if not is_in_units:
+        scan = Units.of(scan, settings.modality).applied(scan)
+    images, digests = {}, ""
     for name, path in case.images.items():
         if name != MASK:
             image = read_volume(path, trust=settings.trust)
-            images[name], digests = in_units(name, path, image, settings), digests + _digest(image)
-    source, doubts = images.get(SOURCE), list[UnusableError]()
+            images[name] = in_units(name, path, image, settings)
+            digests += _digest(image)
+    source = images.get(SOURCE)
+
+    grid_conflicts: list[UnusableError] = []  # Between a mask's header and its scan's.
     try:
-        mask, crop = read_masks(case, stored, settings, doubts)
+        mask, crop = read_masks(case, stored, settings, grid_conflicts)
         affine, region = frame(case.image, scan, crop, settings, source=source)
     except UnusableError:
-        if doubts and settings.mask_alignment != "world":
-            raise doubts[0] from None  # The likelier cause.
+        if grid_conflicts and settings.mask_alignment != "world":
+            raise grid_conflicts[0] from None  # The likelier cause.
         raise
-    on_grid, doubt = mask and resample_labels(mask, affine, settings.shape), None
-    if doubts:
-        doubt = doubts[0].finding
+
+    on_grid = resample_labels(mask, affine, settings.shape) if mask else None
+    warning = None
+    if grid_conflicts:
+        warning = grid_conflicts[0].finding
     elif mask and on_grid and mask.voxels.any() and not on_grid.voxels.any():
         fix = "Check its header, and that data.shape and data.spacing can show it"
-        doubt = Finding(
+        warning = Finding(
             "empty-mask", str(case.mask), "has no label on the model's grid", fix, False
         )
-    further = {
+    other_images = {
         name: place_image(name, case.images[name], image, affine, settings)
         for name, image in images.items()
     }
@@ -229,10 +248,10 @@ def preprocess(case: Case, settings: Preprocessing, is_in_units: bool = False) -
     return Preprocessed(
         image=resample(scan, affine, settings.shape, settings.scale),
         mask=on_grid,
-        further=further,
+        other_images=other_images,
         label_values=masks.label_values(mask) if mask else [],
         profile=profile_of(scan, checks.thin_out(scan.voxels[0]), region.extent(scan)),
         digest=_digest(stored) + (_digest(mask) if mask else "") + digests,
-        doubt=doubt,
+        mask_warning=warning,
         valid=coverage(scan, *grid) & coverage(source, *grid) if source else None,
     )

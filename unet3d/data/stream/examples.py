@@ -100,7 +100,7 @@ def plain_batch(
 
 
 def with_labelled_repeated(cases: Sequence[CachedCase]) -> list[CachedCase]:
-    """Or a few labelled cases among many would leave most steps with no label to learn from."""
+    """Repeat labelled cases until they are half of the examples, so that most steps have one."""
     labelled = [case for case in cases if MASK in case.images]
     wanted = (len(cases) - len(labelled)) * _LEAST_LABELLED / (1 - _LEAST_LABELLED)
     return [*cases, *labelled * (math.ceil(wanted / len(labelled)) - 1)]
@@ -113,7 +113,7 @@ class ExampleStream(Dataset[Batch]):
     seed: int
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
     patch: Sequence[int] | None = None
-    reads_voxels: bool = True  # What a space has cached can make them needless.
+    reads_voxels: bool = True  # False if cached latents replace the voxels.
     mirror: Mirror = _UNMIRRORED
 
     def case_at(self, position: int) -> CachedCase:

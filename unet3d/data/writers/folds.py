@@ -85,6 +85,10 @@ class _Dataset:
                 found |= self.sources(case, seen | {sample})
         return found
 
+    def is_traced(self, sample: str) -> bool:
+        """Whether it was made from this dataset's patients, and from no file from elsewhere."""
+        return bool(self.sample_sources[sample]) and None not in self.sample_sources[sample]
+
     def samples_apart_from(self, validation: Collection[str]) -> list[str]:
         """Return the samples that owe nothing to the patients of these cases."""
         held_out = {self.patients[case] for case in validation}
@@ -162,7 +166,13 @@ def sides_in_fold(folder: Path, fold: int) -> dict[str, str]:
             "an nnU-Net dataset of .nii.gz files, as `unet3d convert` writes."
         )
     train, val = folds[fold]
-    sides = {"training": train + dataset.samples_apart_from(val), "validation": val}
+    # A sample that owes something to an unknown patient may owe it to a held-out one.
+    samples = [
+        sample
+        for sample in dataset.samples_apart_from(val)
+        if dataset.is_traced(sample) or read_origin(dataset.scans[sample]).may_be_shown
+    ]
+    sides = {"training": train + samples, "validation": val}
     return {dataset.scans[case].name: side for side, cases in sides.items() for case in cases}
 
 

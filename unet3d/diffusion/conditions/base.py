@@ -42,7 +42,7 @@ class Conditioning:
     residual: Residual = field(default_factory=Residual)
 
     def keeping(self, kept: Tensor) -> "Conditioning":
-        """Drop the condition of the volumes for which `kept` is 0."""
+        """Keep the condition of the volumes for which `kept` is 1, and zero that of the others."""
         spatial, vector = (
             None if tensor is None else tensor * kept.view(-1, *[1] * (tensor.ndim - 1))
             for tensor in (self.spatial, self.vector)
@@ -81,11 +81,15 @@ class Conditioner:
     # What training needs of each case, by the name of its column in the manifest.
     reads: Mapping[str, Kind] = {}
     needs_every_mask = True  # If not, `inputs["labelled"]` says which volumes have one.
-    reads_voxels = False  # Whether `draw` looks at the volume itself.
+    reads_voxels = False  # If not, `batch.voxels` is empty when training on cached latents.
     # The trainer sets these before it asks for the channels.
     vocabulary = Vocabulary()
     window: Window = (-1000, 1000)
     fitted: Any = None
+
+    def __init_subclass__(cls) -> None:
+        if "draw" in vars(cls) and "reads_voxels" not in vars(cls):
+            cls.reads_voxels = True
 
     def fit(self, cases: Sequence[Mapping[str, Any]]) -> Any:
         """Learn from the training cases' classes and numbers, and return plain values.
@@ -106,11 +110,11 @@ class Conditioner:
 
     @property
     def needs(self) -> Sequence[str]:
-        """The inputs that sampling must be given."""
+        """The inputs that sampling must be given. A subclass adds those that its `draw` makes."""
         return tuple(self.reads)
 
     def kind_of(self, name: str) -> Kind:
-        """Say how an input is read. Besides its own, every model takes a scan and a region."""
+        """Say how an input is read. One that is not in `reads` is an image, or else a mask."""
         default = Kind.LABEL_MAP if name in (MASK, REGION) else Kind.IMAGE
         return Kind(self.reads.get(name, default))
 

@@ -43,10 +43,11 @@ class MemorisationCheck:
         most_calibrating: int = _MOST_CALIBRATING,
         on_scan: OnProgress | None = None,
     ) -> None:
-        self._training, self._geometry = real.training, real.geometry
+        self._training, self._geometry = [*real.training, *real.derived], real.geometry
+        self._real_count = len(real.training)
         self._zoom = max(_LEAST_ZOOM, 1 / zoom_range[0], zoom_range[1])
         sketches, beat = [], on_scan or no_progress
-        for scan in real.training:
+        for scan in self._training:
             beat()
             sketches.append(Sketch.of(scan.load(), self._geometry))
         self._fine = torch.stack([each.fine for each in sketches])
@@ -60,7 +61,8 @@ class MemorisationCheck:
         with progress_bar("Calibrating the screen", len(unseen), "scan", not on_scan) as bar:
             for scan in unseen:
                 beat()
-                if match := self._match(scan, scan.group or scan.name):
+                # Among real scans alone, or one would match what was derived from it.
+                if match := self._match(scan, scan.group or scan.name, self._real_count):
                     self.calibration.append(match)
                 bar.update()
         ranks = range(1, len(self.calibration) + 1)
@@ -80,9 +82,11 @@ class MemorisationCheck:
         return self._rate_at(self._rank) if self.calibration else None
 
     def match(self, scan: Scan) -> Match:
-        found = self._match(scan, None)
-        assert found is not None
-        return found
+        """Derived volumes could crowd a real one out, so the real ones are also searched alone."""
+        found = (
+            self._match(scan, None, n) for n in sorted({self._real_count, len(self._training)})
+        )
+        return min(filter(None, found), key=lambda match: match.ratio)
 
     def flags(self, match: Match) -> bool:
         return self.threshold is not None and match.ratio < self.threshold
@@ -94,11 +98,12 @@ class MemorisationCheck:
             stats.betabinom.sf(flagged - 1, count, self._rank, others) < _SURPRISE
         )
 
-    def _match(self, scan: Scan, own_group: str | None) -> Match | None:
+    def _match(self, scan: Scan, own_group: str | None, count: int) -> Match | None:
+        """Find the nearest of the first `count` training volumes, outside of `own_group`."""
         sketch = Sketch.of(scan.load(), self._geometry)
-        rough, poses = search(sketch, self._coarse, self._zoom)
+        rough, poses = search(sketch, self._coarse[:count], self._zoom)
         shortlist = rough.argsort(descending=True, stable=True)[:_SHORTLIST]
-        indices = shortlist % len(self._training)
+        indices = shortlist % count
         rough, poses = refine(sketch.coarse, self._coarse[indices], poses[shortlist], _FEW_POINTS)
         # One candidate a patient, or a duplicate of the nearest scan would hide a copy.
         by_group: dict[str, int] = {}

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from unet3d.evaluation.metrics.paired import PairedErrors
+from unet3d.evaluation.metrics.statistics import Estimate
 from unet3d.evaluation.report.pictures import patient_sheet
 from unet3d.evaluation.report.report import Picture, Report, Section, Table, settings_section
 from unet3d.reports.montage import display_window
@@ -53,11 +54,16 @@ def paired_report(
         [metric.title, *(str(column[key].estimate) for column in columns.values())]
         for key, metric in columns[baseline].items()
     ]
-    findings = [f"Inside the bodies of {len(set(found.patients))} held-out patients."]
-    findings += [
-        f"{method}: the MAE is lower than the baseline's by {found.gain(method)} percent."
-        for method in methods
-    ]
+    patients = len(set(found.patients))
+    whose = (
+        "body of 1 held-out patient" if patients == 1 else f"bodies of {patients} held-out patients"
+    )
+    findings = [f"Inside the {whose}."]
+    for method in methods:
+        gain, side = found.gain(method), "lower"
+        if gain.value < 0:
+            gain, side = Estimate(-gain.value, -gain.high, -gain.low), "higher"
+        findings.append(f"{method}: the MAE is {side} than the baseline's by {gain} percent.")
     record = {
         method: {key: asdict(metric.estimate) for key, metric in column.items()}
         | {"mae_gain_percent": asdict(found.gain(method))}

@@ -185,7 +185,7 @@ def _memorisation(found: Measurements, shareable: bool) -> Section:
     caption = "Distance ratios of samples and of unseen scans"
     pictures = [Picture(caption, partial(charts.ratios, found), ())]
     samples = {scan.name: scan for scan in found.evaluated.synthetic}
-    training = {scan.name: scan for scan in real.training}
+    training = {scan.name: scan for scan in (*real.training, *real.derived)}
     for match in found.matches[:SHOWN]:
         caption = (
             f"{match.name} and {match.nearest}{', flagged' if screen.flags(match) else ''}. "

@@ -93,18 +93,19 @@ class SamplingJob:
         return []
 
     @explained()
-    def _pending(self, requests: Sequence[SampleRequest]) -> list[SampleRequest]:
-        """Every input is read first, so that a bad one costs no sampling time."""
+    def _pending(self, requests: Sequence[SampleRequest]) -> tuple[list[str], list[str]]:
+        """Return the names of the samples that are still to make, and warnings about their inputs.
+
+        Every input is read first, so that a bad one costs no sampling time.
+        """
         pending, notices = [], set[str]()
         for request in requests:
             self.heartbeat.beat("load", ", ".join(map(str, request.files.values())) or request.stem)
             if not self.records.is_done(request, self._request_record(request), self.overwrite):
                 placed = self._prepare(request)
                 notices.update(placed.notices, self._patient_warnings(placed))
-                pending.append(request)
-        for notice in sorted(notices):
-            say(f"Warning: {notice}")
-        return pending
+                pending.append(request.stem)
+        return pending, list(notices)
 
     def _unit(self, request: SampleRequest) -> str:
         """A scan that is changed or restored keeps its own units, which for CT are HU anyway."""
@@ -167,8 +168,11 @@ class SamplingJob:
         placement = group.placement
         group.on_main(lambda: self._open(requests))
         mine = [requests[at] for at in placement.share(len(requests))]
-        shares = group.together(lambda: [each.stem for each in self._pending(mine)])
-        stems = {stem for share in shares for stem in share}
+        shares = group.together(lambda: self._pending(mine))
+        stems = {stem for names, _ in shares for stem in names}
+        if placement.is_main:
+            for notice in sorted({notice for _, notices in shares for notice in notices}):
+                say(f"Warning: {notice}")
         pending = [request for request in requests if request.stem in stems]
         group.on_main(lambda: self._remove_outdated_views(pending))
         mine = [pending[at] for at in placement.share(len(pending))]

@@ -14,6 +14,7 @@ from unet3d.data.writers.nifti import NiftiWriter
 from unet3d.data.writers.nnunet import NnunetWriter
 from unet3d.jobs.sample.requests import SampleRequest
 from unet3d.runtime.atomic import atomic_file, remove_folder
+from unet3d.runtime.console import say
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.formats import NewerFormatError, write_record
 from unet3d.runtime.ownership import Ledger, checksum, is_taken, keep_copy, matches
@@ -132,7 +133,7 @@ class SampleRecords:
     def outdated_views(self, request: SampleRequest, settings: Record) -> list[Path]:
         """Return the pictures and maps that show the sample which these settings will replace."""
         stored = self._read(request, overwrite=True)
-        if not _changed_settings(stored, settings):
+        if not (_changed_settings(stored, settings) or stored["is_mismarked"]):
             return []
         return [path for path in self._listed(stored.get("shown_in", ())) if path.exists()]
 
@@ -155,7 +156,9 @@ class SampleRecords:
             self._require_ours(path, stored)  # Again, since sampling can take hours.
             if path in paths.values() or self._name(path) not in files:
                 if stored.get("files") is None:
-                    keep_copy(path)
+                    copy = keep_copy(path)
+                    if not paths:
+                        say(f"Warning: {path} may hold your edits, so {copy} is kept. Remove it.")
                 if path.is_dir():
                     remove_folder(path)
                 else:
@@ -171,9 +174,12 @@ class SampleRecords:
             write_record(self._record_path(request), RECORD_VERSION, record)
 
     def require_room(self, requests: Sequence[SampleRequest]) -> None:
-        inputs = set(map(Path.resolve, {path for each in requests for path in each.files.values()}))
+        """Refuse to write over an input, or to remove one as another format of the same sample."""
+        files = {path for request in requests for path in request.files.values()}
+        inputs = {path.resolve() for path in files}
         for request in requests if inputs else ():
-            for path in self.writer.paths(request.stem, request.suffix).values():
+            wanted = self.writer.paths(request.stem, request.suffix).values()
+            for path in (*wanted, *self._present(request, self._read(request, overwrite=True))):
                 if path.resolve() in inputs:
                     raise InputError(
                         f"{path} is an input, which is never replaced. Choose another --out."

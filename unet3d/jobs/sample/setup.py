@@ -1,6 +1,6 @@
 """Set a sampling job up under the watchdog, run it, and take it down."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +10,7 @@ import torch
 from unet3d.checks.doctor.convolutions import require_convolutions
 from unet3d.config.writers import make_writer
 from unet3d.data.numbers import parse_number
+from unet3d.diffusion.conditions.base import Conditioner
 from unet3d.jobs.finished import FinishedRun
 from unet3d.jobs.sample.job import SamplingJob
 from unet3d.jobs.sample.labels import with_labels
@@ -51,13 +52,14 @@ class SamplingOptions:
     uncertainty: bool
 
 
-def _typed(asked: Prompt, reads: Mapping[str, Kind]) -> Prompt:
+def _typed(asked: Prompt, conditioner: Conditioner) -> Prompt:
     """Only the model knows whether the text after --input is a path, a number or a class."""
     inputs = dict(asked.inputs)
-    for name in inputs.keys() & reads.keys():
-        if reads[name].is_spatial:
+    for name in inputs.keys() & set(conditioner.needs):
+        kind = conditioner.kind_of(name)
+        if kind.is_spatial:
             inputs[name] = Path(inputs[name]).expanduser()
-        elif reads[name] == Kind.NUMBER:
+        elif kind == Kind.NUMBER:
             inputs[name] = parse_number("--input", name, inputs[name])
     return replace(asked, inputs=inputs)
 
@@ -103,7 +105,7 @@ def _make_job(
         options.autoguidance,
         extends=bool(asked.extension),
     )
-    prompt = _typed(asked, conditioner.vocabulary.reads)
+    prompt = _typed(asked, conditioner)
     requests = list_requests(prompt, options.count, options.seed, options.out)
     requests, vocabulary = with_labels(requests, conditioner, heartbeat)
     _check_options(options, pipeline, requests)

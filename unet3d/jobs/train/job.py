@@ -16,7 +16,8 @@ from unet3d.config.schema import Config
 from unet3d.data.cohort.cases import Cohort
 from unet3d.data.cohort.stored import split_text
 from unet3d.data.stream import loader
-from unet3d.data.stream.examples import ExampleStream
+from unet3d.data.stream.examples import ExampleStream, plain_batch
+from unet3d.diffusion.denoiser import Denoiser
 from unet3d.jobs import consistency
 from unet3d.jobs.cohort import prepare_cohort
 from unet3d.jobs.train import capacity
@@ -120,6 +121,8 @@ def _train_in(
     heartbeat.beat("load")
     stream = build.stream(blueprint, cohort)
     state = build.train_state(blueprint, model, precision, accelerator)
+    if config.train.preview_every and isinstance(state.task, Denoiser):
+        _require_sampling_inputs(state.task, stream, device)
     if run.resume_step is not None:
         load_checkpoint(run.checkpointer.path(run.resume_step), state)
     if config.hardware.compile:
@@ -137,6 +140,16 @@ def _train_in(
         dist.destroy_process_group()
     if placement.is_main:
         say(f"Done at step {state.progress.step}. The model is in {run.path / 'model'}.")
+
+
+def _require_sampling_inputs(
+    denoiser: Denoiser, stream: ExampleStream, device: torch.device
+) -> None:
+    """Refuse now a user's condition that can be trained, and would fail at the first preview."""
+    conditioner = denoiser.conditioner
+    if not type(conditioner).__module__.startswith("unet3d."):
+        example = plain_batch(stream.cases[0], stream.vocabulary, stream.patch).to(device)
+        denoiser.conditioning(conditioner.draw_for_sampling(example, [torch.Generator()]))
 
 
 def _start_accelerator(config: Config, group: Group, device: torch.device) -> Accelerator:

@@ -58,6 +58,14 @@ def open_image(name: str, image: Image, geometry: Geometry, trust: str) -> Input
     return Input(subject, _from_array(subject, image, geometry), is_array=True, is_in_units=True)
 
 
+def _labels_of(sample: Sample, subject: str) -> Input:
+    labels = np.asarray(sample.labels)
+    if labels.ndim not in (3, 4):
+        raise InputError(f"{subject} must have the shape (1, depth, height, width).")
+    labels = labels[None] if labels.ndim == 3 else labels
+    return Input(subject, Volume(labels, sample.affine, origin=sample.origin))
+
+
 def _open_segments(path: Path, labels: Mapping[str, int]) -> Input | None:
     """Match Slicer's segments by name, as training does, since each file numbers them anew."""
     values = {name.casefold(): value for name, value in labels.items()}
@@ -76,7 +84,7 @@ def open_mask(
 ) -> Input:
     """`labels` are the values that named segments get. A `Sample` stands for its labels."""
     if isinstance(image, Sample) and image.labels is not None and labels:
-        return Input(f"The {name}", Volume(image.labels, image.affine, origin=image.origin))
+        return _labels_of(image, f"The {name}")
     segments = None
     if isinstance(image, str | os.PathLike):
         segments = _open_segments(Path(image).expanduser(), labels)
@@ -94,8 +102,7 @@ def labels_file_of(path: Path) -> Path | None:
 def open_own_labels(name: str, image: Image, geometry: Geometry, trust: str) -> Input | None:
     """Open the labels of a sample that is given as a scan or a source, if it has any."""
     if isinstance(image, Sample) and image.labels is not None:
-        labels = Volume(image.labels, image.affine, origin=image.origin)
-        return Input(f"The label map of the {name}", labels)
+        return _labels_of(image, f"The label map of the {name}")
     if isinstance(image, str | os.PathLike) and (file := labels_file_of(Path(image).expanduser())):
         return open_image(name, file, geometry, trust)
     return None
