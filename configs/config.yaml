@@ -25,6 +25,7 @@ data:
   shape: [32, 64, 64] # depth, height, width
   spacing: null # mm, same order: crop and pad to the shape. null: resize each scan to it.
   spacing_tolerance: 0.0 # an axis within this share of the spacing keeps its voxels as they are
+  pooling: [1, 1, 1] # each voxel is the mean of a block of this size on a finer grid. A cascade sets it.
   patch: null # train on parts of this size, each with its position. null: on whole volumes.
   window: [-1000, 1000] # HU. Left at this, MR and PET get windows of their own.
   crop: null # body, mask, or a mask label's name or number
@@ -108,6 +109,17 @@ condition:
   guidance: 1.0 # the exported model's default. 1: none.
   regions: random # inpaint: train on random regions, on labels, or on both
   label_head: false # joint: segment the scan while denoising it. Scans then need not have a mask.
+
+cascade: # super-resolution stages above a base model on a coarser grid. See docs/cascade.md.
+  factors: [] # each stage's [depth, height, width], coarsest first, as in [[2,2,2], [1,2,2]]
+  steps: [3000] # of training: one number for all stages, or one for each
+  widths: [16, 48] # of a stage's network, on its fine grid and on its coarse one
+  blocks: 2 # on the coarse grid
+  patch: [8, 8, 8] # a stage trains on parts of this many coarse voxels
+  batch_size: 8 # patches, for each process
+  lr: 4.0e-3
+  sampling_steps: 10
+  coarse: null # a trained model to build on, in place of training a base
 
 train:
   part: diffusion # diffusion, autoencoder

@@ -17,9 +17,11 @@ if TYPE_CHECKING:
     from unet3d.diffusion.residual import Residual
     from unet3d.diffusion.spaces.base import Space
     from unet3d.models.network import Network, NetworkOutput
+    from unet3d.models.stage import StageNetwork
     from unet3d.models.unet import UNet3DModel
     from unet3d.origin import Origin
     from unet3d.pipeline import VolumePipeline
+    from unet3d.pipeline.cascade import CascadePipeline
     from unet3d.runtime.errors import InputError
     from unet3d.structs import Batch, Channels, Geometry, Kind, Vocabulary, Volume
 
@@ -28,6 +30,8 @@ __version__ = "0.2.0"
 # The public names, by the module that holds each. docs/python.md describes them.
 _PUBLIC = {
     "pipeline": ["VolumePipeline"],
+    "pipeline.cascade": ["CascadePipeline"],
+    "models.stage": ["StageNetwork"],
     "models.unet": ["UNet3DModel"],
     "models.network": ["Network", "NetworkOutput"],
     "diffusion.loss": ["Loss", "NoisedBatch", "SquaredError"],

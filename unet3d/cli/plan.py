@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from pathlib import Path
 
 from unet3d.checks.planner.targets import CARDS, choose_target
 from unet3d.cli.arguments import add_config_arguments, gibibytes, positive
@@ -17,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    from unet3d.config.cascade import stage_configs
     from unet3d.config.load import load_config
 
     target = choose_target(options.gpu, options.memory, options.gpus)
@@ -25,6 +27,13 @@ def run(options: argparse.Namespace) -> int:
     from unet3d.checks.planner.job import JobPlan
     from unet3d.checks.planner.plan import Planner
 
-    plan = JobPlan(config, Planner(target))
-    print(json.dumps(plan.as_json()) if options.json else plan)
+    *earlier, last = (JobPlan(each, Planner(target)) for each in stage_configs(config, Path()))
+    if options.json:
+        record = last.as_json() | {"fits": all(plan.fits for plan in (*earlier, last))}
+        print(json.dumps(record | {"earlier_stages": [plan.as_json() for plan in earlier]}))
+    elif earlier:
+        for number, plan in enumerate((*earlier, last)):
+            print(f"Stage {number}. {plan}\n")
+    else:
+        print(last)
     return 0

@@ -35,6 +35,14 @@ def _train(config: "Config") -> NoReturn:
     watchdog.run(work)
 
 
+def _train_all_stages(config: "Config") -> NoReturn:
+    if not config.cascade.factors:
+        _train(config)
+    from unet3d.jobs.train.cascade import run_cascade
+
+    raise SystemExit(run_cascade(config, _train))
+
+
 def run(options: argparse.Namespace) -> int:
     from unet3d.config.inputs import require_inputs
     from unet3d.config.load import load_config, to_yaml
@@ -53,7 +61,7 @@ def run(options: argparse.Namespace) -> int:
     if accelerate_command() and not under_elastic_launcher():
         leave_launchers_tree()
     if not jobs:
-        _train(configs[0])
+        _train_all_stages(configs[0])
     from unet3d.jobs.train.sweep import run_sweep
 
-    return run_sweep(jobs, _train)
+    return run_sweep(jobs, _train_all_stages)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 
+from unet3d.config.cascade import cascade_problems
 from unet3d.config.schema import LINEAR_SCALE, PAIRED, UNET, Config, DiffusionConfig
 from unet3d.models.layout import read_layout
 from unet3d.runtime.errors import InputError
@@ -77,6 +78,7 @@ def _image_problems(config: Config) -> Iterator[str]:
 def conflicts(config: Config) -> Iterator[str]:
     yield from _image_problems(config)
     yield from _space_problems(config)
+    yield from cascade_problems(config)
     steps = {
         "diffusion.sampling_steps": config.diffusion.sampling_steps,
         "train.preview_steps": config.train.preview_steps,

@@ -23,6 +23,7 @@ def preprocessing(data: DataConfig) -> Preprocessing:
         intensity=scale,
         spacing=(data.spacing[0], data.spacing[1], data.spacing[2]) if data.spacing else None,
         spacing_tolerance=data.spacing_tolerance if data.spacing else 0.0,
+        pooling=(data.pooling[0], data.pooling[1], data.pooling[2]),
         crop=data.crop,
         crop_margin=data.crop_margin,
         hu_slope=data.hu_slope,

@@ -32,7 +32,14 @@ _RECIPE = (
 _MEANING = (
     *("data.modality", "data.channels", "data.source_modality", "data.window", "data.intensity"),
     *("data.shape", "data.spacing", "data.spacing_tolerance", "data.patch", "data.crop"),
-    *("data.crop_margin", "data.labels", "data.label_names", "diffusion", "condition"),
+    *(
+        "data.pooling",
+        "data.crop_margin",
+        "data.labels",
+        "data.label_names",
+        "diffusion",
+        "condition",
+    ),
     *("space.name", "space.factors", "space.detail_gain", "space.autoencoder", "train.part"),
 )
 # Where the keys on the left change, the source's values for those on the right no longer apply.

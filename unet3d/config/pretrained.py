@@ -20,7 +20,15 @@ _INDEX, _AUTOENCODER = "model_index.json", "Autoencoder3D"
 _TARGETS = {"epsilon": "noise", "sample": "clean", "v_prediction": "v", "flow_prediction": "flow"}
 _SCHEDULES = {"linear": "linear", "squaredcos_cap_v2": "cosine"}
 _DIFFUSION = ("sampler", "sampling_steps", "step_placement", "autoguidance", "times", "min_snr")
-_FRAMING = ("spacing", "spacing_tolerance", "crop", "crop_margin", "channels", "source_modality")
+_FRAMING = (
+    "spacing",
+    "spacing_tolerance",
+    "crop",
+    "crop_margin",
+    "channels",
+    "source_modality",
+    "pooling",
+)
 
 
 def _read_object(file: Path) -> dict[str, Any]:
@@ -199,6 +207,11 @@ class Pretrained:
     @cached_property
     def keys(self) -> dict[str, Any]:
         """All that is known of how it was trained. A bare file of weights gives none."""
+        if self.network.get("_class_name") == "StageNetwork":
+            raise InputError(
+                f"train.init_from: {self.path} is a cascade, which cannot be fine-tuned whole. "
+                "Give its base model, in the run's folder stage-0 or the export's folder coarse."
+            )
         keys = {}
         # Another model's export may have been copied into the run's folder.
         if self.run and (self.export is None or self.export.resolve() == self.run / "model"):
@@ -229,7 +242,7 @@ class Pretrained:
 
 def trained_on(config: Config, resumed_export: Path | None) -> str:
     """Say what a run's weights have learnt from, with the models that it builds on."""
-    sources = [config.train.init_from]
+    sources = [config.train.init_from, config.cascade.coarse]
     if config.space.name == "latent":
         sources.append(config.space.autoencoder)
     paths = [Path(source).expanduser() for source in sources if source]

@@ -30,6 +30,7 @@ from unet3d.runtime.limits import MOST_PHANTOMS, MOST_SAMPLES
 
 FORMAT_VERSION = 1
 UNET, LINEAR_SCALE = "unet3d.UNet3DModel", "unet3d.IntensityScale"
+STAGE_NETWORK = "unet3d.StageNetwork"
 PAIRED = ("unet3d.ByImage", "unet3d.ThickSlices", "unet3d.NoisyScan")
 
 _Spacing = Annotated[
@@ -73,6 +74,7 @@ class DataConfig:
     shape: Sides
     spacing: _Spacing | None
     spacing_tolerance: Annotated[Real, between(0, 0.2)]
+    pooling: Sides
     patch: Sides | None
     window: Annotated[
         list[Real],
@@ -158,6 +160,27 @@ class AutoencoderConfig:
     kl_weight: NotNegative
 
 
+_Factors = Annotated[
+    list[Whole],
+    list_of(3, lambda v: set(v) <= {1, 2, 3, 4} and max(v) > 1, "three of 1 to 4, not all 1"),
+]
+
+
+@dataclass
+class CascadeConfig:
+    """What a stage cannot change on resuming is fixed by the keys that these are turned into."""
+
+    factors: list[_Factors]
+    steps: Annotated[list[Count], rule(len, "at least one number")]
+    widths: Annotated[list[Whole], list_of(2, all_positive, "[fine,coarse], each 1 or more")]
+    blocks: Count
+    patch: Sides
+    batch_size: Count
+    lr: Positive
+    sampling_steps: Annotated[Whole, between(1, 1000)]
+    coarse: OptionalPath
+
+
 @dataclass
 class ConditionConfig(Plugin):
     name: Annotated[Text, one_of("none", "mask", "joint", "class", "inpaint")]
@@ -241,6 +264,7 @@ class Config:
     space: Annotated[SpaceConfig, Mark.FIXED]
     autoencoder: Annotated[AutoencoderConfig, Mark.FIXED]
     condition: Annotated[ConditionConfig, Mark.FIXED]
+    cascade: CascadeConfig
     train: TrainConfig
     hardware: HardwareConfig
     watchdog: Annotated[WatchdogConfig, Mark.PER_MACHINE]

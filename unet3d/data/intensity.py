@@ -51,10 +51,18 @@ class StretchedScale(IntensityScale):
 
     Fat and muscle differ by a twentieth of a wide window, which the noise would hide until the
     last steps. `share` of the range goes to the curve, which rises within `centre` ± `width` HU.
+
+    The lowest value of the window lies `air_margin` below all others, and everything in that gap
+    is read back as the lowest value. So a small error cannot lift flat air off it.
     """
 
     def __init__(
-        self, window: Window, centre: float = 0.0, width: float = 110.0, share: float = 0.4
+        self,
+        window: Window,
+        centre: float = 0.0,
+        width: float = 110.0,
+        share: float = 0.4,
+        air_margin: float = 0.0,
     ) -> None:
         super().__init__(window)
         settings = (centre, width, share)
@@ -63,13 +71,19 @@ class StretchedScale(IntensityScale):
                 f"data.intensity has the centre, width and share {settings}. Use a centre in HU, a "
                 "width of 1 HU or more, and a share from 0 to below 1."
             )
+        if type(air_margin) not in (int, float) or not 0 <= air_margin <= 0.5:
+            raise InputError(f"data.intensity.air_margin is {air_margin!r}. Use 0 to 0.5.")
         self._hounsfield = np.linspace(*window, _TABLE)
         curve = np.tanh((self._hounsfield - centre) / width)
         # Teeth and metal are rare, so values above dense bone get a quarter of the room.
         ramp = self._hounsfield - 0.75 * np.maximum(self._hounsfield - _DENSE_BONE_HU, 0)
         # A curve that lies outside the window is flat, and so adds nothing.
         mixed = (1 - share) * np.interp(ramp, (ramp[0], ramp[-1]), (-1, 1)) + share * curve
-        self._voxels = np.interp(mixed, (mixed[0], mixed[-1]), (-1, 1))
+        self._voxels = np.interp(mixed, (mixed[0], mixed[-1]), (air_margin - 1, 1))
+        if air_margin:
+            self._hounsfield[0] += (self._hounsfield[1] - self._hounsfield[0]) / 2
+            self._hounsfield = np.insert(self._hounsfield, 0, window[0])
+            self._voxels = np.insert(self._voxels, 0, -1)
 
     def normalise(self, values: np.ndarray) -> np.ndarray:
         return np.interp(values, self._hounsfield, self._voxels).astype(np.float32)

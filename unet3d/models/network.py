@@ -38,6 +38,7 @@ class Network(ModelMixin, ConfigMixin, ABC):
     # The names of the classes that are sharded, compiled and checkpointed one block at a time.
     _repeated_blocks: list[str] = []
     has_kernels = False  # Whether it uses the package's Triton kernels.
+    tiles_itself = False  # Whether it takes a volume of any size, and needs no sliding window.
 
     @abstractmethod
     def forward(self, sample: Tensor, timestep: Tensor, vector: Tensor) -> NetworkOutput:

@@ -15,13 +15,14 @@ from unet3d.runtime.upgrades import upgrade_export_index
 
 FORMAT_VERSION = 2  # Version 2 names the classes and the channels, and may hold a guide.
 INDEX, CODE = "model_index.json", "code"
+COARSE = "coarse"  # The folder of a cascade's export that holds its coarser model.
 _NETWORKS = ("unet", "guide")
 _PLUGINS = ("network", "loss", "condition", "intensity")
 _NETWORK_OPTIONS = ("torch_dtype", "dtype", "variant", "use_safetensors")
 _HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
 _SCHEDULERS = ("DDPMScheduler", "DDIMScheduler", "DPMSolverMultistepScheduler")
 _PARTS: dict[str, list[list[Any]]] = {
-    "unet": [["unet3d", "UNet3DModel"], ["unet3d", "Network"]],
+    "unet": [["unet3d", "UNet3DModel"], ["unet3d", "StageNetwork"], ["unet3d", "Network"]],
     "guide": [[None, None], ["unet3d", "UNet3DModel"], ["unet3d", "Network"]],
     "scheduler": [["diffusers", name] for name in _SCHEDULERS],
     "autoencoder": [[None, None], ["unet3d", "Autoencoder3D"], ["unet3d", "MonaiAutoencoder"]],
@@ -103,10 +104,15 @@ def _trusted_plugins(folder: Path, record: dict[str, Any], trusted: bool) -> dic
     }
 
 
+def network_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Return those of `from_pretrained`'s options that apply to any network."""
+    return {key: options[key] for key in _NETWORK_OPTIONS if key in options}
+
+
 def prepare_loading(
     name: str | os.PathLike[str], kind: type, trusted: bool, options: dict[str, Any]
-) -> tuple[Path, dict[str, Any]]:
-    """Find and check an export. Return its folder, and the options for diffusers' loader."""
+) -> tuple[Path, Any, dict[str, Any]]:
+    """Find and check an export. Return its folder, its class, and the options to load it with."""
     path = Path(name).expanduser()
     hub_options = {key: options[key] for key in _HUB_OPTIONS if key in options}
     options = {key: value for key, value in options.items() if key not in hub_options}
@@ -114,6 +120,8 @@ def prepare_loading(
         path = _download(name, **hub_options)
     folder = find_export(path)
     record = read_index(folder)
+    if (record["_class_name"], kind.__name__) == ("CascadePipeline", "VolumePipeline"):
+        kind = plugins.find_class("model", "unet3d.CascadePipeline", kind)
     plugins.require_own_class(folder, record["_class_name"], kind)
     if "unet" in options:
         record["network"] = None
@@ -125,11 +133,11 @@ def prepare_loading(
 
     if record["unet"][1] == "Network" and "network" in sections:  # diffusers cannot import it.
         network = plugins.find_class("model", sections["network"][TARGET], Network)
-        shared = {key: options[key] for key in _NETWORK_OPTIONS if key in options}
+        shared = network_options(options)
         for part in _NETWORKS:
             if part not in options and any(record.get(part, ())):
                 # With low_cpu_mem_usage, buffers that are not saved would stay empty.
                 options[part] = network.from_pretrained(
                     folder / part, low_cpu_mem_usage=False, **shared
                 )
-    return folder, sections | options
+    return folder, kind, sections | options

@@ -183,13 +183,15 @@ class VolumePipeline(DiffusionPipeline):
         self.denoiser = Denoiser(
             space=make_space({**space, "autoencoder": autoencoder}),
             objective=Objective(scheduler, times, min_snr),
-            conditioner=make_conditioner(condition, known, self.geometry.window),
+            conditioner=make_conditioner(
+                condition, known, self.geometry.window, self.scale.normalise
+            ),
             criterion=make_loss(loss),
             patch=patch,
             vector_length=unet.vector_length(),
             drop_probability=condition.get("drop_probability", 0.0),
             extra_channels=self.preprocessing.channels[1:],
-            shape=self.geometry.shape,
+            shape=None if unet.tiles_itself else self.geometry.shape,
         )
 
     @property
@@ -205,6 +207,11 @@ class VolumePipeline(DiffusionPipeline):
     @property
     def placer(self) -> InputPlacer:
         return InputPlacer(self.denoiser.conditioner, self.preprocessing, self.geometry)
+
+    @property
+    def pipelines(self) -> list["VolumePipeline"]:
+        """Every model that a sample passes through, in order. Only a cascade has several."""
+        return [self]
 
     # Sampling. `__call__` is public. The verbs call its steps themselves.
 
@@ -345,13 +352,21 @@ class VolumePipeline(DiffusionPipeline):
         settings.check(self.denoiser, self.trained_scheduler, self.guide is not None)
         return settings
 
+    def step_count(self, settings: SamplingSettings) -> int:
+        """Return how many steps of denoising a sample takes."""
+        return len(settings.new_sampler(self.trained_scheduler).timesteps)
+
+    def needs(self, prompt: Prompt) -> Sequence[str]:
+        """Return the inputs that a prompt like this one must have."""
+        return self.denoiser.conditioner.needs
+
     def prepare(self, prompt: Prompt, settings: SamplingSettings, index: int) -> PlacedInputs:
         """Check that the model can follow a prompt, and place its inputs for one sample."""
         denoiser, placer = self.denoiser, self.placer
         given = placer.with_crop_mask(prompt.inputs)
         followed = {name: value for name, value in given.items() if name != CROP_MASK}
         can_vary = not (denoiser.generates_labels or denoiser.extra_channels)
-        needs = denoiser.conditioner.needs
+        needs = self.needs(prompt)
         if problem := replace(prompt, inputs=followed).mismatch(needs, settings.strength, can_vary):
             raise InputError(f"{problem}. The model was trained with {self._condition_in_words()}.")
         rng = numpy_generator(settings.seed, "deformation", index)
@@ -563,6 +578,9 @@ class VolumePipeline(DiffusionPipeline):
             saved.register_to_config(autoguidance=1.0)
         DiffusionPipeline.save_pretrained(saved, save_directory, *positional, **options)
 
+    def load_parts(self, folder: Path, trust_remote_code: bool, options: dict[str, Any]) -> None:
+        """Load what diffusers does not know of, such as a cascade's coarser model."""
+
     @classmethod
     def from_pretrained(
         cls, pretrained_model_name_or_path: File, trust_remote_code: bool = False, **options: Any
@@ -573,8 +591,9 @@ class VolumePipeline(DiffusionPipeline):
         """
         scheduler = options.pop("scheduler", None)
         name = pretrained_model_name_or_path
-        folder, options = export.prepare_loading(name, cls, trust_remote_code, options)
-        pipeline = super().from_pretrained(folder, **options)
+        folder, kind, options = export.prepare_loading(name, cls, trust_remote_code, options)
+        pipeline = super(VolumePipeline, kind).from_pretrained(folder, **options)
+        pipeline.load_parts(folder, trust_remote_code, export.network_options(options))
         for part in filter(None, (pipeline.unet, pipeline.guide, pipeline.autoencoder)):
             # Mapped weights are aligned as their file is, and some CPUs then round differently.
             for weight in part.parameters():

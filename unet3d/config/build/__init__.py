@@ -2,6 +2,7 @@
 
 from unet3d.config.build.autoencoder import AutoencoderBlueprint
 from unet3d.config.build.diffusion import Blueprint
+from unet3d.config.build.stage import StageBlueprint
 from unet3d.config.build.training import (
     learning_rate,
     reduce_dtype,
@@ -11,7 +12,7 @@ from unet3d.config.build.training import (
     train_state,
     worker_limits,
 )
-from unet3d.config.schema import Config
+from unet3d.config.schema import STAGE_NETWORK, Config
 
 __all__ = [
     "Blueprint",
@@ -27,4 +28,6 @@ __all__ = [
 
 
 def blueprint(config: Config) -> Blueprint:
+    if config.model.class_name == STAGE_NETWORK:
+        return StageBlueprint(config)
     return {"diffusion": Blueprint, "autoencoder": AutoencoderBlueprint}[config.train.part](config)

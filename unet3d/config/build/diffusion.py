@@ -42,6 +42,8 @@ class Blueprint:
 
     patch_key = "data.patch"
     samples = True
+    is_stage = False  # Whether it is a cascade's, whose network needs no patch's position.
+    pipeline_class = VolumePipeline
     export_on_resume: Path | None = None
     cohort: Cohort | None = None
 
@@ -134,7 +136,7 @@ class Blueprint:
         return network_channels(
             self.space,
             own,
-            on_patches=bool(self.patch),
+            on_patches=bool(self.patch) and not self.is_stage,
             augmentation_labels=data.augment.tell_model,
             affine_labels=data.augment.affine_probability > 0,
             extra_channels=self.extra_channels,
@@ -169,13 +171,15 @@ class Blueprint:
         return Denoiser(
             space=self.space,
             objective=Objective(self.scheduler(), config.diffusion.times, config.diffusion.min_snr),
-            conditioner=make_conditioner(condition, self.cohort.vocabulary, data.window),
+            conditioner=make_conditioner(
+                condition, self.cohort.vocabulary, data.window, data.scale.normalise
+            ),
             criterion=make_loss(config.loss.settings()),
-            patch=config.data.patch,
+            patch=None if self.is_stage else config.data.patch,
             vector_length=network.vector_length(),
             drop_probability=config.condition.drop_probability,
             extra_channels=self.extra_channels,
-            shape=data.shape,
+            shape=None if self.is_stage else data.shape,
         )
 
     def scheduler(self) -> DDPMScheduler:
@@ -197,7 +201,7 @@ class Blueprint:
         geometry = cohort.geometry(preprocessing(config.data))
         space = {"name": config.space.name, **vars(self.space)}
         autoencoder = space.pop("autoencoder", None)
-        return VolumePipeline(
+        return self.pipeline_class(
             network,
             self.scheduler(),
             **asdict(geometry),
@@ -206,6 +210,7 @@ class Blueprint:
             vocabulary=asdict(cohort.vocabulary),
             framing={key: getattr(config.data, key) for key in (*_FRAMING, *_DECLARED)}
             | {key: value for key in _IF_SET if (value := getattr(config.data, key))}
+            | ({"pooling": config.data.pooling} if max(config.data.pooling) > 1 else {})
             | {"crop_label": cohort.crop_label},
             sampler=diffusion.sampler,
             sampling_steps=diffusion.sampling_steps,
@@ -213,7 +218,7 @@ class Blueprint:
             autoguidance=diffusion.autoguidance,
             times=diffusion.times,
             min_snr=diffusion.min_snr,
-            patch=config.data.patch,
+            patch=None if self.is_stage else config.data.patch,
             autoencoder=autoencoder,
             loss=config.loss.settings(),
             intensity=config.data.intensity.settings(),

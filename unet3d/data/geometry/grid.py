@@ -1,5 +1,6 @@
 """Orientation and spacing."""
 
+from collections.abc import Sequence
 from typing import cast
 
 import nibabel as nib
@@ -42,3 +43,9 @@ def centred_affine(shape: Shape, spacing: Spacing, centre: np.ndarray | float = 
 
 def on_grid(voxels: np.ndarray, geometry: Geometry) -> Volume:
     return Volume(voxels, centred_affine(geometry.shape, geometry.spacing))
+
+
+def subdivided(affine: np.ndarray, factors: Sequence[float]) -> np.ndarray:
+    """Return the affine of the same field of view, with each voxel split by these factors."""
+    steps = 1 / np.array(factors[::-1], dtype=float)
+    return affine @ nib.affines.from_matvec(np.diag(steps), (steps - 1) / 2)

@@ -126,6 +126,8 @@ class Cache:
                 del key["mask_alignment"]
             if not (settings.spacing and settings.spacing_tolerance):  # It then changes nothing.
                 del key["spacing_tolerance"]
+            if max(settings.pooling) == 1:
+                del key["pooling"]
             del key["label_names"], key["channels"], key["source_modality"]
             modalities = {n: settings.scale_of(n).modality for n in case.images if n != MASK}
             if modalities or not settings.modality.is_absolute:

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ from unet3d.data.findings import UnusableError
 from unet3d.data.formats.dicom.series import Series
 from unet3d.data.formats.volumes import read_scan, read_volume
 from unet3d.data.geometry.framing import Box, body_box, box_around, spacing_for, target_affine
-from unet3d.data.geometry.grid import to_ras
+from unet3d.data.geometry.grid import subdivided, to_ras
 from unet3d.data.geometry.resample import coverage, resample, resample_labels
 from unet3d.data.intensity import IntensityScale, scale_beside
 from unet3d.data.modality import Units, channel_modalities
@@ -42,6 +42,7 @@ class Preprocessing:
     channels: Sequence[str] = ()  # Their names, if the config gives any. The first is the scan.
     source_modality: str | None = None  # By default, the scan's.
     spacing_tolerance: float = 0.0  # An axis this near to `spacing` is not resampled.
+    pooling: Sequence[int] = (1, 1, 1)  # Each voxel is the mean of such a block of finer ones.
 
     @property
     def scale(self) -> IntensityScale:
@@ -105,6 +106,30 @@ def _region(subject: object, scan: Volume, mask: Volume | None, settings: Prepro
     return box if settings.spacing else box.grown(scan, settings.crop_margin)
 
 
+def _finer(settings: Preprocessing) -> Preprocessing:
+    """Return the settings of the grid that is pooled."""
+    (depth, height, width), (a, b, c) = settings.shape, settings.pooling
+    spacing = settings.spacing
+    if spacing is not None:
+        spacing = (spacing[0] / a, spacing[1] / b, spacing[2] / c)
+    shape = (depth * a, height * b, width * c)
+    return replace(settings, shape=shape, spacing=spacing, pooling=(1, 1, 1))
+
+
+def place_scan(scan: Volume, affine: np.ndarray, settings: Preprocessing) -> Volume:
+    """Bring a RAS scan onto the model's grid, in [-1, 1]."""
+    scale, (a, b, c) = settings.scale, settings.pooling
+    if max(settings.pooling) == 1:
+        return resample(scan, affine, settings.shape, scale)
+    linear = IntensityScale(scale.window)  # Blocks are averaged in HU or RU, as a scanner would.
+    linear.padding_value = scale.padding_value
+    fine = resample(scan, subdivided(affine, settings.pooling), _finer(settings).shape, linear)
+    depth, height, width = settings.shape
+    means = fine.voxels.reshape(1, depth, a, height, b, width, c).mean(axis=(2, 4, 6))
+    low, high = scale.window
+    return Volume(scale.normalise((means + 1) * ((high - low) / 2) + low), affine)
+
+
 def frame(
     subject: object,
     scan: Volume,
@@ -114,6 +139,9 @@ def frame(
     source: Volume | None = None,
 ) -> tuple[np.ndarray, Box]:
     """The affine of the model's grid in this scan, and the part of the scan that it is aimed at."""
+    if max(settings.pooling) > 1:  # The blocks of the finer grid, wherever that would lie.
+        affine, region = frame(subject, scan, mask, _finer(settings), is_scan, source)
+        return subdivided(affine, [1 / factor for factor in settings.pooling]), region
     no_body = settings.crop == masks.BODY and not is_scan
     region = Box.whole(scan) if no_body else _region(subject, scan, mask, settings)
     if source and (shared := box_around(np.ones(source.shape, bool), source.affine, scan)):
@@ -246,7 +274,7 @@ def preprocess(case: Case, settings: Preprocessing, is_in_units: bool = False) -
     }
     grid = affine, settings.shape
     return Preprocessed(
-        image=resample(scan, affine, settings.shape, settings.scale),
+        image=place_scan(scan, affine, settings),
         mask=on_grid,
         other_images=other_images,
         label_values=masks.label_values(mask) if mask else [],

@@ -26,6 +26,8 @@ from unet3d.runtime.seeding import numpy_generator
 from unet3d.structs import LABELLED, MASK, VALID, Batch, Kind, Tensors, Vocabulary
 
 _UNMIRRORED = Mirror({}, {})
+_AIR_BELOW = -0.85  # A patch whose mean is below this holds next to no tissue.
+_AIR_KEPT = 0.15  # The share of such patches that is kept, so that air is learnt too.
 _LEAST_LABELLED = 0.5  # Of the examples.
 
 
@@ -115,15 +117,26 @@ class ExampleStream(Dataset[Batch]):
     patch: Sequence[int] | None = None
     reads_voxels: bool = True  # False if cached latents replace the voxels.
     mirror: Mirror = _UNMIRRORED
+    prefers_body: bool = False  # Whether most patches of air are drawn again.
 
     def case_at(self, position: int) -> CachedCase:
         epoch, offset = divmod(position, len(self.cases))
         return self.cases[_epoch_order(self.seed, epoch, len(self.cases))[offset]]
 
+    def _patch_of(
+        self, case: CachedCase, transform: Transform, rng: np.random.Generator
+    ) -> Patch | None:
+        while self.patch:
+            part = Patch.draw(case.shape(), self.patch, transform, rng)
+            is_unwanted = self.prefers_body and case.load(part.spans).mean() < _AIR_BELOW
+            if not is_unwanted or rng.random() < _AIR_KEPT:
+                return part
+        return None
+
     def _at(self, position: int) -> Batch:
         case, rng = self.case_at(position), numpy_generator(self.seed, "augment", position)
         transform = self.augmentation.draw(rng)
-        part = Patch.draw(case.shape(), self.patch, transform, rng) if self.patch else None
+        part = self._patch_of(case, transform, rng)
         mirror = self.mirror if transform.flip else _UNMIRRORED
         example = _example(case, self.vocabulary, transform, part, mirror, self.reads_voxels)
         if self.augmentation.tell_model:

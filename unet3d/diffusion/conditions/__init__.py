@@ -8,9 +8,10 @@ from unet3d.diffusion.conditions.base import Conditioner
 from unet3d.diffusion.conditions.classes import ByClass
 from unet3d.diffusion.conditions.inpaint import Inpainting
 from unet3d.diffusion.conditions.masks import ByMask, Joint, LabelHead
+from unet3d.diffusion.conditions.super_resolution import Normalise, SuperResolution
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.plugins import TARGET, arguments_for, find_class
-from unet3d.structs import MASK, RESERVED_NAMES, Kind, Vocabulary, Window
+from unet3d.structs import MASK, RESERVED_NAMES, STAGE, Kind, Vocabulary, Window
 
 CONDITIONERS: dict[str, type[Conditioner]] = {
     "none": Conditioner,
@@ -19,7 +20,7 @@ CONDITIONERS: dict[str, type[Conditioner]] = {
     "class": ByClass,
     "inpaint": Inpainting,
 }
-_SHARED_KEYS = ("name", "drop_probability", "guidance", "regions", "label_head", "fitted")
+_SHARED_KEYS = ("name", "drop_probability", "guidance", "regions", "label_head", "fitted", STAGE)
 
 
 def _class_of(settings: Mapping[str, Any]) -> type[Conditioner]:
@@ -33,7 +34,10 @@ def _class_of(settings: Mapping[str, Any]) -> type[Conditioner]:
 
 
 def make_conditioner(
-    settings: Mapping[str, Any], vocabulary: Vocabulary, window: Window = Conditioner.window
+    settings: Mapping[str, Any],
+    vocabulary: Vocabulary,
+    window: Window = Conditioner.window,
+    normalise: Normalise | None = None,
 ) -> Conditioner:
     """`settings` is the config's `condition` section, with what `fit` returned under "fitted"."""
     kind = _class_of(settings)
@@ -52,4 +56,11 @@ def make_conditioner(
         )
     conditioner.vocabulary = replace(vocabulary, reads={k: Kind(v) for k, v in reads.items()})
     conditioner.window, conditioner.fitted = window, settings.get("fitted")
-    return conditioner
+    if STAGE not in settings:
+        return conditioner
+    if Kind.IMAGE in reads.values() or not conditioner.generates_whole_scans:
+        raise InputError(
+            f"condition.{TARGET}: {kind.__name__} takes an image, and a cascade passes on only "
+            "classes, numbers and masks. Use cascade.factors=[]."
+        )
+    return SuperResolution(conditioner, settings[STAGE]["factors"], normalise)

@@ -82,10 +82,15 @@ def sampled_with(settings: SamplingSettings, precision: str) -> dict[str, Any]:
 
 def _denoising_of(run: FinishedRun, pipeline: VolumePipeline, precision: str) -> Denoising:
     cohort, batches = run.cohort, {}
+    # A stage treats a part as it does the whole, so a part shows its errors at less cost.
+    patch = None
+    if pipeline.unet.tiles_itself:
+        sides_of = zip(pipeline.unet.recorded_shape(), pipeline.geometry.shape, strict=True)
+        patch = [min(3 * side, size) for side, size in sides_of]
     sides = {TRAINING: cohort.real_training, VALIDATION: cohort.examples(cohort.validation)}
     for side, cases in sides.items():
         chosen = evenly(len(cases), _DIAGNOSED)
-        batches[side] = [plain_batch(cases[at], cohort.vocabulary) for at in chosen]
+        batches[side] = [plain_batch(cases[at], cohort.vocabulary, patch) for at in chosen]
     raw, device = run.raw_network(pipeline.unet), pipeline.device
     with autocast(device, precision):
         return measure_denoising(

@@ -28,7 +28,8 @@ class ExportOptions(EvaluationOptions):
 
 def _halve(pipeline: VolumePipeline) -> None:
     """Convert only the weights to fp16. Buffers and any autoencoder are small, and stay."""
-    for network in filter(None, (pipeline.unet, pipeline.guide)):
+    networks = [network for each in pipeline.pipelines for network in (each.unet, each.guide)]
+    for network in filter(None, networks):
         for name, weight in network.named_parameters():
             weight.data = weight.data.half()
             if not weight.isfinite().all():

@@ -58,6 +58,10 @@ class SamplingJob:
     def _weights_digest(self) -> str:
         return weights_digest(self.pipeline.unet)
 
+    @cached_property
+    def _coarser_digests(self) -> list[str]:
+        return [weights_digest(each.unet) for each in self.pipeline.pipelines[:-1]]
+
     def _request_record(self, request: SampleRequest) -> dict[str, Any]:
         """Return all that decides a sample. A setting that is not in use is None."""
         settings, given = self.settings, request.prompt.inputs
@@ -66,6 +70,7 @@ class SamplingJob:
         values = {name: value for name, value in given.items() if name not in (*files, "class")}
         return {
             "model": self._weights_digest,
+            "coarser_models": self._coarser_digests or None,
             "index": request.index,
             **{key: getattr(settings, key) for key in keys},
             **{name: files.pop(name, None) for name in _USUAL_FILES},
@@ -145,7 +150,7 @@ class SamplingJob:
     def _write(self, requests: Sequence[SampleRequest], show: bool) -> None:
         size = self.batch_size
         batches = [requests[at : at + size] for at in range(0, len(requests), size)]
-        steps = len(self.settings.new_sampler(self.pipeline.trained_scheduler).timesteps)
+        steps = self.pipeline.step_count(self.settings)
         with progress_bar("Sampling", len(batches) * steps, "step", show) as bar:
             for batch in batches:
                 placed = [(request, self._prepare(request)) for request in batch]

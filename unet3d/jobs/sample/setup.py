@@ -94,7 +94,8 @@ def _make_job(
 ) -> tuple[SamplingJob, list[SampleRequest]]:
     heartbeat.beat("load", str(trained.path))
     pipeline = trained.pipeline().to(device)
-    require_convolutions(device, precision, pipeline.unet, backward=False)
+    for each in pipeline.pipelines:
+        require_convolutions(device, precision, each.unet, backward=False)
     conditioner = pipeline.denoiser.conditioner
     settings = pipeline.sampling_settings(
         options.seed,
@@ -155,8 +156,9 @@ def run_sampling(
         group.together(make_job)
         heartbeat.beat("preflight", "checking the kernels")
         ((job, requests),) = made
-        dtypes = job.pipeline.denoiser.space.dtypes()
-        if job.pipeline.unet.has_kernels:
+        base = job.pipeline.pipelines[0]  # No later stage runs on the kernels.
+        dtypes = base.denoiser.space.dtypes()
+        if base.unet.has_kernels:
             dtypes.insert(0, DTYPES[precision])
         switch.settle(device, dtypes, group=group)
         return job.run(requests, group)

@@ -25,13 +25,16 @@ from unet3d.jobs.train.briefing import briefing, rate_jump
 from unet3d.jobs.train.encodings import prepare_space
 from unet3d.jobs.train.folder import RunFolder, open_run_folder
 from unet3d.jobs.train.initial import export_with_same_latents, start_from_source
+from unet3d.jobs.train.noise_level import choose_noise_level
 from unet3d.jobs.train.preflight import check_machine, choose_transport
 from unet3d.jobs.train.run_files import write_run_file
 from unet3d.models.kernels import switch
 from unet3d.models.network import require_trainable
-from unet3d.runtime.console import say
+from unet3d.pipeline.cascade import CascadePipeline
+from unet3d.runtime.console import no_progress, say
 from unet3d.runtime.devices import (
     DTYPES,
+    autocast,
     capability_of,
     choose_device,
     choose_precision,
@@ -42,6 +45,7 @@ from unet3d.runtime.errors import InputError, JobError
 from unet3d.runtime.group import Group
 from unet3d.runtime.memory import GIB, MemoryGuard
 from unet3d.runtime.plugins import is_own
+from unet3d.runtime.pulse import beating
 from unet3d.runtime.watchdog.client import Watchdog
 from unet3d.training import guide
 from unet3d.training.checkpoint import load_checkpoint
@@ -133,6 +137,20 @@ def _train_in(
         )
         watchdog.signals.defer()
         train(job)
+    if isinstance(state.export, CascadePipeline):
+        cascade = state.export
+
+        def finish_stage() -> None:
+            with autocast(device, precision), beating(heartbeat, "sample"):
+                distances = choose_noise_level(cascade, cohort, config.seed, no_progress)
+            run.checkpointer.export(state)
+            tried = ", ".join(
+                f"{distance:.2f} at {level:g}" for level, distance in distances.items()
+            )
+            if tried:
+                say(f"Coarse samples get noise of {cascade.noise_level:g}. Distances: {tried}.")
+
+        group.on_main(finish_stage)
 
     heartbeat.beat("exit")
     if dist.is_initialized():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from unet3d.config.schema import Config
 from unet3d.config.sweeps import SweepJob
-from unet3d.runtime.console import aligned, say
+from unet3d.runtime.console import aligned, no_progress, say
 from unet3d.runtime.errors import ExitStatus
 from unet3d.runtime.folders import default_run_dir
 from unet3d.runtime.group import Group
@@ -31,6 +31,25 @@ def _run_job(train: Callable[[Config], object], config: Config, signals: StopSig
             os.kill(process.pid, number)  # Again and again, since it may not be listening yet.
         process.join(0.5)
     return process.exitcode
+
+
+class Sequencer:
+    """Runs jobs one after another on every rank, and agrees on how each one ended."""
+
+    def __init__(self, first: Config, train: Callable[[Config], object]) -> None:
+        self.group = Group(Placement.from_environment(), first.watchdog.join_timeout)
+        folder = Path(first.run.dir or default_run_dir()).expanduser()
+        self.folder: str = self.group.gather(str(folder), _PATIENCE)[0]
+        self._train, self._signals = train, StopSignals(no_progress)
+
+    def run(self, config: Config) -> tuple[int, bool]:
+        """Return the job's exit status, and whether any rank has been asked to stop."""
+        own = _run_job(self._train, config, self._signals)
+        outcomes = self.group.gather([own, self._signals.received()], _PATIENCE)
+        statuses, signals = zip(*outcomes, strict=True)
+        if ExitStatus.PREEMPTED in statuses:
+            return ExitStatus.PREEMPTED, True
+        return next(filter(None, statuses), 0), any(signals)
 
 
 def _in_words(status: int) -> str:
@@ -58,17 +77,14 @@ def _summary(folder: str, jobs: Sequence[SweepJob], statuses: Sequence[int]) -> 
 
 def run_sweep(jobs: Sequence[SweepJob], train: Callable[[Config], object]) -> int:
     """Return the status of a stop that was asked for, or else of the first job that failed."""
-    first, placement = jobs[0].config, Placement.from_environment()
-    group = Group(placement, first.watchdog.join_timeout)
-    folder = group.gather(str(Path(first.run.dir or default_run_dir()).expanduser()), _PATIENCE)[0]
-    signals, statuses, is_stopped = StopSignals(str), list[int](), False
+    sequencer, statuses, is_stopped = Sequencer(jobs[0].config, train), list[int](), False
+    placement, folder = sequencer.group.placement, sequencer.folder
     for number, job in enumerate(jobs, start=1):
         if placement.is_main:
             say(f"Job {number} of {len(jobs)}: {job.name}")
-        own = _run_job(train, job.under(folder), signals)
-        ended, asked = zip(*group.gather([own, signals.received()], _PATIENCE), strict=True)
-        statuses.append(next(filter(None, ended), 0))
-        if ExitStatus.PREEMPTED in ended or (any(asked) and number < len(jobs)):
+        status, is_asked_to_stop = sequencer.run(job.under(folder))
+        statuses.append(status)
+        if status == ExitStatus.PREEMPTED or (is_asked_to_stop and number < len(jobs)):
             is_stopped = True
             break
     if placement.is_main:

@@ -10,7 +10,7 @@ from unet3d.data.geometry.resample import coverage, interpolated, resample, resa
 from unet3d.data.intensity import IntensityScale
 from unet3d.data.modality import Units
 from unet3d.data.preparation import checks, masks
-from unet3d.data.preparation.preprocess import Preprocessing, as_declared, frame
+from unet3d.data.preparation.preprocess import Preprocessing, as_declared, frame, place_scan
 from unet3d.data.sample import Sample
 from unet3d.pipeline.inputs.extension import (
     extended,
@@ -66,8 +66,7 @@ class ScanFrame(Frame):
         self._covered = coverage(in_view, *self._grid)
 
         if has_scan:
-            placed = resample(scan, self.affine, settings.shape, settings.scale)
-            self.tensors[SCAN] = batch_of_one(placed)
+            self.tensors[SCAN] = batch_of_one(place_scan(scan, self.affine, settings))
         if mask:
             self._keep_visible_labels(images[MASK].subject, mask)
         if region or self._added is not None:
