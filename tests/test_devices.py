@@ -33,6 +33,8 @@ SPACES = {
     "latent": ("space=latent", "space.autoencoder={autoencoder}"),
     "patches": ("space=voxel", "data.patch=[4,4,8]"),
 }
+CASCADE = ("cascade.factors=[[1,2,2]]", "cascade.steps=[1]", "cascade.sampling_steps=2")
+CASCADE += ("cascade.widths=[2,2]", "cascade.blocks=1", "cascade.batch_size=1")
 # These cover each condition once and each space twice. The slow tests have the other pairs.
 USUAL = {
     *(("none", "latent"), ("mask", "wavelet"), ("joint", "latent"), ("head", "patches")),
@@ -83,6 +85,12 @@ def test_training_sampling_and_evaluation_keep_to_one_device(condition, space, f
     brief = (tmp_path / "run", "--steps=2")
     on_card(command, "sample", *brief, *inputs, "--count=1", "--out", tmp_path / "samples")
     on_card(command, "evaluate", *brief, "--count=2")
+
+
+def test_a_cascade_keeps_to_one_device(files, tmp_path):
+    data = (f"data.root={files['root']}", "data.validation_fraction=0.25", "condition=joint")
+    on_card(train, tmp_path / "run", *BRIEF, *ONE_LEVEL, *CASCADE, *data, "train.preview_every=0")
+    on_card(command, "evaluate", tmp_path / "run", "--steps=2", "--count=2")
 
 
 def _noise_stays_on_the_host():

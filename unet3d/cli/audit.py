@@ -41,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--memory", type=gibibytes, help="size it for a card, as in 24GB (default: this machine)")
     add("--gpu", type=str.lower, help=f"size it for one of {', '.join(CARDS)}")
     add("--gpus", type=positive, help="how many cards the run will have")
+    add("--cascade", action="store_true", help="reach the scans' own spacing by super-resolution")
     length = parser.add_mutually_exclusive_group().add_argument
     length("--minutes", type=not_negative, help="size the run to take this long")
     length("--hours", type=not_negative, help="the same, in hours")
@@ -102,12 +103,14 @@ def _card(options: argparse.Namespace) -> Target | None:
 def _write_config(
     options: argparse.Namespace, audit: "Audit", config: "Config", card: Target | None
 ) -> None:
+    from unet3d.jobs.cascade_proposal import propose_cascade
     from unet3d.jobs.proposal import Request, propose_experiment
 
     request = Request(
         options.overrides, options.config_dir, card, not options.gpu, _seconds(options)
     )
-    proposal = propose_experiment(audit, config, request)
+    propose = propose_cascade if options.cascade or config.cascade.factors else propose_experiment
+    proposal = propose(audit, config, request)
     _ledger(options.write_config).write_text(options.write_config, proposal.text)
     words = shlex.join([f"experiment={options.write_config}", *proposal.overrides])
     command = f"accelerate launch -m unet3d.train {words}"
@@ -122,7 +125,7 @@ def _write_config(
 def run(options: argparse.Namespace) -> int:
     _check_paths(options)
     card = _card(options)
-    from unet3d.config.load import load_config
+    from unet3d.config.load import check_conflicts, load_config
     from unet3d.config.schema import PAIRED
 
     config = load_config(options.overrides, options.config_dir)
@@ -135,18 +138,24 @@ def run(options: argparse.Namespace) -> int:
         propose_window,
     )
     from unet3d.checks.audit.result import Proposer, run_audit
+    from unet3d.checks.audit.stages import propose_final_grid
 
     keys = [override.lstrip("+").partition("=")[0] for override in options.overrides]
     if options.write_config and "experiment" not in keys:  # Its augmentation is part of the recipe.
         recipe = "translate" if config.condition.class_name in PAIRED else "quick"
         config = load_config([f"experiment={recipe}", *options.overrides], options.config_dir)
+    if options.cascade:  # Before the scans are read, refuse what no cascade can do.
+        check_conflicts(replace(config, cascade=replace(config.cascade, factors=[[1, 1, 1]])))
     data = replace(config.data, root=str(options.root.absolute()))
     gpu_gib = None if card is None else card.memory / GIB
     proposers: list[Proposer] = []
     if not set(keys) & {*_PRESETS, "data.shape", "data.spacing"}:
         if "data.spacing_tolerance" not in keys:
             data = replace(data, spacing_tolerance=SPACING_TOLERANCE)
-        proposers.append(partial(propose_grid, gpu_gib=gpu_gib))
+        if options.cascade:
+            proposers.append(partial(propose_final_grid, on_a_card=card is not None))
+        else:
+            proposers.append(partial(propose_grid, gpu_gib=gpu_gib))
     if not set(keys) & {*_PRESETS, "data.window"}:
         proposers.append(propose_window)
     is_paired = config.condition.class_name in PAIRED

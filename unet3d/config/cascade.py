@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from unet3d.config.keys import defaults
+from unet3d.config.pretrained import Pretrained
 from unet3d.config.schema import PAIRED, STAGE_NETWORK, CascadeConfig, Config, DataConfig
 from unet3d.config.types import Plugin
 
@@ -54,8 +55,8 @@ def cascade_problems(config: Config) -> Iterator[str]:
         )
     if config.trains_autoencoder:
         yield "An autoencoder has no stages. Use cascade.factors=[] with train.part=autoencoder."
-    if config.train.init_from:
-        yield "A cascade cannot start from train.init_from. To reuse a base, set cascade.coarse."
+    if config.train.init_from and cascade.coarse:
+        yield "train.init_from fine-tunes every part, and cascade.coarse keeps a base. Set one."
 
 
 def _no_cascade() -> CascadeConfig:
@@ -125,8 +126,14 @@ def stage_configs(config: Config, folder: Path) -> list[Config]:
     if not cascade.factors:
         return [config]
 
+    # In fine-tuning, each part starts from the same part of the source, if that has one.
+    source = config.train.init_from
+    sources = iter(Pretrained(Path(source).expanduser()).parts if source else ())
+
     def run_in(run: Config, path: Path) -> Config:
-        return replace(run, run=replace(run.run, dir=str(path)))
+        part = next(sources, None)
+        train = replace(run.train, init_from=part and str(part.path))
+        return replace(run, train=train, run=replace(run.run, dir=str(path)))
 
     runs, coarse = [], cascade.coarse
     if coarse is None:

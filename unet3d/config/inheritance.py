@@ -13,7 +13,7 @@ from unet3d.config.chosen import Chosen, is_within
 from unet3d.config.keys import defaults, plugin_section
 from unet3d.config.pretrained import Pretrained, autoencoder_keys
 from unet3d.config.schema import UNET
-from unet3d.config.stored import read_stored
+from unet3d.config.stored import read_whole, whole_cascade
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.plugins import TARGET, is_own, portable
 
@@ -28,18 +28,13 @@ _RECIPE = (
     *("diffusion.sampler", "diffusion.sampling_steps", "diffusion.step_placement"),
     *("diffusion.autoguidance", "condition.drop_probability", "condition.guidance"),
     *("condition.regions", "autoencoder.patch", "autoencoder.edge_weight", "autoencoder.kl_weight"),
+    *("cascade.patch", "cascade.batch_size", "cascade.lr", "cascade.sampling_steps"),
 )
 _MEANING = (
     *("data.modality", "data.channels", "data.source_modality", "data.window", "data.intensity"),
     *("data.shape", "data.spacing", "data.spacing_tolerance", "data.patch", "data.crop"),
-    *(
-        "data.pooling",
-        "data.crop_margin",
-        "data.labels",
-        "data.label_names",
-        "diffusion",
-        "condition",
-    ),
+    *("data.crop_margin", "data.labels", "data.label_names", "diffusion", "condition"),
+    *("data.pooling", "cascade.factors", "cascade.widths", "cascade.blocks"),
     *("space.name", "space.factors", "space.detail_gain", "space.autoencoder", "train.part"),
 )
 # Where the keys on the left change, the source's values for those on the right no longer apply.
@@ -146,15 +141,17 @@ def _with_architecture(keys: Keys, architecture: Keys, network: str) -> dict[str
 def _fine_tuned(keys: Keys, source: Pretrained, chosen: Chosen) -> dict[str, Any]:
     if keys["train.part"] == "autoencoder" and not source.is_autoencoder:
         return dict(keys)  # Its weights will be refused.
+    settings = whole_cascade([part.keys for part in source.parts])
+    source = source.parts[0]  # The keys of `model` describe a cascade's base.
     ours = str(keys[_NETWORK])
-    theirs = str(source.keys.get(_NETWORK, ours))
+    theirs = str(settings.get(_NETWORK, ours))
     if portable(theirs) != portable(ours) and not is_own(theirs):
         raise InputError(
             f"train.init_from: {source.path} holds a {portable(theirs)}, which is code from "
             "outside unet3d. If you trust it, name it yourself: use its experiment file, or set "
             f"{_NETWORK}."
         )
-    result = _with_settings(keys, source.keys, chosen)
+    result = _with_settings(keys, settings, chosen)
     if not source.is_described_for(ours):
         return result
     return _with_architecture(result, source.architecture(), theirs)
@@ -179,7 +176,7 @@ def _resumed(run: Path) -> dict[str, Any] | None:
     if not any(run.glob("checkpoints/step-*")):
         return None
     with suppress(InputError):  # It is reported once the folder is ours.
-        return read_stored(run / "config.yaml")
+        return read_whole(run)
     return {}
 
 

@@ -14,20 +14,15 @@ from unet3d.config.schema import LINEAR_SCALE, UNET, Config
 from unet3d.config.stored import read_stored
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.plugins import TARGET
-from unet3d.structs import AFFINE, AUGMENTATION
+from unet3d.structs import AFFINE, AUGMENTATION, STAGE
 
-_INDEX, _AUTOENCODER = "model_index.json", "Autoencoder3D"
+_INDEX, _AUTOENCODER, _STAGE = "model_index.json", "Autoencoder3D", "StageNetwork"
 _TARGETS = {"epsilon": "noise", "sample": "clean", "v_prediction": "v", "flow_prediction": "flow"}
 _SCHEDULES = {"linear": "linear", "squaredcos_cap_v2": "cosine"}
 _DIFFUSION = ("sampler", "sampling_steps", "step_placement", "autoguidance", "times", "min_snr")
 _FRAMING = (
-    "spacing",
-    "spacing_tolerance",
-    "crop",
-    "crop_margin",
-    "channels",
-    "source_modality",
-    "pooling",
+    *("spacing", "spacing_tolerance", "pooling"),
+    *("crop", "crop_margin", "channels", "source_modality"),
 )
 
 
@@ -94,7 +89,7 @@ def _export_keys(folder: Path) -> dict[str, Any]:
     scheduler = _read_object(folder / "scheduler" / "scheduler_config.json")
     schedule, zero_snr, shift = schedule_of(scheduler)
     framing, space, vocabulary = index["framing"], index["space"], index["vocabulary"]
-    condition = {name: value for name, value in index["condition"].items() if name != "fitted"}
+    condition = {k: v for k, v in index["condition"].items() if k not in ("fitted", STAGE)}
     named = [name for name, value in vocabulary.get("labels", {}).items() if value]
     keys = {
         "data.modality": index.get("modality", "ct"),
@@ -119,6 +114,15 @@ def _export_keys(folder: Path) -> dict[str, Any]:
     if space["name"] == "latent":
         keys["space.autoencoder"] = str(folder.absolute())
     return keys
+
+
+def _stage_keys(network: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "cascade.factors": [network["factors"]],
+        "cascade.widths": network["widths"],
+        "cascade.blocks": network["coarse_blocks"],
+        "data.patch": network["shape"],
+    }
 
 
 def autoencoder_keys(path: Path) -> dict[str, Any]:
@@ -179,6 +183,19 @@ class Pretrained:
                         return record
         return {}
 
+    @cached_property
+    def parts(self) -> list["Pretrained"]:
+        """A cascade's base model and each of its stages. Any other model is its own only part."""
+        if self.export is None or self.network.get("_class_name") != _STAGE:
+            return [self]
+        earlier = Pretrained(self.export / "coarse").parts
+        if self.run and self.export.resolve() == self.run / "model":
+            # Their runs know their recipes and their scans, which their exports do not.
+            runs = [self.run / f"stage-{number}" for number in range(len(earlier))]
+            if all(run.is_dir() for run in runs):
+                earlier = [Pretrained(run) for run in runs]
+        return [*earlier, self]
+
     def learnt_from(self) -> set[str]:
         """Return "scans", "phantoms" or both. Weights whose history is unknown saw scans."""
         with suppress(InputError, OSError, ValueError, TypeError, KeyError):
@@ -207,11 +224,6 @@ class Pretrained:
     @cached_property
     def keys(self) -> dict[str, Any]:
         """All that is known of how it was trained. A bare file of weights gives none."""
-        if self.network.get("_class_name") == "StageNetwork":
-            raise InputError(
-                f"train.init_from: {self.path} is a cascade, which cannot be fine-tuned whole. "
-                "Give its base model, in the run's folder stage-0 or the export's folder coarse."
-            )
         keys = {}
         # Another model's export may have been copied into the run's folder.
         if self.run and (self.export is None or self.export.resolve() == self.run / "model"):
@@ -226,6 +238,8 @@ class Pretrained:
             exported = _export_keys(self.export)
             network = _read_object(self.export / _INDEX).get("network") or {}
             exported[f"model.{TARGET}"] = network.get(TARGET, UNET)
+            if self.network.get("_class_name") == _STAGE:
+                exported |= _stage_keys(self.network)
         except (OSError, ValueError, TypeError, KeyError, AttributeError, IndexError) as error:
             raise InputError(
                 f"train.init_from: cannot read the settings of {self.export} "

@@ -26,7 +26,7 @@ from unet3d.evaluation.metrics.fidelity import FEWEST_SCANS, MOST_SCANS, diversi
 from unet3d.evaluation.metrics.metric import Metric
 from unet3d.evaluation.metrics.reconstruction import Reconstruction
 from unet3d.evaluation.metrics.statistics import Estimate, column_means
-from unet3d.evaluation.privacy.memorisation import Match, MemorisationCheck
+from unet3d.evaluation.privacy.memorisation import MemorisationCheck, Screening
 from unet3d.evaluation.scans import RealScans, Scan, evenly
 from unet3d.evaluation.verdicts import Verdict, training_verdicts, window_verdicts, with_advice
 from unet3d.runtime.console import progress_bar
@@ -47,6 +47,11 @@ class EvaluationSet:
     follows_inputs: bool = False  # Each sample was made for a mask or from a scan.
     settings: Mapping[str, Any] = field(default_factory=dict)  # Which weights, and how sampled.
     history: History = field(default_factory=lambda: History([]))
+    # The samples of a cascade's base model, with the scans on its grid. They are only screened.
+    base: "EvaluationSet | None" = None
+
+    def screened(self) -> Screening:
+        return Screening.of(MemorisationCheck(self.real, self.zoom_range), self.synthetic)
 
 
 @dataclass(frozen=True)
@@ -56,8 +61,8 @@ class Measurements:
     evaluated: EvaluationSet
     extractor: str
     described: dict[str, Descriptors]  # "real" and "synthetic"
-    screen: MemorisationCheck
-    matches: list[Match]  # The one that is most like a copy comes first.
+    copies: Screening
+    base_copies: Screening | None
     by_label: dict[str, dict[str, Estimate]]  # Mean values, by label and side.
     classifier: TwoSampleTest | None
     anatomy: AnatomyReport | None
@@ -74,10 +79,6 @@ class Measurements:
         """How many fidelity metrics are worse than real scans are among themselves."""
         return sum(metric.beyond_baseline for metric in self.fidelity.values())
 
-    @property
-    def flagged(self) -> list[Match]:
-        return list(filter(self.screen.flags, self.matches))
-
     def tissue_shares(self) -> dict[str, dict[str, Estimate]]:
         """Return the percentage of voxels in each tissue class, by side."""
         geometry = self.evaluated.real.geometry
@@ -93,7 +94,7 @@ class Measurements:
             histogram = self.described["real"]["histogram"].mean(axis=0)
             found += window_verdicts(histogram, evaluated.real.geometry.window, self.unit)
             found += training_verdicts(evaluated.denoising.curves, self.beyond_baseline)
-        if self.screen.beyond_chance(len(self.flagged), len(self.matches)):
+        if any(each.is_beyond_chance for each in (self.copies, self.base_copies) if each):
             text = "Memorising: more samples match a training scan than chance explains."
             found.append(Verdict("memorising", f"{text} Treat them as patient data."))
         alike = self.diversity and self.diversity["similarity"].beyond_baseline
@@ -125,15 +126,6 @@ def describe_all(
     return stack(rows)
 
 
-def screen_all(screen: MemorisationCheck, samples: Sequence[Scan]) -> list[Match]:
-    matches = []
-    with progress_bar("Screening for copies", len(samples), "scan") as bar:
-        for scan in samples:
-            matches.append(screen.match(scan))
-            bar.update()
-    return matches
-
-
 def measure(evaluated: EvaluationSet, extractor: Extractor) -> Measurements:
     geometry, synthetic = evaluated.real.geometry, evaluated.synthetic
     real, described = [*evaluated.real.training, *evaluated.real.held_out], {}
@@ -144,15 +136,15 @@ def measure(evaluated: EvaluationSet, extractor: Extractor) -> Measurements:
     textures = described["real"]["texture"], described["synthetic"]["texture"]
     classifier = two_sample_test(*textures, patients)
 
-    screen = MemorisationCheck(evaluated.real, evaluated.zoom_range)
-    matches = sorted(screen_all(screen, synthetic), key=lambda match: match.ratio)
+    copies = evaluated.screened()
+    base_copies = evaluated.base.screened() if evaluated.base else None
 
     generated = mean_by_label(synthetic, evaluated.synthetic_labels or evaluated.real.labels)
     usual = mean_by_label(real, evaluated.real.labels if generated else {})
     by_label = {n: {"real": usual[n], "synthetic": generated[n]} for n in usual if n in generated}
     anatomy = _anatomy(evaluated, real)
     found = Measurements(
-        evaluated, extractor.name, described, screen, matches, by_label, classifier, anatomy
+        evaluated, extractor.name, described, copies, base_copies, by_label, classifier, anatomy
     )
     if min(len(real), len(synthetic)) >= FEWEST_SCANS:
         first, second = described["real"], described["synthetic"]

@@ -13,8 +13,9 @@ from safetensors import SafetensorError
 from torch import nn
 
 from unet3d.config.data import preprocessing
+from unet3d.config.keys import from_keys
 from unet3d.config.schema import Config
-from unet3d.config.stored import stored_config
+from unet3d.config.stored import read_whole, stored_config
 from unet3d.data.cohort.cases import Cohort
 from unet3d.data.cohort.restore import cohort_changes, restore_cohort
 from unet3d.data.cohort.stored import read_split
@@ -75,6 +76,19 @@ class FinishedRun:
         if root is None and config.data.root:
             root = upgrade_data_root(config.data.root, self.folder)
         return replace(config, data=replace(config.data, root=str(root) if root else None))
+
+    @property
+    def recipe(self) -> Config:
+        """Its config as the user gave it. For a cascade, `config` is the last stage's alone."""
+        return from_keys(read_whole(self.folder), stored=True) if self.base else self.config
+
+    @cached_property
+    def base(self) -> "FinishedRun | None":
+        """The run of a cascade's base model, if this run trained it."""
+        folder = self.folder / "stage-0"
+        if not (self.config.cascade.factors and (folder / "split.json").is_file()):
+            return None
+        return replace(self, path=folder, checkpoint="latest")
 
     @property
     def settings(self) -> Preprocessing:

@@ -18,7 +18,7 @@ from unet3d.checks.planner.plan import Planner
 from unet3d.checks.planner.targets import Target
 from unet3d.config import build
 from unet3d.config.load import load_config
-from unet3d.config.schema import PAIRED, Config
+from unet3d.config.schema import PAIRED, Config, DataConfig
 from unet3d.data.cohort.cases import Cohort
 from unet3d.jobs.cohort import described
 from unet3d.jobs.train.timing import IMPORT_SECONDS, checkpoint_estimate, timed_costs
@@ -61,7 +61,7 @@ def _needs_autoencoder(config: Config) -> bool:
     return config.space.name == "latent" and config.space.autoencoder is None
 
 
-def _planned_costs(config: Config, card: Target) -> Costs:
+def planned_costs(config: Config, card: Target) -> Costs:
     job = JobPlan(config, Planner(card))
     # An autoencoder that is still to be trained takes as many steps, out of the same time.
     plans = [stage.plan for stage in (job.training, job.autoencoder) if stage]
@@ -77,21 +77,33 @@ def _planned_costs(config: Config, card: Target) -> Costs:
     return replace(costs, step=sum(seconds), checkpoint=checkpoint, start=IMPORT_SECONDS)
 
 
-def _timed_costs(config: Config, audit: Audit, card: Target | None, seconds: float) -> Costs:
-    if config.space.name == "latent":
-        raise InputError(
-            "A run on latents cannot be timed on a CPU before its scans are encoded. Name a card "
-            "with --gpu, give a smaller data.shape, or leave the time out."
-        )
+def cohort_of(config: Config, audit: Audit) -> Cohort:
     training, validation = (
         [case for name, case in audit.survey.cached.items() if audit.sides.get(name) == side]
         for side in ("training", "validation")
     )
     if not training:
         raise InputError(f"{config.data.root} leaves no case to train on, so none can be timed.")
-    cohort = described(Cohort(training, validation), config, audit.survey)
-    timed_seconds = min(_TIMED_SHARE * seconds, _MOST_TIMED_SECONDS)
-    costs = timed_costs(build.blueprint(config), cohort, timed_seconds)
+    return described(Cohort(training, validation), config, audit.survey)
+
+
+def timing_seconds(run_seconds: float) -> float:
+    """Return how long to time the steps of a run that is to take this long."""
+    return min(_TIMED_SHARE * run_seconds, _MOST_TIMED_SECONDS)
+
+
+def grid_spacing(audit: Audit) -> list[float]:
+    spacings = (case.spacing for case in audit.survey.cached.values())
+    return [statistics.median(axis) for axis in zip(*spacings, strict=True)]
+
+
+def _timed_costs(config: Config, audit: Audit, card: Target | None, seconds: float) -> Costs:
+    if config.space.name == "latent":
+        raise InputError(
+            "A run on latents cannot be timed on a CPU before its scans are encoded. Name a card "
+            "with --gpu, give a smaller data.shape, or leave the time out."
+        )
+    costs = timed_costs(build.blueprint(config), cohort_of(config, audit), timing_seconds(seconds))
     if card is None or card.processes == 1:
         return costs
     return replace(costs, step=costs.step + Planner(card).plan(config).communication_seconds)
@@ -104,11 +116,11 @@ def _costs(config: Config, audit: Audit, request: Request) -> tuple[Costs, str]:
         return counted_costs(config), ""
     if card and (not request.is_here or config.space.name == "latent"):
         method = f"by the planner's estimate for {card.processes} x {card.name}"
-        return _planned_costs(config, card), method
+        return planned_costs(config, card), method
     return _timed_costs(config, audit, card, request.seconds), "as timed on this machine"
 
 
-def _as_trained(text: str, overrides: Sequence[str], config_dir: Path | None) -> Config:
+def as_trained(text: str, overrides: Sequence[str], config_dir: Path | None) -> Config:
     """The config that training will compose from this experiment file."""
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "proposed.yaml")
@@ -117,10 +129,8 @@ def _as_trained(text: str, overrides: Sequence[str], config_dir: Path | None) ->
 
 
 def _strategy(audit: Audit, given: Config, gpu_gib: float | None) -> Choice:
-    cases = audit.survey.cached.values()
-    spacing = [statistics.median(axis) for axis in zip(*(c.spacing for c in cases), strict=True)]
     data = replace(audit.data, on_error="skip") if audit.survey.errors else audit.data
-    choice = choose_strategy(data, spacing, len(cases), gpu_gib)
+    choice = choose_strategy(data, grid_spacing(audit), len(audit.survey.cached), gpu_gib)
     if not given.train.init_from:
         return choice
     source = Path(given.train.init_from).expanduser().absolute()
@@ -129,8 +139,13 @@ def _strategy(audit: Audit, given: Config, gpu_gib: float | None) -> Choice:
     return Choice(choice.experiment, config, f"{given.space.name} space: as in train.init_from")
 
 
-def propose_experiment(audit: Audit, given: Config, request: Request) -> Proposal:
-    """`given` is the config that the audit's own overrides make."""
+def propose_experiment(
+    audit: Audit, given: Config, request: Request, written_data: DataConfig | None = None
+) -> Proposal:
+    """`given` is the config that the audit's own overrides make.
+
+    For a cascade's base model, the file gets the final grid, which is that of `written_data`.
+    """
     gpu_gib = None if request.card is None else request.card.memory / GIB
     choice = _strategy(audit, given, gpu_gib)
     if request.card is None:
@@ -141,7 +156,7 @@ def propose_experiment(audit: Audit, given: Config, request: Request) -> Proposa
         repeated.append(f"model.{TARGET}")
     overrides = [each for each in request.overrides if each.lstrip("+").startswith(tuple(repeated))]
 
-    config = _as_trained(experiment_yaml(choice, gpu_gib, paired), overrides, request.config_dir)
+    config = as_trained(experiment_yaml(choice, gpu_gib, paired), overrides, request.config_dir)
     costs, method = _costs(config, audit, request)
     held_out = list(audit.sides.values()).count("validation")
     train = fit_length(config, costs, held_out, request.seconds)
@@ -161,5 +176,10 @@ def propose_experiment(audit: Audit, given: Config, request: Request) -> Proposa
                 f"The recipe is made for {config.train.steps:,} steps, so expect poor samples. "
                 "Give it more time, or a smaller data.shape."
             )
+    if written_data:
+        grid = {key: getattr(written_data, key) for key in ("shape", "spacing", "pooling")}
+        choice = replace(
+            choice, config=replace(choice.config, data=replace(choice.config.data, **grid))
+        )
     text = experiment_yaml(choice, gpu_gib, paired, timing)
     return Proposal(text, overrides, notes, _needs_autoencoder(config))

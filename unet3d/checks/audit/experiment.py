@@ -7,7 +7,7 @@ import numpy as np
 
 from unet3d.checks.audit.strategies import Choice
 from unet3d.config.keys import as_tree, defaults
-from unet3d.config.schema import FORMAT_VERSION, Config
+from unet3d.config.schema import FORMAT_VERSION, CascadeConfig, Config
 
 _LENGTHS = ("steps", "warmup_steps", "checkpoint_every", "validate_every", "validation_cases")
 _PREVIEWS = ("preview_every", "preview_count")
@@ -129,3 +129,17 @@ train:
 {lengths}\
   quality_samples: {scored} # scored at each validation, to choose the best
 {_hardware(config)}{_sections(paired) if paired else ""}"""
+
+
+def cascade_yaml(cascade: CascadeConfig) -> str:
+    changed = "".join(
+        f"  {key}: {_yaml(value)}\n"
+        for key, value in asdict(cascade).items()
+        if key not in ("factors", "steps") and value != defaults()[f"cascade.{key}"]
+    )
+    return f"""
+# `model` and `train` above are the base model's, on a coarser grid. See docs/cascade.md.
+cascade:
+  factors: {_yaml(cascade.factors)} # depth, height, width of each stage, coarsest first
+  steps: {_yaml(cascade.steps)}
+{changed}"""

@@ -119,3 +119,28 @@ class MemorisationCheck:
         name = self._training[int(chosen[correlations.argmax()])].name
         ratio = nearest / (np.mean(others) if others else 1)
         return Match(scan.name, name, float(1 - nearest), float(ratio))
+
+
+@dataclass(frozen=True)
+class Screening:
+    """What a screen found in a set of samples."""
+
+    screen: MemorisationCheck
+    matches: list[Match]  # The one that is most like a copy comes first.
+
+    @classmethod
+    def of(cls, screen: MemorisationCheck, samples: Sequence[Scan]) -> "Screening":
+        matches = []
+        with progress_bar("Screening for copies", len(samples), "scan") as bar:
+            for scan in samples:
+                matches.append(screen.match(scan))
+                bar.update()
+        return cls(screen, sorted(matches, key=lambda match: match.ratio))
+
+    @property
+    def flagged(self) -> list[Match]:
+        return list(filter(self.screen.flags, self.matches))
+
+    @property
+    def is_beyond_chance(self) -> bool:
+        return self.screen.beyond_chance(len(self.flagged), len(self.matches))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from unet3d.evaluation.privacy.memorisation import Match, MemorisationCheck
+from unet3d.evaluation.privacy.memorisation import Screening
 from unet3d.evaluation.scans import Scan
 
 # A field that is not listed here is left out, so a new one is private until it is looked at.
@@ -32,14 +32,12 @@ def scrubbed(record: dict[str, Any]) -> dict[str, Any]:
     return kept
 
 
-def showable(
-    samples: Sequence[Scan], screen: MemorisationCheck, matches: Sequence[Match]
-) -> list[Scan]:
+def showable(samples: Sequence[Scan], copies: Screening) -> list[Scan]:
     """Return the samples that owe nothing to one patient, by their origins and by the screen.
 
     There are none if the model copies its training scans more often than by chance.
     """
-    flagged = {match.name for match in matches if screen.flags(match)}
-    if screen.threshold is None or screen.beyond_chance(len(flagged), len(matches)):
+    flagged = {match.name for match in copies.flagged}
+    if copies.screen.threshold is None or copies.is_beyond_chance:
         return []
     return [scan for scan in samples if scan.origin.may_be_shown and scan.name not in flagged]

@@ -62,12 +62,12 @@ def ratios(found: Measurements) -> Image.Image:
     axes = _axes("Nearness to a training scan", "Distance ratio (a copy is near 0)", "Scans")
     bins = np.linspace(0, 1, 41).tolist()
     for label, matches in {
-        "unseen real": found.screen.calibration,
-        "synthetic": found.matches,
+        "unseen real": found.copies.screen.calibration,
+        "synthetic": found.copies.matches,
     }.items():
         axes.hist([min(each.ratio, 1) for each in matches], bins, alpha=0.6, label=label)
-    if found.screen.threshold is not None:
-        axes.axvline(found.screen.threshold, color="black", linestyle="--", label="threshold")
+    if (threshold := found.copies.screen.threshold) is not None:
+        axes.axvline(threshold, color="black", linestyle="--", label="threshold")
     return _picture(axes)
 
 

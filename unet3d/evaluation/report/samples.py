@@ -51,7 +51,9 @@ def _samples(found: Measurements, shareable: bool) -> Section:
     evaluated, real = found.evaluated, found.evaluated.real
     samples, pictures = evaluated.synthetic, []
     if shareable:
-        samples = showable(samples, found.screen, found.matches)
+        samples = showable(samples, found.copies)
+        if found.base_copies:
+            samples = showable(samples, found.base_copies)
     if samples:
         labels = evaluated.synthetic_labels or real.labels
         pictures.append(scan_sheet("Synthetic", samples, real.geometry, labels, not shareable))
@@ -169,13 +171,16 @@ def _anatomy(found: Measurements) -> Section:
 
 
 def _memorisation(found: Measurements, shareable: bool) -> Section:
-    screen, real = found.screen, found.evaluated.real
+    copies, base, real = found.copies, found.base_copies, found.evaluated.real
+    screen = copies.screen
     finding = "No sample can be flagged: there is no unseen scan to set a threshold with."
     if screen.rate is not None:
         finding = (
-            f"{len(found.flagged)} of {len(found.matches)} samples are flagged as possible copies. "
-            f"Of unseen real scans, at most {screen.rate:.1%} would be."
+            f"{len(copies.flagged)} of {len(copies.matches)} samples are flagged as possible "
+            f"copies. Of unseen real scans, at most {screen.rate:.1%} would be."
         )
+        if base:
+            finding += f" Of the base model's {len(base.matches)} samples, {len(base.flagged)} are."
     text = f"{finding} This is a screen, not a guarantee of privacy."
     if not shareable:
         text += (
@@ -186,7 +191,7 @@ def _memorisation(found: Measurements, shareable: bool) -> Section:
     pictures = [Picture(caption, partial(charts.ratios, found), ())]
     samples = {scan.name: scan for scan in found.evaluated.synthetic}
     training = {scan.name: scan for scan in (*real.training, *real.derived)}
-    for match in found.matches[:SHOWN]:
+    for match in copies.matches[:SHOWN]:
         caption = (
             f"{match.name} and {match.nearest}{', flagged' if screen.flags(match) else ''}. "
             f"Correlation {match.correlation:.2f}, distance ratio {match.ratio:.2f}."
@@ -197,8 +202,9 @@ def _memorisation(found: Measurements, shareable: bool) -> Section:
         "threshold": screen.threshold,
         "rate": screen.rate,
         "calibration_scans": len(screen.calibration),
-        "flagged": len(found.flagged),
-        "matches": [asdict(match) | {"flagged": screen.flags(match)} for match in found.matches],
+        "flagged": len(copies.flagged),
+        "flagged_at_the_base": len(base.flagged) if base else None,
+        "matches": [asdict(match) | {"flagged": screen.flags(match)} for match in copies.matches],
     }
     return Section(MEMORISATION, [finding], text, (), pictures, {"memorisation": record})
 

@@ -11,14 +11,14 @@ from unet3d.data.cohort.stored import scan_digest
 from unet3d.data.preparation.cache import CachedCase
 from unet3d.data.stream.examples import plain_batch
 from unet3d.evaluation.history import logged
-from unet3d.evaluation.measure import describe_all, screen_all
+from unet3d.evaluation.measure import describe_all
 from unet3d.evaluation.metrics.denoising import ErrorMeter
 from unet3d.evaluation.metrics.descriptors import Descriptors
 from unet3d.evaluation.metrics.features import Extractor
 from unet3d.evaluation.metrics.fidelity import MOST_SCANS
 from unet3d.evaluation.metrics.metric import Metric
 from unet3d.evaluation.metrics.replicates import FEWEST, Groups, sample_metrics
-from unet3d.evaluation.privacy.memorisation import MemorisationCheck
+from unet3d.evaluation.privacy.memorisation import MemorisationCheck, Screening
 from unet3d.evaluation.privacy.shareable import showable
 from unet3d.evaluation.report.comparison import CURVES, ComparedRun, comparison_report
 from unet3d.evaluation.report.report import Report
@@ -136,11 +136,12 @@ class _Judge:
             described = describe_all(samples, geometry, self.extractor, "synthetic")
             metrics |= sample_metrics(self.described, described, groups, geometry)
         screen = MemorisationCheck(run.real_scans(), run.config.data.augment.zoom_range)
-        matches = screen_all(screen, samples)
+        copies = Screening.of(screen, samples)
         if screen.threshold is not None:
-            flagged = groups.mean_of_samples([100 * screen.flags(match) for match in matches])
+            names = {match.name for match in copies.flagged}
+            flagged = groups.mean_of_samples([100 * (scan.name in names) for scan in samples])
             metrics["copies"] = Metric.of_replicates("Flagged as copies (%)", flagged)
-        return metrics, showable(samples, screen, matches) if options.shareable else samples
+        return metrics, showable(samples, copies) if options.shareable else samples
 
     def _of_pairs(
         self, run: FinishedRun, pipeline: VolumePipeline, cases: _Cases

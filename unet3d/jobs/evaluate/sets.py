@@ -106,6 +106,23 @@ def _samples_in_folder(run: FinishedRun, listing: Listing, geometry: Geometry) -
     return samples_in(listing, replace(run.settings, crop_label=crop_label), geometry)
 
 
+def _conditions(run: FinishedRun, pipeline: VolumePipeline) -> Sequence[CachedCase]:
+    # A training scan's mask would lead the sample to that scan, and the screen to flag it.
+    held_out = run.cohort.examples(run.cohort.validation)
+    follows = pipeline.denoiser.conditioner.follows_images
+    return held_out if follows and held_out else run.cohort.real_training
+
+
+def _set_of_base(
+    run: FinishedRun, base: VolumePipeline, count: int, settings: SamplingSettings, precision: str
+) -> EvaluationSet:
+    """The seeds are those of the cascade's samples, so these are the volumes that it enlarged."""
+    samples = draw_samples(run, base, settings, _conditions(run, base), count, precision)
+    return EvaluationSet(
+        str(run.path), run.real_scans(), samples, run.config.data.augment.zoom_range
+    )
+
+
 def set_of_run(
     run: FinishedRun,
     pipeline: VolumePipeline,
@@ -117,7 +134,7 @@ def set_of_run(
     """Without a folder of samples, `count` are generated."""
     data, space = run.config.data, pipeline.denoiser.space
     weights = run.measured(pipeline.unet)  # This also opens the checkpoint, before it is pruned.
-    follows, labels = pipeline.denoiser.conditioner.follows_images, None
+    follows, labels, base = pipeline.denoiser.conditioner.follows_images, None, None
     if synthetic:
         listing = list_samples(synthetic, run.settings, volume_cache(data))
         require_made_by(run, pipeline.unet, weights["model"], listing.cases)
@@ -126,12 +143,11 @@ def set_of_run(
         sampled = recorded_settings(listing.cases)
         follows = follows or follow_inputs(listing.cases)
     else:
-        real, cohort = run.real_scans(), run.cohort
-        # A training scan's mask would lead the sample to that scan, and the screen to flag it.
-        held_out = cohort.examples(cohort.validation)
-        cases = held_out if follows and held_out else cohort.real_training
+        real, cases = run.real_scans(), _conditions(run, pipeline)
         samples = draw_samples(run, pipeline, settings, cases, count, precision)
         sampled = sampled_with(settings, precision)
+        if run.base:
+            base = _set_of_base(run.base, pipeline.pipelines[0], count, settings, precision)
     return EvaluationSet(
         source=str(synthetic or run.path),
         real=real,
@@ -143,4 +159,5 @@ def set_of_run(
         follows_inputs=follows,
         settings=weights | {"samples": sampled},
         history=History.read(run.folder),
+        base=base,
     )

@@ -16,7 +16,7 @@ from unet3d.pipeline import VolumePipeline
 from unet3d.reports.pages import render_markdown
 from unet3d.runtime.plugins import TARGET, is_own
 
-_RECIPE = ("seed", "model", "diffusion", "space", "condition", "loss", "train")
+_RECIPE = ("seed", "model", "diffusion", "space", "condition", "loss", "train", "cascade")
 _RECIPE_DATA = ("data.augment", "data.intensity", "data.patch", "data.crop", "data.spacing")
 _DECLARED = ("data.hu_slope", "data.hu_intercept")
 _ALWAYS = ("space.name", "diffusion.target", "diffusion.schedule", "diffusion.sampler")
@@ -25,7 +25,7 @@ _ALWAYS_TRAINING = ("train.steps", "train.batch_size", "train.optimizer", "train
 
 def _recipe(run: FinishedRun) -> dict[str, Any]:
     """The main choices, and whatever else differs from its default."""
-    keys = without_paths(as_keys(run.config))
+    keys = without_paths(as_keys(run.recipe))
     return {
         key: value.rpartition(".")[2]
         if key.endswith(TARGET) and value and not is_own(value)
@@ -79,11 +79,13 @@ def model_card(
         config=pipeline.config,
         vocabulary=conditioner.vocabulary,
         channels=pipeline.preprocessing.channels,
-        usage=Usage(run.config, conditioner.needs),
+        usage=Usage(run.recipe, conditioner.needs),
+        base=pipeline.pipelines[0].geometry if len(pipeline.pipelines) > 1 else None,
+        has_foreign_base=len(pipeline.pipelines) > 1 and run.base is None,
         caution=CAUTION if conditioner.translates_images else None,
         counts=_counts(run, has_scans=report is not None),
         cohort_of="scans" if run.config.data.root else "phantoms",
         recipe=_recipe(run),
-        is_fine_tuned=bool(run.config.train.init_from),
+        is_fine_tuned=bool(run.recipe.train.init_from),
         **_figures(report),
     )

@@ -22,7 +22,7 @@ _INPUTS = {
     "region": ("--regions DIR", 'region="REGION.nii.gz"'),
     SOURCE: ("--sources DIR", 'source="SOURCE.nii.gz"'),
 }
-_NOT_EXPORTED = ("train", "data.augment", "diffusion.stratified")
+_NOT_EXPORTED = ("train", "data.augment", "diffusion.stratified", "cascade")
 
 
 def _override(key: str, value: object) -> str:

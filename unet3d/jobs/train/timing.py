@@ -20,12 +20,13 @@ from unet3d.data.stream import loader
 from unet3d.data.stream.examples import ExampleStream
 from unet3d.jobs.train import capacity
 from unet3d.runtime.console import progress_bar
-from unet3d.runtime.devices import capability_of, choose_device, choose_precision
+from unet3d.runtime.devices import autocast, capability_of, choose_device, choose_precision
 from unet3d.runtime.group import Group
 from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.runtime.placement import Placement
 from unet3d.training.checkpointer import Checkpointer
-from unet3d.training.state import TrainState
+from unet3d.training.optimizers import OptimizerSettings, make_optimizer
+from unet3d.training.state import TrainState, total_loss
 from unet3d.training.step import train_step
 from unet3d.training.tensors import export_tensors
 from unet3d.training.validation import Validator
@@ -134,3 +135,29 @@ def timed_costs(blueprint: Blueprint, cohort: Cohort, seconds: float) -> Costs:
     scoring, scoring_setup = _time_scoring(blueprint, cohort, state)
     checkpoint = _time_checkpoint(state, group)
     return Costs(step, case, sampling_step, scoring, scoring_setup, checkpoint, start)
+
+
+def timed_stage_step(blueprint: Blueprint, cohort: Cohort, seconds: float) -> float:
+    """Time one step of a cascade's stage. The coarser model, which it lacks, takes no part."""
+    config = blueprint.config
+    device = choose_device(config.hardware.device, Placement())
+    precision = choose_precision(config.hardware.precision, [capability_of(device)])
+    blueprint.cohort = cohort
+    network = blueprint.network().to(device)
+    task, stream, train = blueprint.task(network), build.stream(blueprint, cohort), config.train
+    settings = OptimizerSettings(train.optimizer, train.lr, (0.9, 0.99), train.weight_decay)
+    optimizer = make_optimizer(settings, dict(network.named_parameters()))
+    generators = [torch.Generator(device) for _ in range(train.batch_size)]
+
+    def step() -> float:
+        with autocast(device, precision):
+            batch = stream[range(train.batch_size)].to(device)
+            loss = total_loss(task, network, batch, generators).mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    for _ in range(_WARM_STEPS):
+        step()
+    return _time_steps(step, seconds)

@@ -1,0 +1,61 @@
+"""Plan a cascade: its final grid, each stage's factors, and each part's share of the time."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from unet3d.checks.audit.proposal import CLINICAL_VOXELS, CPU_VOXELS, propose_data
+from unet3d.config.schema import DataConfig
+from unet3d.data.preparation.profile import Profile
+
+_FINAL_VOXELS_ON_A_CPU = 2**21  # Such as 32x256x256. A sample of that size takes about a minute.
+_BASE_VOXELS_ON_A_CARD = 2**17
+_SMALLEST_SIDE = 4
+_MOST_LOST = 0.07  # The share of a side that may be cut off, so that it can be halved once more.
+_MOST_HALVINGS = 4
+_BASE_SHARES = (0.5, 0.4, 0.3)  # Of the time, with one stage, two, and more.
+
+
+def _halvable(size: int) -> int:
+    """Round a side down to a multiple of the highest power of two that costs little of it."""
+    for halvings in range(_MOST_HALVINGS, 1, -1):
+        if size % 2**halvings <= _MOST_LOST * size:
+            return size - size % 2**halvings
+    return size - size % 2 if size >= 2 * _SMALLEST_SIDE else size
+
+
+def propose_final_grid(
+    data: DataConfig, profiles: Mapping[str, Profile], on_a_card: bool
+) -> DataConfig:
+    """Keep the scans' own spacing, unless that makes a volume too large to sample in good time."""
+    proposed = propose_data(
+        data, profiles, CLINICAL_VOXELS if on_a_card else _FINAL_VOXELS_ON_A_CPU
+    )
+    return replace(proposed, shape=[_halvable(size) for size in proposed.shape])
+
+
+def choose_factors(
+    shape: Sequence[int], spacing: Sequence[float], on_a_card: bool
+) -> list[list[int]]:
+    """Halve the finest axes until a base model can learn the grid. The coarsest stage is first.
+
+    Slices that are at least twice as thick as the pixels are not split.
+    """
+    budget = _BASE_VOXELS_ON_A_CARD if on_a_card else CPU_VOXELS
+    sizes, sides, stages = list(shape), list(spacing), list[list[int]]()
+    while math.prod(sizes) > budget:
+        even = [at for at in range(3) if sizes[at] % 2 == 0 and sizes[at] >= 2 * _SMALLEST_SIDE]
+        if not even:
+            break
+        finest = min(sides[axis] for axis in even)
+        factors = [2 if axis in even and sides[axis] < 2 * finest else 1 for axis in range(3)]
+        sizes = [size // factor for size, factor in zip(sizes, factors, strict=True)]
+        sides = [side * factor for side, factor in zip(sides, factors, strict=True)]
+        stages.insert(0, factors)
+    return stages
+
+
+def share_time(seconds: float, stages: int) -> tuple[float, float]:
+    """Return the base model's time, and each stage's."""
+    base = seconds * _BASE_SHARES[min(stages, len(_BASE_SHARES)) - 1]
+    return base, (seconds - base) / stages
