@@ -35,10 +35,12 @@ def _cpu_seconds() -> float:
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
-def timed_command(code: Path, *words: object, check: bool = False) -> dict[str, float]:
-    """Run the command line of the package in the folder `code`, which also holds its cache."""
+def timed_command(
+    code: Path, *words: object, check: bool = False, cache: Path | None = None
+) -> dict[str, float]:
+    """Run the command line of the package in the folder `code`, where its cache is by default."""
     command = [sys.executable, "-m", "unet3d", *map(str, words)]
-    environment = os.environ | {"XDG_CACHE_HOME": str(code), "PYTHONPATH": str(code)}
+    environment = os.environ | {"XDG_CACHE_HOME": str(cache or code), "PYTHONPATH": str(code)}
     cpu, wall = _cpu_seconds(), time.perf_counter()
     done = subprocess.run(command, cwd=code, env=environment, capture_output=True, check=check)
     cpu, wall = _cpu_seconds() - cpu, time.perf_counter() - wall

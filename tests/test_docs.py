@@ -53,7 +53,7 @@ def test_the_python_example_runs_and_every_public_name_is_described(
     monkeypatch.chdir(tmp_path)
     page = (CHECKOUT / "docs" / "python.md").read_text(encoding="utf-8")
     example, names = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {}
-    exec(example.replace("runs/quick", str(smoke_run)), names)
+    exec(example.replace("runs/demo", str(smoke_run)), names)
     assert nib.load("first.nii.gz").shape == (16, 12, 6)
     assert [name for name in unet3d.__all__ if not re.search(rf"`{name}\b", page)] == []
 

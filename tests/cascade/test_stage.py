@@ -17,6 +17,7 @@ from unet3d.diffusion.conditions.super_resolution import (
     smooth_labels,
 )
 from unet3d.models import stage
+from unet3d.structs import COARSE, COARSE_NOISE
 
 WINDOW = (-1000, 2000)
 
@@ -64,8 +65,8 @@ def test_training_noises_the_coarse_volume_by_the_level_that_it_tells_the_networ
     batch = Batch(torch.zeros(16, 1, 16, 16, 16), ("scan",) * 16, range(16))
     generators = [torch.Generator().manual_seed(seed) for seed in range(16)]
     inputs = condition(StretchedScale(WINDOW)).draw(batch, generators)
-    levels = inputs["coarse noise"]
-    torch.testing.assert_close(inputs["coarse"].flatten(1).std(1), levels, rtol=0.15, atol=1e-4)
+    levels = inputs[COARSE_NOISE]
+    torch.testing.assert_close(inputs[COARSE].flatten(1).std(1), levels, rtol=0.15, atol=1e-4)
     assert levels.min() < 0.01 < MOST_NOISE / 2 < levels.max() <= MOST_NOISE
 
 

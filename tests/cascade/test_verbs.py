@@ -28,7 +28,7 @@ def voxels(path):
 def test_each_part_learns_the_block_means_of_the_next_ones_scans(joint):
     scans = [FinishedRun(joint / part).real_scans().training[0].load() for part in PARTS]
     for coarse, factors in zip(scans, [(2, 4, 4), (2, 2, 2)], strict=False):
-        means = F.avg_pool3d(torch.from_numpy(scans[-1])[None], factors)[0]
+        means = F.avg_pool3d(torch.from_numpy(scans[-1])[None].float(), factors)[0]
         np.testing.assert_allclose(coarse, means, atol=2)
     splits = [json.loads((joint / part / "split.json").read_text()) for part in PARTS]
     assert len({tuple(split["validation"]) for split in splits}) == 1
@@ -68,7 +68,8 @@ def test_a_sample_follows_the_full_resolution_mask(scans, tmp_path):
 @pytest.fixture(scope="module")
 def plain(once, scans):
     def make(folder):
-        train(folder, *SMALL, f"data.root={scans}").require(0)
+        brief = ("train.preview_every=0", "train.validate_every=0", "data.limit=3")
+        train(folder, *SMALL, *brief, f"data.root={scans}", "data.spacing=[8,8,8]").require(0)
 
     return VolumePipeline.from_pretrained(once("plain cascade", make))
 
@@ -150,8 +151,9 @@ def test_an_export_screens_both_ends_and_its_card_fine_tunes_every_part(joint, s
     model, tuned = tmp_path / "model", tmp_path / "tuned"
     command("export", joint, "--out", model, "--count=2", "--steps=1").require(0)
     card = (model / "README.md").read_text()
-    assert "a base model draws 4 × 4 × 6 voxels" in card
-    assert "| cascade.factors | [[1, 2, 2], [2, 2, 2]] |" in card
+    assert re.search("a base model draws 4 . 4 . 6 voxels", card)
+    assert "| cascade.factors | [[1, 2, 2], [2, 2, 2]] |" in card.replace("\\", "")
+    assert "Of the base model's 2 samples" in card.replace("\\", "")
     assert str(joint) not in "".join(path.read_text() for path in model.rglob("*.json")) + card
 
     line = re.search("^unet3d (train .*)", card, re.MULTILINE)[1]

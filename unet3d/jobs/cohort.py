@@ -31,7 +31,8 @@ from unet3d.structs import Kind, Vocabulary
 
 
 def _draw_phantoms(data: DataConfig, reads: Mapping[str, Kind], heartbeat: Heartbeat) -> Path:
-    depth, height, width = map(max, data.shape, phantom.DEFAULT_SHAPE)
+    finest = (size * factor for size, factor in zip(data.shape, data.pooling, strict=True))
+    depth, height, width = map(max, finest, phantom.DEFAULT_SHAPE)
     name = f"phantoms-v{phantom.VERSION}-{data.phantoms}-{depth}x{height}x{width}"
     folder = cache_folder(data) / name
     missing = [i for i in range(data.phantoms) if not phantom.phantom_paths(folder, i)[0].exists()]

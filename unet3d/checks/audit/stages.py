@@ -13,6 +13,7 @@ _BASE_VOXELS_ON_A_CARD = 2**17
 _SMALLEST_SIDE = 4
 _MOST_LOST = 0.07  # The share of a side that may be cut off, so that it can be halved once more.
 _MOST_HALVINGS = 4
+_THICK = 1.5  # An axis whose spacing is this many times the finest one's is not split.
 _BASE_SHARES = (0.5, 0.4, 0.3)  # Of the time, with one stage, two, and more.
 
 
@@ -37,10 +38,7 @@ def propose_final_grid(
 def choose_factors(
     shape: Sequence[int], spacing: Sequence[float], on_a_card: bool
 ) -> list[list[int]]:
-    """Halve the finest axes until a base model can learn the grid. The coarsest stage is first.
-
-    Slices that are at least twice as thick as the pixels are not split.
-    """
+    """Halve the finest axes until a base model can learn the grid. The coarsest stage is first."""
     budget = _BASE_VOXELS_ON_A_CARD if on_a_card else CPU_VOXELS
     sizes, sides, stages = list(shape), list(spacing), list[list[int]]()
     while math.prod(sizes) > budget:
@@ -48,7 +46,7 @@ def choose_factors(
         if not even:
             break
         finest = min(sides[axis] for axis in even)
-        factors = [2 if axis in even and sides[axis] < 2 * finest else 1 for axis in range(3)]
+        factors = [2 if at in even and sides[at] < _THICK * finest else 1 for at in range(3)]
         sizes = [size // factor for size, factor in zip(sizes, factors, strict=True)]
         sides = [side * factor for side, factor in zip(sides, factors, strict=True)]
         stages.insert(0, factors)

@@ -1,0 +1,112 @@
+"""Train a cascade with the README's commands, and judge it against patients that it never saw.
+
+Its samples are judged, and so are the unseen scans after they have been made coarse and restored.
+The verdicts need `../shared/judge.py`. Run it again to go on after a stop.
+"""
+
+import argparse
+import os
+import runpy
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+
+from benchmarks.common import device_name, timed_command, write_results
+from benchmarks.realism import JUDGE, split
+from unet3d import Volume, VolumePipeline
+from unet3d.data.preparation.cache import Cache
+from unet3d.evaluation.scans import RealScans
+from unet3d.jobs.evaluate.folders import cohort_in
+
+CHECKOUT = Path(__file__).parents[1]
+SOFT_TISSUE = (-200, 400)
+SHOWN = 3
+
+
+def scans_on_grid(folder: Path, pipeline: VolumePipeline, cache: Path) -> torch.Tensor:
+    cohort = cohort_in(folder, None, pipeline.preprocessing, Cache(cache))
+    scans = RealScans.of(cohort, pipeline.preprocessing).training
+    return torch.from_numpy(np.stack([scan.load() for scan in scans])).float()
+
+
+def restored(pipeline: VolumePipeline, scans: torch.Tensor, factors: list[int]) -> torch.Tensor:
+    affine = np.diag([*np.multiply(pipeline.geometry.spacing, factors)[::-1], 1])
+    results = [
+        pipeline(source=Volume(coarse.numpy(), affine), indices=[index])[0].voxels[0]
+        for index, coarse in enumerate(F.avg_pool3d(scans[:, None], factors))
+    ]
+    return torch.from_numpy(np.stack(results)).float()
+
+
+def draw(path: Path, rows: list[torch.Tensor], spacing: tuple[float, float, float]) -> None:
+    """One row for each set, with an axial and a sagittal slice of its first volumes."""
+    _, depth, height, width = rows[0].shape
+    zoom = max(round(220 / width), 1)
+    axial = (zoom * width, zoom * height)
+    sagittal = (zoom * height, round(zoom * depth * spacing[0] / spacing[1]))
+    cell = (axial[0] + sagittal[0], max(axial[1], sagittal[1]))
+    sheet = Image.new("L", (SHOWN * cell[0], len(rows) * cell[1]))
+    for row, volumes in enumerate(rows):
+        greys = np.interp(volumes[:SHOWN].flip(1, 2, 3), SOFT_TISSUE, (0, 255)).astype(np.uint8)
+        for column, grey in enumerate(greys):
+            left, top = column * cell[0], row * cell[1]
+            sheet.paste(Image.fromarray(grey[depth // 2]).resize(axial), (left, top))
+            side = Image.fromarray(grey[:, :, width // 2]).resize(sagittal)
+            sheet.paste(side, (left + axial[0], top + (cell[1] - sagittal[1]) // 2))
+    sheet.save(path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("scans", type=Path, help="a folder with imagesTr, labelsTr and dataset.json")
+    add("--training", type=int, default=100, help="how many scans to train on")
+    add("--minutes", type=float, default=30)
+    add("--count", type=int, default=42, help="how many samples to draw")
+    add("--restore", type=int, nargs=3, default=[2, 2, 2], help="the factors to restore from")
+    add("--seed", type=int, default=0, help="of the split, and of training")
+    add("--out", type=Path, default=Path("runs/benchmarks/cascade"))
+    options = parser.parse_args()
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+    out = options.out.absolute()
+    config, run, samples = out / "mine.yaml", out / "run", out / "samples"
+    split(options.scans, out, options.training, options.seed)
+
+    def cpu_seconds(*words: object) -> float:
+        return timed_command(CHECKOUT, *words, check=True, cache=out)["cpu"]
+
+    if not config.exists():
+        sizing = ("--cascade", "--minutes", options.minutes, "--write-config", config)
+        cpu_seconds("audit", out / "training", *sizing, "--html", out / "audit.html")
+    training = cpu_seconds(
+        "train", f"experiment={config}", f"run.dir={run}", f"seed={options.seed}"
+    )
+    sampling = cpu_seconds("sample", run, "--count", options.count, "--out", samples)
+    results = {"machine": device_name("cpu"), "training_cpu_seconds": training}
+    results["cpu_seconds_a_sample"] = sampling / options.count
+
+    pipeline = VolumePipeline.from_pretrained(run)
+    seen, unseen = (scans_on_grid(out / side, pipeline, out) for side in ("training", "unseen"))
+    again = restored(pipeline, unseen, options.restore)
+    draw(out / "restored.png", [unseen, again], pipeline.geometry.spacing)
+    if JUDGE.exists():
+        judge = runpy.run_path(str(JUDGE))
+        made = judge["load"](samples)
+        draw(out / "samples.png", [unseen, made], pipeline.geometry.spacing)
+        seen, unseen, again = (
+            each.clamp(*judge["WINDOW"]).masked_fill(each < judge["AIR"], judge["WINDOW"][0])
+            for each in (seen, unseen, again)
+        )
+        results["samples"] = judge["compare"](unseen, made, seen)
+        results["restored"] = judge["compare"](unseen, again)
+    print(results)
+    write_results(out / "cascade.json", results)
+
+
+if __name__ == "__main__":
+    main()
