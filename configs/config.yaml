@@ -112,12 +112,12 @@ condition:
 
 cascade: # super-resolution stages above a base model on a coarser grid. See docs/cascade.md.
   factors: [] # each stage's [depth, height, width], coarsest first, as in [[2,2,2], [1,2,2]]
-  steps: [3000] # of training: one number for all stages, or one for each
+  steps: [6000] # of training: one number for all stages, or one for each
   widths: [16, 48] # of a stage's network, on its fine grid and on its coarse one
   blocks: 2 # on the coarse grid
   patch: [8, 8, 8] # a stage trains on parts of this many coarse voxels
-  batch_size: 8 # patches, for each process
-  lr: 4.0e-3
+  batch_size: 4 # patches, for each process
+  lr: 8.0e-3
   sampling_steps: 10
   coarse: null # a trained model to build on, in place of training a base
 

@@ -144,6 +144,12 @@ def run(options: argparse.Namespace) -> int:
     if options.write_config and "experiment" not in keys:  # Its augmentation is part of the recipe.
         recipe = "translate" if config.condition.class_name in PAIRED else "quick"
         config = load_config([f"experiment={recipe}", *options.overrides], options.config_dir)
+    wants_cascade = options.cascade or bool(config.cascade.factors)
+    if wants_cascade and options.write_config and config.train.init_from:
+        raise InputError(
+            "A cascade that is fine-tuned takes its config from its source. Drop --write-config, "
+            f"and train with train.init_from={config.train.init_from} data.root={options.root}."
+        )
     if options.cascade:  # Before the scans are read, refuse what no cascade can do.
         check_conflicts(replace(config, cascade=replace(config.cascade, factors=[[1, 1, 1]])))
     data = replace(config.data, root=str(options.root.absolute()))

@@ -88,7 +88,7 @@ def _stage(config: Config, number: int, coarse: str) -> Config:
             schedule="cosine",
             target="v",
             zero_terminal_snr=False,
-            shift=1.0,
+            shift=0.4,  # Fine detail forms at low noise, so training spends more time there.
             times="uniform",
             stratified=True,
             min_snr=None,

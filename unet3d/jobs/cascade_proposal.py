@@ -7,7 +7,7 @@ from pathlib import Path
 
 from unet3d.checks.audit.experiment import cascade_yaml
 from unet3d.checks.audit.result import Audit, run_audit
-from unet3d.checks.audit.stages import choose_factors, share_time
+from unet3d.checks.audit.stages import choose_factors, propose_air_margin, share_time
 from unet3d.config import build
 from unet3d.config.cascade import combined, pooled, stage_configs
 from unet3d.config.schema import Config
@@ -73,7 +73,8 @@ def propose_cascade(audit: Audit, given: Config, request: Request) -> Proposal:
         return replace(single, notes=[*single.notes, "These scans need no cascade."])
     seconds = request.seconds and share_time(request.seconds, len(factors))
     # Training will find the base model's volumes cached.
-    base_data = pooled(audit.data, combined(factors))
+    data = propose_air_margin(audit.data, [*audit.survey.cached.values()])
+    base_data = pooled(data, combined(factors))
     base_audit = run_audit(
         base_data, given.split_seed, [], False, **build.blueprint(given).case_needs()
     )

@@ -84,11 +84,16 @@ def propose_window(data: DataConfig, profiles: Mapping[str, Profile]) -> DataCon
     return replace(data, window=[low, high])
 
 
-def propose_scale(data: DataConfig, cases: Sequence[CachedCase]) -> DataConfig:
-    """Stretch the scale where this cohort's soft tissue lies. `cases` are cached with `data`'s."""
+def sampled_values(data: DataConfig, cases: Sequence[CachedCase]) -> np.ndarray:
+    """Return some of the cohort's voxels, in HU. `cases` are cached with `data`'s settings."""
     scale, step = intensity_scale(data), max(math.prod(data.shape) // _SAMPLED_VOXELS, 1)
     chosen = (cases[at].load().ravel()[::step] for at in evenly(len(cases), _SAMPLED_CASES))
-    values = scale.denormalise(np.concatenate([*chosen]))
+    return scale.denormalise(np.concatenate([*chosen]))
+
+
+def propose_scale(data: DataConfig, cases: Sequence[CachedCase]) -> DataConfig:
+    """Stretch the scale where this cohort's soft tissue lies."""
+    values = sampled_values(data, cases)
     low, high = max(data.window[0], -_SOFT_HU), min(data.window[1], _SOFT_HU)
     if not len(soft := values[(low < values) & (values < high)]):
         return data

@@ -4,8 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from unet3d.checks.audit.proposal import CLINICAL_VOXELS, CPU_VOXELS, propose_data
+from unet3d.checks.audit.proposal import CLINICAL_VOXELS, CPU_VOXELS, propose_data, sampled_values
 from unet3d.config.schema import DataConfig
+from unet3d.config.types import Plugin
+from unet3d.data.preparation.cache import CachedCase
 from unet3d.data.preparation.profile import Profile
 
 _FINAL_VOXELS_ON_A_CPU = 2**21  # Such as 32x256x256. A sample of that size takes about a minute.
@@ -14,6 +16,7 @@ _SMALLEST_SIDE = 4
 _MOST_LOST = 0.07  # The share of a side that may be cut off, so that it can be halved once more.
 _MOST_HALVINGS = 4
 _THICK = 1.5  # An axis whose spacing is this many times the finest one's is not split.
+_AIR_HU, _FLAT_SHARE, _AIR_MARGIN = -900, 0.75, 0.1
 _BASE_SHARES = (0.5, 0.4, 0.3)  # Of the time, with one stage, two, and more.
 
 
@@ -33,6 +36,18 @@ def propose_final_grid(
         data, profiles, CLINICAL_VOXELS if on_a_card else _FINAL_VOXELS_ON_A_CPU
     )
     return replace(proposed, shape=[_halvable(size) for size in proposed.shape])
+
+
+def propose_air_margin(data: DataConfig, cases: Sequence[CachedCase]) -> DataConfig:
+    """Keep air flat where most of it is at the window's floor, as in scans that were masked."""
+    if data.intensity.class_name != "unet3d.StretchedScale":
+        return data
+    values = sampled_values(data, cases)
+    air = values[values < _AIR_HU]
+    if not len(air) or (air <= data.window[0]).mean() < _FLAT_SHARE:
+        return data
+    options = {"air_margin": _AIR_MARGIN} | data.intensity.options
+    return replace(data, intensity=Plugin(data.intensity.class_name, options))
 
 
 def choose_factors(
