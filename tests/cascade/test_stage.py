@@ -1,6 +1,7 @@
 """A stage's network and condition, without any training."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,8 +9,9 @@ import torch
 import torch.nn.functional as F
 
 from unet3d import Batch, StageNetwork, StretchedScale, Vocabulary
-from unet3d.checks.audit.stages import choose_factors
+from unet3d.checks.audit.stages import choose_factors, propose_air_margin
 from unet3d.config.cascade import combined
+from unet3d.config.load import load_config
 from unet3d.diffusion.conditions import make_conditioner
 from unet3d.diffusion.conditions.super_resolution import (
     MOST_NOISE,
@@ -92,6 +94,20 @@ def test_enlarged_labels_follow_a_ball_better_than_repeated_voxels_do():
 )
 def test_the_finest_axes_are_split_and_thick_slices_are_not(shape, spacing, factors):
     assert choose_factors(shape, spacing, on_a_card=False) == factors
+
+
+@pytest.mark.parametrize(("noise", "margin"), [(0, 0.1), (15, None)])
+def test_air_gets_a_margin_only_where_it_is_flat(noise, margin):
+    data = load_config(["experiment=quick"]).data
+    hu = np.random.default_rng(0).normal(-1000, noise, (1, 8, 8, 8)).clip(-1000)
+    case = SimpleNamespace(load=lambda: StretchedScale(data.window).normalise(hu))
+    assert propose_air_margin(data, [case]).intensity.options.get("air_margin") == margin
+
+
+def test_with_a_margin_a_small_error_leaves_air_flat_and_other_values_come_back():
+    scale, hu = StretchedScale(WINDOW, air_margin=0.1), np.array([-1000.0, -995, -100, 40, 2000])
+    np.testing.assert_array_equal(scale.denormalise(scale.normalise(hu)), hu)
+    assert scale.denormalise(scale.normalise(hu[:1]) + 0.05) == -1000
 
 
 def test_the_factors_always_divide_the_shape():

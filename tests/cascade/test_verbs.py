@@ -16,6 +16,9 @@ from tests.cascade.conftest import SMALL
 from tests.support import runs
 from tests.support.forked import command, train
 from unet3d import InputError, Volume, VolumePipeline
+from unet3d.checks.audit.length import Costs
+from unet3d.config.load import load_config
+from unet3d.jobs import cascade_proposal, proposal
 from unet3d.jobs.finished import FinishedRun
 
 PARTS = ("stage-0", "stage-1", ".")
@@ -172,6 +175,30 @@ def test_the_plan_covers_every_part_of_the_ready_experiment():
     words = ("experiment=cascade", "--gpu=titan-rtx", "--gpus=2", "--json")
     plan = json.loads(command("plan", *words).require(0).output.splitlines()[-1])
     assert (plan["fits"], len(plan["earlier_stages"])) == (True, 2)
+
+
+def _nothing_is_timed():
+    proposal.timed_costs = lambda *given: Costs(1, 0.1, 0.1)
+    cascade_proposal.timed_stage_step = lambda *given: 0.1
+
+
+@pytest.mark.parametrize(
+    ("words", "is_cascade"),
+    [
+        (("--minutes=30",), True),
+        (("--minutes=30", "--no-cascade"), False),
+        (("--minutes=30", "condition=inpaint"), False),
+        (("--minutes=10",), False),
+    ],
+)
+def test_the_audit_chooses_a_cascade_where_it_wins(words, is_cascade, scans, tmp_path):
+    files = ("--write-config", tmp_path / "mine.yaml", "--html", tmp_path / "audit.html")
+    grid = "data.shape=[16,48,48]"
+    command("audit", scans, grid, *words, *files, setup=_nothing_is_timed).require(0)
+    config = load_config([f"experiment={tmp_path / 'mine.yaml'}"])
+    assert (bool(config.cascade.factors), config.data.shape) == (is_cascade, [16, 48, 48])
+    if is_cascade:
+        assert config.train.steps + 0.1 * sum(config.cascade.steps) == pytest.approx(1650, abs=150)
 
 
 def test_the_audit_proposes_a_cascade_that_ends_at_the_scans_spacing(tmp_path):

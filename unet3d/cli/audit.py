@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 # With any of these, the grid and the window are already settled.
 _PRESETS = ("experiment", "data", "train.init_from")
+_STRATEGY = ("experiment", "space", "model", "data.patch")
+_CASCADE_SECONDS = 30 * 60
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +43,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--memory", type=gibibytes, help="size it for a card, as in 24GB (default: this machine)")
     add("--gpu", type=str.lower, help=f"size it for one of {', '.join(CARDS)}")
     add("--gpus", type=positive, help="how many cards the run will have")
-    add("--cascade", action="store_true", help="reach the scans' own spacing by super-resolution")
+    add(
+        "--cascade",
+        action=argparse.BooleanOptionalAction,
+        help="reach the scans' own spacing by super-resolution (default: where it wins)",
+    )
     length = parser.add_mutually_exclusive_group().add_argument
     length("--minutes", type=not_negative, help="size the run to take this long")
     length("--hours", type=not_negative, help="the same, in hours")
@@ -100,8 +106,37 @@ def _card(options: argparse.Namespace) -> Target | None:
     return choose_target(None, options.memory, options.gpus) if options.memory else None
 
 
+def _wants_cascade(
+    options: argparse.Namespace, config: "Config", keys: list[str], card: Target | None
+) -> bool:
+    """Before the scans are read, this also refuses what no cascade can do."""
+    from unet3d.config.cascade import cascade_obstacles
+    from unet3d.config.chosen import is_within
+
+    obstacles = list(cascade_obstacles(config))
+    if config.train.init_from and options.write_config:
+        obstacles.append(
+            "A cascade that is fine-tuned takes its config from its source. Drop --write-config, "
+            f"and train with train.init_from={config.train.init_from} data.root={options.root}."
+        )
+    if options.cascade or config.cascade.factors:
+        if obstacles:
+            raise InputError(" ".join(obstacles))
+        return True
+    # It has been measured on CT and on a CPU alone.
+    is_measured = config.data.modality == "ct" and card is None
+    has_time = (_seconds(options) or 0) >= _CASCADE_SECONDS
+    names_a_strategy = any(is_within(key, _STRATEGY) for key in keys)
+    is_open = options.cascade is None and not (obstacles or names_a_strategy)
+    return is_open and is_measured and has_time
+
+
 def _write_config(
-    options: argparse.Namespace, audit: "Audit", config: "Config", card: Target | None
+    options: argparse.Namespace,
+    audit: "Audit",
+    config: "Config",
+    card: Target | None,
+    is_cascade: bool,
 ) -> None:
     from unet3d.jobs.cascade_proposal import propose_cascade
     from unet3d.jobs.proposal import Request, propose_experiment
@@ -109,7 +144,7 @@ def _write_config(
     request = Request(
         options.overrides, options.config_dir, card, not options.gpu, _seconds(options)
     )
-    propose = propose_cascade if options.cascade or config.cascade.factors else propose_experiment
+    propose = propose_cascade if is_cascade else propose_experiment
     proposal = propose(audit, config, request)
     _ledger(options.write_config).write_text(options.write_config, proposal.text)
     words = shlex.join([f"experiment={options.write_config}", *proposal.overrides])
@@ -125,7 +160,7 @@ def _write_config(
 def run(options: argparse.Namespace) -> int:
     _check_paths(options)
     card = _card(options)
-    from unet3d.config.load import check_conflicts, load_config
+    from unet3d.config.load import load_config
     from unet3d.config.schema import PAIRED
 
     config = load_config(options.overrides, options.config_dir)
@@ -144,21 +179,21 @@ def run(options: argparse.Namespace) -> int:
     if options.write_config and "experiment" not in keys:  # Its augmentation is part of the recipe.
         recipe = "translate" if config.condition.class_name in PAIRED else "quick"
         config = load_config([f"experiment={recipe}", *options.overrides], options.config_dir)
-    wants_cascade = options.cascade or bool(config.cascade.factors)
-    if wants_cascade and options.write_config and config.train.init_from:
-        raise InputError(
-            "A cascade that is fine-tuned takes its config from its source. Drop --write-config, "
-            f"and train with train.init_from={config.train.init_from} data.root={options.root}."
-        )
-    if options.cascade:  # Before the scans are read, refuse what no cascade can do.
-        check_conflicts(replace(config, cascade=replace(config.cascade, factors=[[1, 1, 1]])))
     data = replace(config.data, root=str(options.root.absolute()))
+    needs = {}
+    if config.condition.class_name or config.condition.name != "none":
+        from unet3d.config.build import blueprint  # Slow to import.
+
+        needs = blueprint(config).case_needs()
+    if data.modality == "ct" and not {"experiment", "data.modality", "train.init_from"} & set(keys):
+        data = propose_modality(data, needs.get("reads", {}))
+    is_cascade = _wants_cascade(options, replace(config, data=data), keys, card)
     gpu_gib = None if card is None else card.memory / GIB
     proposers: list[Proposer] = []
     if not set(keys) & {*_PRESETS, "data.shape", "data.spacing"}:
         if "data.spacing_tolerance" not in keys:
             data = replace(data, spacing_tolerance=SPACING_TOLERANCE)
-        if options.cascade:
+        if is_cascade:
             proposers.append(partial(propose_final_grid, on_a_card=card is not None))
         else:
             proposers.append(partial(propose_grid, gpu_gib=gpu_gib))
@@ -171,18 +206,11 @@ def run(options: argparse.Namespace) -> int:
         and not config.train.init_from
         and not any(k.startswith("data.intensity") for k in keys)
     )
-    needs = {}
-    if config.condition.class_name or config.condition.name != "none":
-        from unet3d.config.build import blueprint  # Slow to import.
-
-        needs = blueprint(config).case_needs()
-    if data.modality == "ct" and not {"experiment", "data.modality", "train.init_from"} & set(keys):
-        data = propose_modality(data, needs.get("reads", {}))
     audit = run_audit(data, config.split_seed, proposers, fit_scale, **needs)
 
     print(json.dumps(audit.as_json()) if options.json else printable(str(audit)), flush=True)
     _ledger(options.html).write_text(options.html, page.render(audit))
     say(f"Page: {options.html}. It shows real scans and their names: treat it as patient data.")
     if options.write_config and audit.survey.cached:
-        _write_config(options, audit, config, card)
+        _write_config(options, audit, config, card, is_cascade)
     return ExitStatus.BAD_INPUT if audit.survey.errors else ExitStatus.DONE

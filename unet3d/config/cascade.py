@@ -35,6 +35,16 @@ def pooled(data: DataConfig, factors: Sequence[int]) -> DataConfig:
     )
 
 
+def cascade_obstacles(config: Config) -> Iterator[str]:
+    """Yield the reasons for which this job cannot be a cascade, whatever its stages."""
+    if len(config.data.channels or ()) > 1:
+        yield "A cascade makes one image of each case. Name only one in data.channels."
+    if config.condition.name == "inpaint" or config.condition.class_name in PAIRED:
+        yield "A cascade generates whole scans. Use condition=none, class, mask or joint."
+    if config.trains_autoencoder:
+        yield "An autoencoder has no stages. Use cascade.factors=[] with train.part=autoencoder."
+
+
 def cascade_problems(config: Config) -> Iterator[str]:
     cascade, data = config.cascade, config.data
     if not cascade.factors:
@@ -46,15 +56,7 @@ def cascade_problems(config: Config) -> Iterator[str]:
         yield f"data.shape is {data.shape}. For these cascade.factors, use multiples of {total}."
     if len(cascade.steps) not in (1, len(cascade.factors)):
         yield "cascade.steps needs one number, or one for each of cascade.factors."
-    if len(data.channels or ()) > 1:
-        yield "A cascade makes one image of each case. Name only one in data.channels."
-    if config.condition.name == "inpaint" or config.condition.class_name in PAIRED:
-        yield (
-            "A cascade generates whole scans. Use condition=none, class, mask or joint, or set "
-            "cascade.factors=[]."
-        )
-    if config.trains_autoencoder:
-        yield "An autoencoder has no stages. Use cascade.factors=[] with train.part=autoencoder."
+    yield from cascade_obstacles(config)
     if config.train.init_from and cascade.coarse:
         yield "train.init_from fine-tunes every part, and cascade.coarse keeps a base. Set one."
 

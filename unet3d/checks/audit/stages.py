@@ -35,6 +35,8 @@ def propose_final_grid(
     proposed = propose_data(
         data, profiles, CLINICAL_VOXELS if on_a_card else _FINAL_VOXELS_ON_A_CPU
     )
+    if math.prod(proposed.shape) <= CPU_VOXELS:  # It needs no stage.
+        return proposed
     return replace(proposed, shape=[_halvable(size) for size in proposed.shape])
 
 
