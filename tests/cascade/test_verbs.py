@@ -120,11 +120,28 @@ def test_a_config_that_cannot_work_is_refused_before_any_part_trains(override, w
     assert not (tmp_path / "run").exists()
 
 
+def test_a_single_models_run_is_refused_before_a_base_is_trained_in_it(smoke_run, tmp_path):
+    run = shutil.copytree(smoke_run, tmp_path / "run")
+    before = runs.contents(run)
+    train(run, *SMALL).require(2, "Cannot resume")
+    assert runs.contents(run) == before
+
+
+def test_a_comparison_names_the_settings_of_the_base_model(joint, scans, tmp_path):
+    other = shutil.copytree(joint, tmp_path / "other")
+    train(other, *SMALL, f"data.root={scans}", "condition=joint", "train.steps=3").require(0)
+    brief = ("--count=1", "--steps=1", "--shareable", "--out", tmp_path / "out")
+    command("evaluate", joint, other, *brief).require(0)
+    record = json.loads((tmp_path / "out" / "comparison.json").read_text())
+    assert record["differing"] == {"train.steps": [2, 3]}
+
+
 def test_a_cascade_that_is_stopped_in_its_base_and_in_a_stage_ends_with_the_same_bits(tmp_path):
     words = (*SMALL, "cascade.factors=[[2,2,2]]", "train.steps=3", "data.phantoms=6")
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     train(whole, *words, ranks=2).require(0)
-    train(broken, *words, ranks=2, fault="term:1:2").require(5, "To go on with the cascade")
+    train(broken, *words, ranks=2, fault="term:1:2").require(5, f"run.dir={broken} to go on")
+    assert runs.status(broken)["state"] == "preempted"
     assert not (broken / "checkpoints").exists()
     train(broken, *words, ranks=2, fault="term:0:8").require(5, "Part 2 of 2", "Step 3 is saved")
     train(broken, *words, ranks=2).require(0, "Resuming from step 3")
@@ -143,9 +160,10 @@ def test_one_part_trains_for_longer_and_the_model_takes_it_up(joint, scans, tmp_
 def test_a_new_stage_builds_on_a_trained_base_that_fits_it(joint, scans, tmp_path):
     words = (*SMALL, f"data.root={scans}", f"cascade.coarse={joint / 'stage-1'}")
     words += ("cascade.factors=[[2,2,2]]",)
-    train(tmp_path / "a", *words, "condition=joint", "data.window=[-500,500]").require(
-        2, "needs data.window"
-    )
+    for key, value in {"data.window": "[-500,500]", "data.spacing": "[1,1,1]"}.items():
+        train(tmp_path / key, *words, "condition=joint", f"{key}={value}").require(
+            2, f"needs {key}"
+        )
     train(tmp_path / "b", *words, "condition=joint").require(0, "Part 1 of 1")
     assert len(VolumePipeline.from_pretrained(tmp_path / "b").pipelines) == 3
 
@@ -157,7 +175,8 @@ def test_an_export_screens_both_ends_and_its_card_fine_tunes_every_part(joint, s
     assert re.search("a base model draws 4 . 4 . 6 voxels", card)
     assert "| cascade.factors | [[1, 2, 2], [2, 2, 2]] |" in card.replace("\\", "")
     assert "Of the base model's 2 samples" in card.replace("\\", "")
-    assert str(joint) not in "".join(path.read_text() for path in model.rglob("*.json")) + card
+    described = [*model.rglob("*.json"), *joint.glob("model/**/*.json")]
+    assert str(joint) not in "".join(path.read_text() for path in described) + card
 
     line = re.search("^unet3d (train .*)", card, re.MULTILINE)[1]
     line = line.replace("=MODEL", f"={model}").replace("=DIR", f"={scans}")
@@ -168,7 +187,10 @@ def test_an_export_screens_both_ends_and_its_card_fine_tunes_every_part(joint, s
     for old, new in zip(before, after, strict=True):
         torch.testing.assert_close(old.unet.state_dict(), new.unet.state_dict())
     shutil.rmtree(model)
-    command(*words, "cascade.steps=[1,2]").require(0, "Done at step 2")
+    shutil.rmtree(tuned / "stage-0")
+    resumed = load_config(list(words[1:]))
+    assert resumed.cascade.factors == [[1, 2, 2], [2, 2, 2]]
+    assert resumed.model == FinishedRun(joint).recipe.model
 
 
 def test_the_plan_covers_every_part_of_the_ready_experiment():

@@ -119,6 +119,8 @@ def _wants_cascade(
             "A cascade that is fine-tuned takes its config from its source. Drop --write-config, "
             f"and train with train.init_from={config.train.init_from} data.root={options.root}."
         )
+    if config.cascade.coarse and options.write_config:
+        obstacles.append("The audit proposes a base model too. Set cascade.coarse when you train.")
     if options.cascade or config.cascade.factors:
         if obstacles:
             raise InputError(" ".join(obstacles))

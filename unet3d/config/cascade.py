@@ -12,7 +12,7 @@ from pathlib import Path
 
 from unet3d.config.keys import defaults
 from unet3d.config.pretrained import Pretrained
-from unet3d.config.schema import PAIRED, STAGE_NETWORK, CascadeConfig, Config, DataConfig
+from unet3d.config.schema import STAGE_NETWORK, CascadeConfig, Config, DataConfig
 from unet3d.config.types import Plugin
 
 _MOST_WARMUP_STEPS = 100
@@ -39,7 +39,7 @@ def cascade_obstacles(config: Config) -> Iterator[str]:
     """Yield the reasons for which this job cannot be a cascade, whatever its stages."""
     if len(config.data.channels or ()) > 1:
         yield "A cascade makes one image of each case. Name only one in data.channels."
-    if config.condition.name == "inpaint" or config.condition.class_name in PAIRED:
+    if config.condition.name == "inpaint" or config.condition.class_name:
         yield "A cascade generates whole scans. Use condition=none, class, mask or joint."
     if config.trains_autoencoder:
         yield "An autoencoder has no stages. Use cascade.factors=[] with train.part=autoencoder."
@@ -150,7 +150,11 @@ def stage_configs(config: Config, folder: Path) -> list[Config]:
     return runs
 
 
-def cascade_folder(stage: Config) -> Path:
-    """Return the folder of the whole cascade that a stage's run belongs to."""
-    folder = Path(stage.run.dir or "").expanduser().absolute()
-    return folder.parent if re.fullmatch(r"stage-\d+", folder.name) else folder
+def is_part_folder(folder: Path) -> bool:
+    return bool(re.fullmatch(r"stage-\d+", folder.name))
+
+
+def whole_folder(config: Config, folder: Path) -> Path:
+    """Return the `run.dir` that the user gave, for the run with this config in `folder`."""
+    is_earlier_part = is_part_folder(folder) and max(config.data.pooling) > 1
+    return folder.parent if is_earlier_part else folder

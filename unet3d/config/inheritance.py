@@ -13,7 +13,7 @@ from unet3d.config.chosen import Chosen, is_within
 from unet3d.config.keys import defaults, plugin_section
 from unet3d.config.pretrained import Pretrained, autoencoder_keys
 from unet3d.config.schema import UNET
-from unet3d.config.stored import read_whole, whole_cascade
+from unet3d.config.stored import read_whole
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.plugins import TARGET, is_own, portable
 
@@ -141,7 +141,7 @@ def _with_architecture(keys: Keys, architecture: Keys, network: str) -> dict[str
 def _fine_tuned(keys: Keys, source: Pretrained, chosen: Chosen) -> dict[str, Any]:
     if keys["train.part"] == "autoencoder" and not source.is_autoencoder:
         return dict(keys)  # Its weights will be refused.
-    settings = whole_cascade([part.keys for part in source.parts])
+    settings = source.whole_keys()
     source = source.parts[0]  # The keys of `model` describe a cascade's base.
     ours = str(keys[_NETWORK])
     theirs = str(settings.get(_NETWORK, ours))

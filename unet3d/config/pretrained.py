@@ -196,6 +196,15 @@ class Pretrained:
                 earlier = [Pretrained(run) for run in runs]
         return [*earlier, self]
 
+    def whole_keys(self) -> dict[str, Any]:
+        """Its `keys`. For a cascade, those of its base model, its final grid and its stages."""
+        base, *stages = (part.keys for part in self.parts)
+        if not stages:
+            return base
+        grid = ("data.shape", "data.spacing", "data.pooling")
+        last = {k: v for k, v in stages[-1].items() if k in grid or k.startswith("cascade.")}
+        return base | last | {"cascade.factors": [each["cascade.factors"][0] for each in stages]}
+
     def learnt_from(self) -> set[str]:
         """Return "scans", "phantoms" or both. Weights whose history is unknown saw scans."""
         with suppress(InputError, OSError, ValueError, TypeError, KeyError):

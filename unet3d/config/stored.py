@@ -1,15 +1,17 @@
 """Read back the config that a run stored."""
 
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from unet3d.config.keys import defaults, flatten, from_keys
+from unet3d.config.keys import as_keys, comparable, defaults, flatten, from_keys, marks_of
 from unet3d.config.schema import FORMAT_VERSION, Config
-from unet3d.runtime.errors import InputError
+from unet3d.config.types import Mark
+from unet3d.runtime.errors import InputError, bullet_list
 from unet3d.runtime.formats import check_version
+
+WHOLE_CONFIG = "whole-config.yaml"
 
 
 def read_stored(path: Path) -> dict[str, Any]:
@@ -25,29 +27,25 @@ def read_stored(path: Path) -> dict[str, Any]:
     return {**defaults(), **stored}
 
 
-def whole_cascade(parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Return the keys that describe a cascade, from those of its base model and of each stage."""
-    base, *stages = parts
-    if not stages:
-        return dict(base)
-    last, grid = stages[-1], ("data.shape", "data.spacing", "data.pooling", "run.dir")
-    return {
-        **base,
-        **{key: value for key, value in last.items() if key in grid or key.startswith("cascade.")},
-        "cascade.factors": [stage["cascade.factors"][0] for stage in stages],
-        "cascade.steps": [stage.get("train.steps") for stage in stages],
-        "cascade.coarse": None,
-        "train.init_from": last.get("train.init_from") or base.get("train.init_from"),
-    }
-
-
 def read_whole(run: Path) -> dict[str, Any]:
-    """A run's config as the user gave it, which for a cascade is spread over its parts."""
-    earlier = sorted(run.glob("stage-[0-9]/config.yaml"))
-    if not (run / "stage-0").is_dir():  # The base is another run's.
-        earlier = []
-    return whole_cascade([read_stored(path) for path in (*earlier, run / "config.yaml")])
+    """A run's config as the user gave it. For a cascade, config.yaml is the last stage's alone."""
+    own = read_stored(run / "config.yaml")
+    return read_stored(run / WHOLE_CONFIG) if own["cascade.factors"] else own
 
 
 def stored_config(path: Path) -> Config:
     return from_keys(read_stored(path), stored=True)
+
+
+def require_same_settings(stored: Path, config: Config) -> None:
+    before, now = comparable(read_stored(stored)), comparable(as_keys(config))
+    differences = [
+        f"{key}: {before.get(key, 'unset')} in the run, {now.get(key, 'unset')} now"
+        for key in now | before
+        if Mark.FIXED in marks_of(key) and before.get(key) != now.get(key)
+    ]
+    if differences:
+        raise InputError(
+            f"Cannot resume {stored.parent}: the config changes the model or the data.\n"
+            f"{bullet_list(differences)}\nRepeat the run's own settings, or choose a new run.dir."
+        )

@@ -13,7 +13,7 @@ import unet3d
 from unet3d.checks.doctor import transports
 from unet3d.config.keys import as_keys, comparable, marks_of
 from unet3d.config.schema import Config
-from unet3d.config.stored import read_stored
+from unet3d.config.stored import require_same_settings
 from unet3d.config.types import Mark
 from unet3d.pipeline.export import CODE
 from unet3d.runtime.console import say
@@ -86,17 +86,7 @@ def require_one_job(placement: Placement) -> None:
 
 
 def require_same_run(stored: Path, config: Config) -> None:
-    before, now = comparable(read_stored(stored)), comparable(as_keys(config))
-    differences = [
-        f"{key}: {before.get(key, 'unset')} in the run, {now.get(key, 'unset')} now"
-        for key in now | before
-        if Mark.FIXED in marks_of(key) and before.get(key) != now.get(key)
-    ]
-    if differences:
-        raise InputError(
-            f"Cannot resume {stored.parent}: the config changes the model or the data.\n"
-            f"{bullet_list(differences)}\nRepeat the run's own settings, or choose a new run.dir."
-        )
+    require_same_settings(stored, config)
     for file in {file_of(str(section.class_name)) for section in config.plugins}:
         exported = stored.parent / "model" / CODE / file.name
         if file.is_file() and exported.is_file() and file.read_bytes() != exported.read_bytes():

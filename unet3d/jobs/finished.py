@@ -12,10 +12,10 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 
+from unet3d.config.cascade import whole_folder
 from unet3d.config.data import preprocessing
-from unet3d.config.keys import from_keys
 from unet3d.config.schema import Config
-from unet3d.config.stored import read_whole, stored_config
+from unet3d.config.stored import WHOLE_CONFIG, stored_config
 from unet3d.data.cohort.cases import Cohort
 from unet3d.data.cohort.restore import cohort_changes, restore_cohort
 from unet3d.data.cohort.stored import read_split
@@ -31,6 +31,7 @@ from unet3d.jobs.kept import Checkpoint, open_checkpoint
 from unet3d.models.network import Network, with_weights
 from unet3d.pipeline import VolumePipeline
 from unet3d.pipeline.export import CODE, INDEX, find_export, read_index
+from unet3d.runtime.console import say
 from unet3d.runtime.digests import weights_digest
 from unet3d.runtime.errors import InputError, JobError, bullet_list
 from unet3d.runtime.heartbeat import Heartbeat
@@ -80,12 +81,13 @@ class FinishedRun:
     @property
     def recipe(self) -> Config:
         """Its config as the user gave it. For a cascade, `config` is the last stage's alone."""
-        return from_keys(read_whole(self.folder), stored=True) if self.base else self.config
+        is_whole = self.config.cascade.factors and (self.folder / WHOLE_CONFIG).is_file()
+        return stored_config(self.folder / WHOLE_CONFIG) if is_whole else self.config
 
     @cached_property
     def base(self) -> "FinishedRun | None":
         """The run of a cascade's base model, if this run trained it."""
-        folder = self.folder / "stage-0"
+        folder = whole_folder(self.config, self.folder.absolute()) / "stage-0"
         if not (self.config.cascade.factors and (folder / "split.json").is_file()):
             return None
         return replace(self, path=folder, checkpoint="latest")
@@ -200,7 +202,19 @@ class FinishedRun:
             )
         return AnatomyCheck([*cases.values()])
 
+    def warn_of_unscreened_scans(self) -> None:
+        """A cascade's base model may have learnt from scans that its last stage never saw."""
+        if not self.config.cascade.factors:
+            return
+        seen = self.base and self.base.training_cases
+        if not seen or not set(seen) <= set(self.training_cases or ()):
+            say(
+                "Warning: the base model may have been trained on other scans than the last stage. "
+                "Samples are not screened for copies of those."
+            )
+
     def screen(self) -> MemorisationCheck:
+        self.warn_of_unscreened_scans()
         screen = MemorisationCheck(self.real_scans(), self.config.data.augment.zoom_range)
         if screen.threshold is None:
             raise InputError(

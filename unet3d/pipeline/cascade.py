@@ -166,7 +166,7 @@ class CascadePipeline(VolumePipeline):
 
     def save_pretrained(self, save_directory: File, *positional: Any, **options: Any) -> None:
         self.coarse.save_pretrained(Path(save_directory, export.COARSE), *positional, **options)
-        export.copy_code(Path(save_directory), [self.stage.base])
+        export.forget_paths(Path(save_directory, export.COARSE))
         super().save_pretrained(save_directory, *positional, **options)
 
     def load_parts(self, folder: Path, trust_remote_code: bool, options: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """An exported model's folder: what is saved in it, and what is checked before it is loaded."""
 
+import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from unet3d.models.network import Network
 from unet3d.runtime import plugins
+from unet3d.runtime.atomic import write_text
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.formats import read_record
 from unet3d.runtime.integrity import require_whole_weights
@@ -16,6 +18,7 @@ from unet3d.runtime.upgrades import upgrade_export_index
 FORMAT_VERSION = 2  # Version 2 names the classes and the channels, and may hold a guide.
 INDEX, CODE = "model_index.json", "code"
 COARSE = "coarse"  # The folder of a cascade's export that holds its coarser model.
+_LOADED_FROM = "_name_or_path"  # diffusers stores the path that it loaded a part from.
 _NETWORKS = ("unet", "guide")
 _PLUGINS = ("network", "loss", "condition", "intensity")
 _NETWORK_OPTIONS = ("torch_dtype", "dtype", "variant", "use_safetensors")
@@ -107,6 +110,12 @@ def _trusted_plugins(folder: Path, record: dict[str, Any], trusted: bool) -> dic
 def network_options(options: dict[str, Any]) -> dict[str, Any]:
     """Return those of `from_pretrained`'s options that apply to any network."""
     return {key: options[key] for key in _NETWORK_OPTIONS if key in options}
+
+
+def forget_paths(folder: Path) -> None:
+    for path in folder.rglob("*.json"):
+        if (config := json.loads(path.read_bytes())).pop(_LOADED_FROM, None) is not None:
+            write_text(path, json.dumps(config, indent=2) + "\n")
 
 
 def prepare_loading(

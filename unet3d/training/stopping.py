@@ -33,6 +33,7 @@ def suspects(result: StepResult, stream: ExampleStream, progress: Progress) -> l
 @dataclass(frozen=True)
 class Stopping:
     run_dir: Path
+    resume_dir: Path  # The `run.dir` that resumes it. For a part of a cascade, that is the whole's.
     max_skipped_steps: int
     signal_received: Callable[[], int]
     memory_is_low: Callable[[], bool]
@@ -47,7 +48,9 @@ class Stopping:
     def error(self, result: StepResult, step: int) -> JobError:
         """Return the error that ends the run, for the first rank that asked to stop."""
         rank, code = next((rank, code) for rank, code in enumerate(result.stop_codes) if code)
-        saved = f"Step {step} is saved. Run the same command with run.dir={self.run_dir} to go on."
+        saved = (
+            f"Step {step} is saved. Run the same command with run.dir={self.resume_dir} to go on."
+        )
         if code == _LOW_MEMORY:
             return ResourceError(
                 f"Stopped because rank {rank}'s machine is running out of RAM. End other jobs or "

@@ -58,9 +58,4 @@ def make_conditioner(
     conditioner.window, conditioner.fitted = window, settings.get("fitted")
     if STAGE not in settings:
         return conditioner
-    if Kind.IMAGE in reads.values() or not conditioner.generates_whole_scans:
-        raise InputError(
-            f"condition.{TARGET}: {kind.__name__} takes an image, and a cascade passes on only "
-            "classes, numbers and masks. Use cascade.factors=[]."
-        )
     return SuperResolution(conditioner, settings[STAGE]["factors"], normalise)

@@ -24,7 +24,7 @@ from unet3d.evaluation.report.comparison import CURVES, ComparedRun, comparison_
 from unet3d.evaluation.report.report import Report
 from unet3d.evaluation.scans import Scan, evenly
 from unet3d.jobs.evaluate.pairs import evaluate_pairs, samples_for_each_pair
-from unet3d.jobs.evaluate.sets import draw_samples, sampled_with
+from unet3d.jobs.evaluate.sets import draw_samples, sampled_with, set_of_base
 from unet3d.jobs.evaluate.single import EvaluationOptions
 from unet3d.jobs.finished import FinishedRun
 from unet3d.pipeline import VolumePipeline
@@ -129,9 +129,11 @@ class _Judge:
         count = options.count_for(pipeline)
         samples = draw_samples(run, pipeline, settings, cases, count, options.hardware()[1])
         groups = Groups([scan.group or scan.name for scan in self.real], count)
-        title = f"Validation error ({geometry.modality.unit})"
-        errors = Groups(groups.patients).mean_of_scans(self._errors(run, pipeline, cases))
-        metrics = {"val_error": Metric.of_replicates(title, errors)}
+        metrics = {}
+        if not run.config.cascade.factors:  # A stage's error says nothing of its base model.
+            title = f"Validation error ({geometry.modality.unit})"
+            errors = Groups(groups.patients).mean_of_scans(self._errors(run, pipeline, cases))
+            metrics["val_error"] = Metric.of_replicates(title, errors)
         if min(len(set(groups.patients)), count) >= FEWEST:
             described = describe_all(samples, geometry, self.extractor, "synthetic")
             metrics |= sample_metrics(self.described, described, groups, geometry)
@@ -141,7 +143,13 @@ class _Judge:
             names = {match.name for match in copies.flagged}
             flagged = groups.mean_of_samples([100 * (scan.name in names) for scan in samples])
             metrics["copies"] = Metric.of_replicates("Flagged as copies (%)", flagged)
-        return metrics, showable(samples, copies) if options.shareable else samples
+        if not options.shareable:
+            return metrics, samples
+        if run.base:
+            base = pipeline.pipelines[0]
+            drawn = set_of_base(run.base, base, count, settings, options.hardware()[1])
+            samples = showable(samples, drawn.screened())
+        return metrics, showable(samples, copies)
 
     def _of_pairs(
         self, run: FinishedRun, pipeline: VolumePipeline, cases: _Cases
@@ -171,13 +179,13 @@ class _Judge:
         pipeline = pipeline.to(device)
         sampled = sampled_with(pipeline.sampling_settings(options.seed, options.steps), precision)
         settings = run.measured(pipeline.unet) | {"samples": sampled}
-        keys = comparable(as_keys(run.config))
+        keys = comparable(as_keys(run.recipe))
         del keys["run.dir"]
         if options.shareable:
             keys = without_paths(keys)
         curves = {}
         for name in CURVES:
-            lines = logged(run.folder, name)
+            lines = [] if run.config.cascade.factors else logged(run.folder, name)
             curves[name] = [(at["step"], at[name]) for at in lines if math.isfinite(at[name])]
         is_paired = pipeline.denoiser.conditioner.translates_images
         metrics, samples = (self._of_pairs if is_paired else self._of_samples)(run, pipeline, cases)

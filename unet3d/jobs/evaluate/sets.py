@@ -113,7 +113,7 @@ def _conditions(run: FinishedRun, pipeline: VolumePipeline) -> Sequence[CachedCa
     return held_out if follows and held_out else run.cohort.real_training
 
 
-def _set_of_base(
+def set_of_base(
     run: FinishedRun, base: VolumePipeline, count: int, settings: SamplingSettings, precision: str
 ) -> EvaluationSet:
     """The seeds are those of the cascade's samples, so these are the volumes that it enlarged."""
@@ -135,6 +135,7 @@ def set_of_run(
     data, space = run.config.data, pipeline.denoiser.space
     weights = run.measured(pipeline.unet)  # This also opens the checkpoint, before it is pruned.
     follows, labels, base = pipeline.denoiser.conditioner.follows_images, None, None
+    run.warn_of_unscreened_scans()
     if synthetic:
         listing = list_samples(synthetic, run.settings, volume_cache(data))
         require_made_by(run, pipeline.unet, weights["model"], listing.cases)
@@ -147,7 +148,7 @@ def set_of_run(
         samples = draw_samples(run, pipeline, settings, cases, count, precision)
         sampled = sampled_with(settings, precision)
         if run.base:
-            base = _set_of_base(run.base, pipeline.pipelines[0], count, settings, precision)
+            base = set_of_base(run.base, pipeline.pipelines[0], count, settings, precision)
     return EvaluationSet(
         source=str(synthetic or run.path),
         real=real,

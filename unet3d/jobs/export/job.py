@@ -1,6 +1,5 @@
 """Write one checkpoint as a model, measure what was written, and describe it."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,11 +8,10 @@ from unet3d.jobs.evaluate.single import EvaluationOptions, report_on
 from unet3d.jobs.export.card import model_card
 from unet3d.jobs.finished import FinishedRun
 from unet3d.pipeline import VolumePipeline
+from unet3d.pipeline.export import forget_paths
 from unet3d.runtime.atomic import atomic_folder, write_text
 from unet3d.runtime.errors import InputError
 from unet3d.training.checkpointer import save_sealed
-
-_LOADED_FROM = "_name_or_path"  # diffusers stores the path that it loaded a part from.
 
 
 @dataclass(frozen=True)
@@ -36,12 +34,6 @@ def _halve(pipeline: VolumePipeline) -> None:
                 raise InputError(f"--fp16: the weight {name} is too large for fp16. Leave it out.")
 
 
-def _forget_paths(folder: Path) -> None:
-    for path in folder.rglob("*.json"):
-        if (config := json.loads(path.read_bytes())).pop(_LOADED_FROM, None) is not None:
-            write_text(path, json.dumps(config, indent=2) + "\n")
-
-
 def export(path: Path, out: Path, options: ExportOptions) -> str:
     """Return a summary. `out` appears whole, or not at all."""
     trusted = options.trust_remote_code
@@ -58,7 +50,7 @@ def export(path: Path, out: Path, options: ExportOptions) -> str:
         _halve(pipeline)
     with atomic_folder(out) as partial:
         save_sealed(pipeline, partial)
-        _forget_paths(partial)
+        forget_paths(partial)
         written = FinishedRun(partial, trust_remote_code=trusted).pipeline()
         report = None if options.no_evaluation else report_on(run, written, options)
         described = (options.license, options.anatomy, options.fp16)

@@ -1,38 +1,66 @@
-"""Train a cascade's stages in turn, each as an ordinary run in a process of its own."""
+"""Train a cascade's parts in turn, each as an ordinary run in a process of its own."""
 
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from unet3d.config.cascade import stage_configs
+from unet3d.config.load import to_yaml, with_absolute_paths
 from unet3d.config.schema import Config
-from unet3d.jobs.train.run_files import require_run_or_room
+from unet3d.config.stored import WHOLE_CONFIG, require_same_settings
+from unet3d.jobs.train.run_files import require_run_or_room, write_run_file
 from unet3d.jobs.train.sweep import Sequencer
 from unet3d.runtime.console import say
-from unet3d.runtime.errors import ExitStatus
+from unet3d.runtime.errors import ExitStatus, explained
+from unet3d.runtime.watchdog.outcome import record_status
+
+
+@explained()
+def _require_resumable(parts: Sequence[Config]) -> None:
+    """Refuse at once what a later part would refuse only after the earlier ones had trained."""
+    for part in parts:
+        require_run_or_room(folder := Path(str(part.run.dir)))
+        if any(folder.glob("checkpoints/step-*")):
+            require_same_settings(folder / "config.yaml", part)
+
+
+@explained()
+def _store_config(config: Config, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    write_run_file(folder / WHOLE_CONFIG, to_yaml(with_absolute_paths(config)))
 
 
 def run_cascade(config: Config, train: Callable[[Config], object]) -> int:
-    """Return the status of the first stage that does not finish.
+    """Return the status of the first part that does not finish.
 
-    A finished stage is opened and closed again, so the same command resumes any of them, and trains
+    A finished part is opened and closed again, so the same command resumes any of them, and trains
     one further if its number of steps has grown.
     """
     sequencer = Sequencer(config, train)
-    folder = Path(sequencer.folder).absolute()
-    sequencer.group.on_main(lambda: require_run_or_room(folder))
-    stages, is_main = stage_configs(config, folder), sequencer.group.placement.is_main
-    for number, stage in enumerate(stages, start=1):
-        if is_main:
-            kind = "super-resolution" if stage.cascade.coarse else "the base model"
-            say(
-                f"Part {number} of {len(stages)}: {kind}, at {'x'.join(map(str, stage.data.shape))}"
-            )
-        status, is_asked_to_stop = sequencer.run(stage)
-        if is_asked_to_stop and not status and number < len(stages):
+    group, folder = sequencer.group, Path(sequencer.folder).absolute()
+    parts = stage_configs(config, folder)
+    group.on_main(lambda: _require_resumable(parts))
+
+    def announce(part: Config) -> None:
+        kind = "super-resolution" if part.cascade.coarse else "the base model"
+        shape = "x".join(map(str, part.data.shape))
+        if group.placement.is_main:
+            say(f"Part {parts.index(part) + 1} of {len(parts)}: {kind}, at {shape}")
+
+    for part in parts[:-1]:
+        announce(part)
+        status, is_asked_to_stop = sequencer.run(part)
+        if is_asked_to_stop and not status:
             status = ExitStatus.PREEMPTED
+            if group.placement.is_main:
+                say(f"Stopped. To go on, use run.dir={shlex.quote(str(folder))}.")
+        status = status if status in set(ExitStatus) else ExitStatus.CRASHED
+        # A job that was refused may have met another one in this folder, whose status stands.
+        if group.placement.is_main and status != ExitStatus.BAD_INPUT:
+            record_status(folder, status or None, f"See {part.run.dir}." if status else "")
         if status:
-            if is_main and status == ExitStatus.PREEMPTED:
-                say(f"To go on with the cascade, use run.dir={shlex.quote(str(folder))}.")
-            return status if status > 0 else ExitStatus.CRASHED
-    return ExitStatus.DONE
+            return status
+    group.on_main(lambda: _store_config(config, folder))
+    announce(parts[-1])
+    status, _ = sequencer.run(parts[-1])
+    return status if status in set(ExitStatus) else ExitStatus.CRASHED

@@ -10,6 +10,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs
 from unet3d.checks.doctor.convolutions import require_convolutions
 from unet3d.checks.planner.plan import Planner
 from unet3d.config import build
+from unet3d.config.cascade import whole_folder
 from unet3d.config.keys import as_keys, without_paths
 from unet3d.config.load import to_yaml, with_absolute_paths
 from unet3d.config.schema import Config
@@ -283,6 +284,7 @@ def _assemble(
         logger=logger,
         stopping=Stopping(
             run.path,
+            whole_folder(config, run.path),
             settings.max_skipped_steps,
             watchdog.signals.received,
             memory_guard,
