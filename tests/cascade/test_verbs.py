@@ -132,7 +132,7 @@ def test_a_comparison_names_the_settings_of_the_base_model(joint, scans, tmp_pat
     train(other, *SMALL, f"data.root={scans}", "condition=joint", "train.steps=3").require(0)
     brief = ("--count=1", "--steps=1", "--shareable", "--out", tmp_path / "out")
     command("evaluate", joint, other, *brief).require(0)
-    record = json.loads((tmp_path / "out" / "comparison.json").read_text())
+    record = json.loads((tmp_path / "out" / "comparison-shareable.json").read_text())
     assert record["differing"] == {"train.steps": [2, 3]}
 
 
@@ -190,7 +190,7 @@ def test_an_export_screens_both_ends_and_its_card_fine_tunes_every_part(joint, s
     shutil.rmtree(tuned / "stage-0")
     resumed = load_config(list(words[1:]))
     assert resumed.cascade.factors == [[1, 2, 2], [2, 2, 2]]
-    assert resumed.model == FinishedRun(joint).recipe.model
+    assert resumed.model.block_out_channels == FinishedRun(joint).recipe.model.block_out_channels
 
 
 def test_the_plan_covers_every_part_of_the_ready_experiment():

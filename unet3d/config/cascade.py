@@ -134,7 +134,7 @@ def stage_configs(config: Config, folder: Path) -> list[Config]:
 
     def run_in(run: Config, path: Path) -> Config:
         part = next(sources, None)
-        train = replace(run.train, init_from=part and str(part.path))
+        train = replace(run.train, init_from=str(part.path) if part else None)
         return replace(run, train=train, run=replace(run.run, dir=str(path)))
 
     runs, coarse = [], cascade.coarse

@@ -39,9 +39,9 @@ def _middle(pipeline: CascadePipeline) -> tuple[list[slice], list[slice]]:
 def _cropped(pipeline: CascadePipeline, placed: PlacedInputs, level: float) -> PlacedInputs:
     coarse, fine = _middle(pipeline)
     tensors = dict(placed.tensors)
-    tensors[COARSE], tensors[COARSE_NOISE] = tensors[COARSE][..., *coarse], torch.tensor([level])
+    tensors[COARSE], tensors[COARSE_NOISE] = tensors[COARSE][:, :, *coarse], torch.tensor([level])
     if MASK in tensors:
-        tensors[MASK] = tensors[MASK][..., *fine]
+        tensors[MASK] = tensors[MASK][:, :, *fine]
     depth, height, width = (span.stop - span.start for span in fine)
     settings = replace(pipeline.preprocessing, shape=(depth, height, width))
     return replace(placed, frame=Frame(settings, pipeline.geometry), tensors=tensors)
