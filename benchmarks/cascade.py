@@ -91,7 +91,9 @@ def main() -> None:
     results["cpu_seconds_a_sample"] = sampling / options.count
 
     pipeline = VolumePipeline.from_pretrained(run)
-    seen, unseen = (scans_on_grid(out / side, pipeline, out / "cache") for side in ("training", "unseen"))
+    seen, unseen = (
+        scans_on_grid(out / side, pipeline, out / "cache") for side in ("training", "unseen")
+    )
     again = restored(pipeline, unseen, options.restore)
     draw(out / "restored.png", [unseen, again], pipeline.geometry.spacing)
     if JUDGE.exists():

@@ -20,6 +20,7 @@ from unet3d.checks.audit.length import Costs
 from unet3d.config.load import load_config
 from unet3d.jobs import cascade_proposal, proposal
 from unet3d.jobs.finished import FinishedRun
+from unet3d.pipeline.inputs.prompt import Prompt
 
 PARTS = ("stage-0", "stage-1", ".")
 
@@ -86,10 +87,13 @@ def coarse_scan(pipeline, factors, shape):
     return Volume(hu.astype(np.float32), affine)
 
 
-@pytest.mark.parametrize("factors", [(2, 4, 4), (2, 2, 2)])
-def test_a_source_enters_at_the_stage_that_fits_and_keeps_its_place(plain, factors):
-    source = coarse_scan(plain, factors, (3, 5, 7))
-    (sample,) = plain(source=source)
+@pytest.mark.parametrize(("factors", "stages"), [((2, 4, 4), 2), ((2, 2, 2), 1)])
+def test_a_source_enters_at_the_stage_that_fits_and_keeps_its_place(plain, factors, stages):
+    source, steps = coarse_scan(plain, factors, (3, 5, 7)), []
+    (sample,) = plain(source=source, on_step=lambda: steps.append(1))
+    settings = plain.sampling_settings(0)
+    placed = plain.prepare(Prompt({"source": source}), settings, 0)
+    assert len(steps) == plain.step_count(settings, placed) == 2 * stages
     assert sample.shape == tuple(np.multiply((3, 5, 7), factors))
     assert sample.origin.voxels == "derived"
     corners = [each.affine @ [-0.5, -0.5, -0.5, 1] for each in (source, sample)]

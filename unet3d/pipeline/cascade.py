@@ -70,9 +70,15 @@ class CascadePipeline(VolumePipeline):
     def _stage_settings(self, seed: int | str) -> SamplingSettings:
         return super().sampling_settings(seed, guidance=1.0)
 
-    def step_count(self, settings: SamplingSettings) -> int:
-        own = super().step_count(self._stage_settings(settings.seed))
-        return self.coarse.step_count(settings) + own
+    def step_count(self, settings: SamplingSettings, placed: PlacedInputs) -> int:
+        own = super().step_count(self._stage_settings(settings.seed), placed)
+        if self._source_enters_here(placed):
+            return own
+        return self.coarse.step_count(settings, self._on_coarse_grid(placed)) + own
+
+    def _source_enters_here(self, placed: PlacedInputs) -> bool:
+        source, coarse = placed.tensors.get(SOURCE), self._on_coarse_grid(placed)
+        return source is not None and source.shape[2:] == coarse.frame.settings.shape
 
     def needs(self, prompt: Prompt) -> Sequence[str]:
         if {SCAN, REGION} & set(prompt.inputs):
@@ -111,12 +117,10 @@ class CascadePipeline(VolumePipeline):
         generators: Sequence[torch.Generator] = (),
     ) -> list[PlacedInputs]:
         """Add each sample's coarse volume to its inputs, with its labels and its noise level."""
-        smaller = [self._on_coarse_grid(each) for each in placed]
-        source = placed[0].tensors.get(SOURCE)
-        if source is not None and source.shape[2:] == smaller[0].frame.settings.shape:
-            # A real scan enters here. It has no faults for noise to hide.
+        if self._source_enters_here(placed[0]):  # A real scan has no faults for noise to hide.
             added = [{COARSE: p.tensors[SOURCE], COARSE_NOISE: torch.zeros(1)} for p in placed]
         else:
+            smaller = [self._on_coarse_grid(each) for each in placed]
             samples = self.coarse.generate(settings, smaller, indices, None, on_step, generators)
             added = [self._as_inputs(sample, MASK not in placed[0].tensors) for sample in samples]
         return [replace(p, tensors=p.tensors | new) for p, new in zip(placed, added, strict=True)]

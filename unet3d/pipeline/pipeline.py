@@ -352,8 +352,8 @@ class VolumePipeline(DiffusionPipeline):
         settings.check(self.denoiser, self.trained_scheduler, self.guide is not None)
         return settings
 
-    def step_count(self, settings: SamplingSettings) -> int:
-        """Return how many steps of denoising a sample takes."""
+    def step_count(self, settings: SamplingSettings, placed: PlacedInputs) -> int:
+        """Return how many steps of denoising a sample with these inputs takes."""
         return len(settings.new_sampler(self.trained_scheduler).timesteps)
 
     def needs(self, prompt: Prompt) -> Sequence[str]:

@@ -148,9 +148,11 @@ class SamplingJob:
 
     @explained()
     def _write(self, requests: Sequence[SampleRequest], show: bool) -> None:
+        if not requests:
+            return
         size = self.batch_size
         batches = [requests[at : at + size] for at in range(0, len(requests), size)]
-        steps = self.pipeline.step_count(self.settings)
+        steps = self.pipeline.step_count(self.settings, self._prepare(requests[0]))
         with progress_bar("Sampling", len(batches) * steps, "step", show) as bar:
             for batch in batches:
                 placed = [(request, self._prepare(request)) for request in batch]
