@@ -56,7 +56,7 @@ def test_the_rules_accept_exactly_what_is_implemented(key, names):
     ("override", "words"),
     [
         ("train.stepz=5", "train.stepz is not a config key. Did you mean train.steps"),
-        ("+batch_size=5", "Did you mean train.batch_size"),
+        ("+batch_size=5", "train.batch_size?"),
         ("train.steps=many", "train.steps has a value of the wrong type"),
         ("train.steps=1.5", "train.steps has a value of the wrong type"),
         ("train.steps=null", "train.steps has a value of the wrong type"),

@@ -18,14 +18,23 @@ from unet3d.runtime.signals import StopSignals, die_with_parent
 _PATIENCE = 2400  # Seconds. Longer than a job's collectives wait for a rank that is gone.
 
 
-def _run_job(train: Callable[[Config], object], config: Config, signals: StopSignals) -> int:
+def _run_job(
+    train: Callable[[Config], object], config: Config, group: Group, signals: StopSignals
+) -> int:
     def child() -> None:
         die_with_parent()
         # The ranks meet at the store that the sweep already has.
         os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
         train(config)
 
-    (process := multiprocessing.get_context("fork").Process(target=child)).start()
+    # Rank 0 may host the store in a thread. It forks before any other job connects, or its child
+    # could inherit a lock that the thread holds while it accepts that connection.
+    process = multiprocessing.get_context("fork").Process(target=child)
+    if group.placement.is_main:
+        process.start()
+    group.gather(None, _PATIENCE)
+    if not group.placement.is_main:
+        process.start()
     while process.exitcode is None:
         if process.pid and (number := signals.received()):
             os.kill(process.pid, number)  # Again and again, since it may not be listening yet.
@@ -44,7 +53,7 @@ class Sequencer:
 
     def run(self, config: Config) -> tuple[int, bool]:
         """Return the job's exit status, and whether any rank has been asked to stop."""
-        own = _run_job(self._train, config, self._signals)
+        own = _run_job(self._train, config, self.group, self._signals)
         outcomes = self.group.gather([own, self._signals.received()], _PATIENCE)
         statuses, signals = zip(*outcomes, strict=True)
         if ExitStatus.PREEMPTED in statuses:
