@@ -4,6 +4,8 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 
 import nibabel as nib
 import numpy as np
@@ -239,3 +241,9 @@ def test_the_audit_proposes_a_cascade_that_ends_at_the_scans_spacing(tmp_path):
     real = nib.load(tmp_path / "scans" / "imagesTr" / "phantom_0000.nii.gz")
     geometry = VolumePipeline.from_pretrained(run).geometry
     assert geometry.spacing[::-1] == pytest.approx(real.header.get_zooms(), rel=0.01)
+
+
+def test_the_process_that_forks_the_parts_has_not_imported_diffusers():
+    """That import can start CUDA, which a forked process then cannot use."""
+    program = "import sys, unet3d.jobs.train.cascade; sys.exit('diffusers' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -7,8 +7,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from unet3d.runtime.errors import InputError
+from unet3d.runtime.folders import checkpoint_steps
 from unet3d.training.checkpoint import find_damage, read_progress
-from unet3d.training.checkpointer import checkpoint_path, checkpoint_steps
+from unet3d.training.checkpointer import checkpoint_path
 from unet3d.training.tensors import Named
 
 _ATTEMPTS = 5

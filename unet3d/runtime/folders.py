@@ -93,3 +93,12 @@ class FolderLock:
         for folder in (self.folder / _BOARDS, *self.created):
             with suppress(OSError):
                 folder.rmdir()
+
+
+def checkpoint_steps(run_dir: Path) -> list[int]:
+    """Return the steps for which the run has a checkpoint, in ascending order."""
+    steps = []
+    for path in run_dir.glob("checkpoints/*"):
+        if match := re.fullmatch(r"step-(\d{8,})", path.name):
+            steps.append(int(match[1]))
+    return sorted(steps)

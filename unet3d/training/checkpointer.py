@@ -1,6 +1,5 @@
 """A run's checkpoints and exported model: which to write, keep and resume from."""
 
-import re
 import shutil
 import time
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from safetensors import SafetensorError
 from unet3d.runtime.atomic import atomic_folder, remove_folder, remove_partials
 from unet3d.runtime.console import say
 from unet3d.runtime.errors import InputError, ResourceError, bullet_list
+from unet3d.runtime.folders import checkpoint_steps
 from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.runtime.integrity import seal_weights
 from unet3d.training.checkpoint import find_damage, holds_other_files, save_checkpoint
@@ -21,15 +21,6 @@ from unet3d.training.tensors import Named
 
 def checkpoint_path(run_dir: Path, step: int) -> Path:
     return run_dir / "checkpoints" / f"step-{step:08d}"
-
-
-def checkpoint_steps(run_dir: Path) -> list[int]:
-    """Return the steps for which the run has a checkpoint, in ascending order."""
-    steps = []
-    for path in run_dir.glob("checkpoints/*"):
-        if match := re.fullmatch(r"step-(\d{8,})", path.name):
-            steps.append(int(match[1]))
-    return sorted(steps)
 
 
 def save_sealed(export: Export, folder: Path) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from unet3d.data.stream.examples import ExampleStream
 from unet3d.runtime.errors import DivergenceError, JobError, PreemptedError, ResourceError
-from unet3d.training.checkpointer import checkpoint_steps
+from unet3d.runtime.folders import checkpoint_steps
 from unet3d.training.result import StepResult
 from unet3d.training.state import Progress, TrainState
 

@@ -18,8 +18,8 @@ from unet3d.jobs.kept import open_checkpoint
 from unet3d.runtime.console import say
 from unet3d.runtime.digests import weights_digest
 from unet3d.runtime.errors import InputError, bullet_list
+from unet3d.runtime.folders import checkpoint_steps
 from unet3d.structs import Case
-from unet3d.training.checkpointer import checkpoint_steps
 
 _SETTINGS = ("model", "seed", "sampler", "steps", "guidance", "autoguidance", "strength")
 

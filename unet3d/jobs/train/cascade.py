@@ -8,10 +8,12 @@ from unet3d.config.cascade import stage_configs
 from unet3d.config.load import to_yaml, with_absolute_paths
 from unet3d.config.schema import Config
 from unet3d.config.stored import WHOLE_CONFIG, require_same_settings
+from unet3d.data.findings import show_shape
 from unet3d.jobs.train.run_files import require_run_or_room, write_run_file
 from unet3d.jobs.train.sweep import Sequencer
 from unet3d.runtime.console import say
 from unet3d.runtime.errors import ExitStatus, explained
+from unet3d.runtime.folders import checkpoint_steps
 from unet3d.runtime.watchdog.outcome import record_status
 
 
@@ -20,7 +22,7 @@ def _require_resumable(parts: Sequence[Config]) -> None:
     """Refuse at once what a later part would refuse only after the earlier ones had trained."""
     for part in parts:
         require_run_or_room(folder := Path(str(part.run.dir)))
-        if any(folder.glob("checkpoints/step-*")):
+        if checkpoint_steps(folder):
             require_same_settings(folder / "config.yaml", part)
 
 
@@ -43,7 +45,7 @@ def run_cascade(config: Config, train: Callable[[Config], object]) -> int:
 
     def announce(part: Config) -> None:
         kind = "super-resolution" if part.cascade.coarse else "the base model"
-        shape = "x".join(map(str, part.data.shape))
+        shape = show_shape(part.data.shape)
         if group.placement.is_main:
             say(f"Part {parts.index(part) + 1} of {len(parts)}: {kind}, at {shape}")
 

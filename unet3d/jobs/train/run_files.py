@@ -6,8 +6,8 @@ from pathlib import Path
 
 from unet3d.runtime.console import say
 from unet3d.runtime.errors import InputError, bullet_list
+from unet3d.runtime.folders import checkpoint_steps
 from unet3d.runtime.ownership import Ledger, is_taken
-from unet3d.training.checkpointer import checkpoint_steps
 
 _WRITTEN = (
     *("config.yaml", "split.json", "metrics.jsonl", "status.json"),
