@@ -113,7 +113,7 @@ condition:
 cascade: # super-resolution stages above a base model on a coarser grid. See docs/cascade.md.
   factors: [] # each stage's [depth, height, width], coarsest first, as in [[2,2,2], [1,2,2]]
   steps: [6000] # of training: one number for all stages, or one for each
-  widths: [16, 48] # of a stage's network, on its fine grid and on its coarse one
+  widths: [16, 32] # of a stage's network, on its fine grid and on its coarse one
   blocks: 2 # on the coarse grid
   patch: [8, 8, 8] # a stage trains on parts of this many coarse voxels
   batch_size: 4 # patches, for each process

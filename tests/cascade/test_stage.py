@@ -72,6 +72,16 @@ def test_training_noises_the_coarse_volume_by_the_level_that_it_tells_the_networ
     assert levels.min() < 0.01 < MOST_NOISE / 2 < levels.max() <= MOST_NOISE
 
 
+def test_some_training_patches_are_given_no_position():
+    box = torch.tensor([[-1.0, -1, -1], [0, 0, 0]]).expand(100, 2, 3)
+    batch = Batch(torch.zeros(100, 1, 2, 2, 2), ("scan",) * 100, range(100), {}, {"box": box})
+    generators = [torch.Generator().manual_seed(seed) for seed in range(100)]
+    drawn = condition(StretchedScale(WINDOW)).draw(batch, generators)["box"]
+    is_placed = drawn.flatten(1).any(1)
+    assert 70 < is_placed.sum() < 90
+    assert torch.equal(drawn[is_placed], box[is_placed])
+
+
 def test_enlarged_labels_follow_a_ball_better_than_repeated_voxels_do():
     def ball(side):
         axis = (torch.arange(side) + 0.5) / side - 0.5
@@ -87,7 +97,7 @@ def test_enlarged_labels_follow_a_ball_better_than_repeated_voxels_do():
 @pytest.mark.parametrize(
     ("shape", "spacing", "factors"),
     [
-        ((32, 56, 48), (3, 4, 4), [[2, 2, 2]]),
+        ((32, 56, 48), (3, 4, 4), [[2, 2, 2], [2, 2, 2]]),
         ((16, 28, 24), (6, 8, 8), []),
         ((32, 128, 128), (3.3, 1, 1), [[2, 2, 2], [1, 2, 2], [1, 2, 2]]),
     ],

@@ -104,6 +104,15 @@ def test_a_source_enters_at_the_stage_that_fits_and_keeps_its_place(plain, facto
     assert np.corrcoef(means.ravel(), source.voxels.ravel())[0, 1] > 0.9
 
 
+def test_a_stage_is_told_where_a_sample_lies_but_not_where_a_source_does(plain):
+    seen = []
+    with plain.unet.register_forward_pre_hook(lambda _, given: seen.append(given[0][0, 3:6])):
+        plain()
+        plain(source=coarse_scan(plain, (2, 2, 2), (4, 8, 12)))
+    assert seen[0][:, 0, 0, 0].tolist() == pytest.approx([-7 / 8, -15 / 16, -23 / 24])
+    assert not seen[-1].any()
+
+
 def test_what_a_cascade_cannot_do_is_refused_with_the_way_round(plain):
     fine = coarse_scan(plain, (1, 1, 1), (8, 16, 24))
     with pytest.raises(InputError, match="Give a coarser scan"):
@@ -227,6 +236,16 @@ def test_the_audit_chooses_a_cascade_where_it_wins(words, is_cascade, scans, tmp
     assert (bool(config.cascade.factors), config.data.shape) == (is_cascade, [16, 48, 48])
     if is_cascade:
         assert config.train.steps + 0.1 * sum(config.cascade.steps) == pytest.approx(1650, abs=150)
+
+
+def test_time_in_which_the_base_would_memorise_goes_to_the_stages(scans, tmp_path):
+    files = ("--write-config", tmp_path / "mine.yaml", "--html", tmp_path / "audit.html")
+    words = ("data.shape=[16,48,48]", "--hours=10")
+    command("audit", scans, *words, *files, setup=_nothing_is_timed).require(0)
+    config = load_config([f"experiment={tmp_path / 'mine.yaml'}"])
+    assert 800 <= config.train.steps <= 1000  # The recipe's own, less the time for validation.
+    assert 0.1 * sum(config.cascade.steps) == pytest.approx(35_000, rel=0.01)
+    assert config.cascade.steps[-1] == pytest.approx(2 * config.cascade.steps[0], rel=0.01)
 
 
 def test_the_audit_proposes_a_cascade_that_ends_at_the_scans_spacing(tmp_path):

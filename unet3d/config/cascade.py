@@ -5,7 +5,6 @@
 """
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +12,7 @@ from pathlib import Path
 from unet3d.config.keys import defaults
 from unet3d.config.pretrained import Pretrained
 from unet3d.config.schema import STAGE_NETWORK, CascadeConfig, Config, DataConfig
+from unet3d.config.stored import is_part_folder, part_folder
 from unet3d.config.types import Plugin
 
 _MOST_WARMUP_STEPS = 100
@@ -140,18 +140,15 @@ def stage_configs(config: Config, folder: Path) -> list[Config]:
     runs, coarse = [], cascade.coarse
     if coarse is None:
         data = pooled(config.data, combined(cascade.factors))
-        runs.append(run_in(replace(config, data=data, cascade=_no_cascade()), folder / "stage-0"))
-        coarse = str(folder / "stage-0")
+        path = part_folder(folder, 0)
+        runs.append(run_in(replace(config, data=data, cascade=_no_cascade()), path))
+        coarse = str(path)
     for number in range(len(cascade.factors)):
         is_last = number + 1 == len(cascade.factors)
-        path = folder if is_last else folder / f"stage-{number + 1}"
+        path = folder if is_last else part_folder(folder, number + 1)
         runs.append(run_in(_stage(config, number, coarse), path))
         coarse = str(path)
     return runs
-
-
-def is_part_folder(folder: Path) -> bool:
-    return bool(re.fullmatch(r"stage-\d+", folder.name))
 
 
 def whole_folder(config: Config, folder: Path) -> Path:

@@ -11,7 +11,7 @@ import numpy as np
 
 from unet3d.config.keys import defaults, flatten
 from unet3d.config.schema import LINEAR_SCALE, UNET, Config
-from unet3d.config.stored import read_stored
+from unet3d.config.stored import part_folder, read_stored
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.plugins import TARGET
 from unet3d.structs import AFFINE, AUGMENTATION, STAGE
@@ -191,7 +191,7 @@ class Pretrained:
         earlier = Pretrained(self.export / "coarse").parts
         if self.run and self.export.resolve() == self.run / "model":
             # Their runs know their recipes and their scans, which their exports do not.
-            runs = [self.run / f"stage-{number}" for number in range(len(earlier))]
+            runs = [part_folder(self.run, number) for number in range(len(earlier))]
             if all(run.is_dir() for run in runs):
                 earlier = [Pretrained(run) for run in runs]
         return [*earlier, self]

@@ -1,5 +1,6 @@
 """Read back the config that a run stored."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,15 @@ from unet3d.runtime.errors import InputError, bullet_list
 from unet3d.runtime.formats import check_version
 
 WHOLE_CONFIG = "whole-config.yaml"
+
+
+def part_folder(run: Path, number: int) -> Path:
+    """Return where a cascade's run keeps an earlier part. The base model is number 0."""
+    return run / f"stage-{number}"
+
+
+def is_part_folder(folder: Path) -> bool:
+    return bool(re.fullmatch(r"stage-\d+", folder.name))
 
 
 def read_stored(path: Path) -> dict[str, Any]:

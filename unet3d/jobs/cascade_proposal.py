@@ -7,7 +7,13 @@ from pathlib import Path
 
 from unet3d.checks.audit.experiment import cascade_yaml
 from unet3d.checks.audit.result import Audit, run_audit
-from unet3d.checks.audit.stages import choose_factors, propose_air_margin, share_time
+from unet3d.checks.audit.stages import (
+    MOST_BASE_EPOCHS,
+    base_time,
+    choose_factors,
+    propose_air_margin,
+    stage_times,
+)
 from unet3d.config import build
 from unet3d.config.cascade import combined, pooled, stage_configs
 from unet3d.config.schema import Config
@@ -49,10 +55,10 @@ def _sampling_steps(stage: Config) -> float:
 
 
 def _stage_steps(
-    stages: Sequence[Config], audit: Audit, request: Request, seconds: float
+    stages: Sequence[Config], audit: Audit, request: Request, total_seconds: float
 ) -> list[int]:
     steps = []
-    for stage in stages:
+    for stage, seconds in zip(stages, stage_times(total_seconds, len(stages)), strict=True):
         step = _step_seconds(stage, audit, request, seconds)
         # Each part starts afresh, and samples from the coarser ones when it ends.
         steps.append(int((seconds - 3 * IMPORT_SECONDS) / step - _sampling_steps(stage)))
@@ -71,25 +77,30 @@ def propose_cascade(audit: Audit, given: Config, request: Request) -> Proposal:
     if not factors:
         single = propose_experiment(audit, given, request)
         return replace(single, notes=[*single.notes, "These scans need no cascade."])
-    seconds = request.seconds and share_time(request.seconds, len(factors))
     # Training will find the base model's volumes cached.
     data = propose_air_margin(audit.data, [*audit.survey.cached.values()])
     base_data = pooled(data, combined(factors))
     base_audit = run_audit(
         base_data, given.split_seed, [], False, **build.blueprint(given).case_needs()
     )
-    base_request = replace(request, seconds=seconds[0] if seconds else None)
+    base_request = replace(
+        request,
+        seconds=request.seconds and base_time(request.seconds, on_a_card),
+        most_epochs=None if on_a_card else MOST_BASE_EPOCHS,
+    )
     base = propose_experiment(base_audit, given, base_request, written_data=audit.data)
 
     cascade = replace(given.cascade, factors=factors)
-    if seconds:
+    if request.seconds and base.seconds:
         config = as_trained(base.text + cascade_yaml(cascade), base.overrides, request.config_dir)
         stages = stage_configs(config, Path())[1:]
-        cascade = replace(cascade, steps=_stage_steps(stages, audit, request, seconds[1]))
+        left = request.seconds - base.seconds
+        cascade = replace(cascade, steps=_stage_steps(stages, audit, request, left))
     listed = ", then ".join(show_shape(each) for each in factors)
-    steps = " and ".join(f"{count:,}" for count in cascade.steps)
+    steps = ", then ".join(f"{count:,}" for count in cascade.steps)
     note = (
         f"That is the base model, at {show_shape(base_data.shape)}. Super-resolution by {listed} "
         f"takes it to {show_shape(shape)}, in {steps} steps."
     )
-    return replace(base, text=base.text + cascade_yaml(cascade), notes=[*base.notes, note])
+    text = base.text + cascade_yaml(cascade)
+    return replace(base, text=text, notes=[*base.notes, note], seconds=request.seconds)

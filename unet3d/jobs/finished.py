@@ -15,7 +15,7 @@ from torch import nn
 from unet3d.config.cascade import whole_folder
 from unet3d.config.data import preprocessing
 from unet3d.config.schema import Config
-from unet3d.config.stored import WHOLE_CONFIG, stored_config
+from unet3d.config.stored import WHOLE_CONFIG, part_folder, stored_config
 from unet3d.data.cohort.cases import Cohort
 from unet3d.data.cohort.restore import cohort_changes, restore_cohort
 from unet3d.data.cohort.stored import read_split
@@ -87,7 +87,7 @@ class FinishedRun:
     @cached_property
     def base(self) -> "FinishedRun | None":
         """The run of a cascade's base model, if this run trained it."""
-        folder = whole_folder(self.config, self.folder.absolute()) / "stage-0"
+        folder = part_folder(whole_folder(self.config, self.folder.absolute()), 0)
         if not (self.config.cascade.factors and (folder / "split.json").is_file()):
             return None
         return replace(self, path=folder, checkpoint="latest")

@@ -38,6 +38,7 @@ class Request:
     card: Target | None  # None is this machine's CPU.
     is_here: bool  # Whether the run will be on this machine, so that its steps can be timed.
     seconds: float | None
+    most_epochs: int | None = None  # With few scans, the run then takes less than `seconds`.
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Proposal:
     overrides: list[str]  # Those of the audit that the training command must repeat.
     notes: list[str]
     needs_autoencoder: bool
+    seconds: float | None  # What the run is sized for.
 
 
 def _on_this_cpu(config: Config) -> Config:
@@ -120,6 +122,15 @@ def _costs(config: Config, audit: Audit, request: Request) -> tuple[Costs, str]:
     return _timed_costs(config, audit, card, request.seconds), "as timed on this machine"
 
 
+def _useful_seconds(config: Config, costs: Costs, audit: Audit, request: Request) -> float | None:
+    """Cut the time to that of `most_epochs`, but not below the recipe's own number of steps."""
+    if request.seconds is None or request.most_epochs is None:
+        return request.seconds
+    train, scans = config.train, list(audit.sides.values()).count("training")
+    steps = request.most_epochs * scans / (train.batch_size * train.accumulation)
+    return min(request.seconds, costs.start + max(steps, train.steps) * costs.step)
+
+
 def as_trained(text: str, overrides: Sequence[str], config_dir: Path | None) -> Config:
     """The config that training will compose from this experiment file."""
     with tempfile.TemporaryDirectory() as folder:
@@ -159,15 +170,16 @@ def propose_experiment(
     config = as_trained(experiment_yaml(choice, gpu_gib, paired), overrides, request.config_dir)
     costs, method = _costs(config, audit, request)
     held_out = list(audit.sides.values()).count("validation")
-    train = fit_length(config, costs, held_out, request.seconds)
+    seconds = _useful_seconds(config, costs, audit, request)
+    train = fit_length(config, costs, held_out, seconds)
     choice = replace(choice, config=replace(choice.config, train=train))
 
     notes, timing = [f"{choice.reason}."], ""
     if audit.survey.errors:
         notes.append("It leaves out the cases with errors.")
-    if request.seconds is not None:
+    if seconds is not None:
         timing = (
-            f"{train.steps:,} steps fill {request.seconds / 60:,.4g} minutes, at "
+            f"{train.steps:,} steps fill {seconds / 60:,.4g} minutes, at "
             f"{costs.step:.2g} s a step {method}."
         )
         notes.append(timing)
@@ -182,4 +194,4 @@ def propose_experiment(
             choice, config=replace(choice.config, data=replace(choice.config.data, **grid))
         )
     text = experiment_yaml(choice, gpu_gib, paired, timing)
-    return Proposal(text, overrides, notes, _needs_autoencoder(config))
+    return Proposal(text, overrides, notes, _needs_autoencoder(config), seconds)

@@ -20,6 +20,7 @@ from unet3d.runtime.formats import check_version
 FORMAT_VERSION = 1
 _EMBEDDING = 64
 _BRANCH_SCALE = 0.3  # Keeps the activations' size steady without a norm.
+_DECODER_BLOCKS = 3  # Edges are drawn on the fine grid, and depth there helps more than width.
 _TILE_VOXELS = 2**21  # With the default widths, a tile's activations take about 0.7 GiB.
 
 
@@ -28,26 +29,71 @@ def _convolution(inputs: int, outputs: int, kernel: Sequence[int]) -> nn.Conv3d:
     return nn.Conv3d(inputs, outputs, (depth, height, width), padding="same")
 
 
-class StageBlock(nn.Module):
-    """A residual block whose features are scaled and shifted by the noise level (FiLM)."""
+class Film(nn.Module):
+    """Scale and shift each channel by a function of the noise level (Perez et al., 2018)."""
 
-    def __init__(self, width: int, kernel: Sequence[int]) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.first = _convolution(width, width, kernel)
-        self.film = nn.Linear(_EMBEDDING, 2 * width)
-        self.second = _convolution(width, width, kernel)
+        self.linear = nn.Linear(_EMBEDDING, 2 * width)
+
+    def forward(self, features: Tensor, embedding: Tensor) -> Tensor:
+        scale, shift = self.linear(embedding)[..., None, None, None].chunk(2, dim=1)
+        return torch.addcmul(shift, features, 1 + scale)
+
+
+class Gain(nn.Module):
+    """Scale each channel by the exponential of a function of the noise level.
+
+    At low noise, small differences must be amplified many times, which `Film` is slow to learn.
+    """
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(_EMBEDDING, width)
+        nn.init.zeros_(self.linear.weight)
+
+    def forward(self, features: Tensor, embedding: Tensor) -> Tensor:
+        return features * self.linear(embedding).exp()[..., None, None, None]
+
+
+class CoarseBlock(nn.Module):
+    """A residual block of two convolutions."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.first = _convolution(width, width, (3, 3, 3))
+        self.film = Film(width)
+        self.second = _convolution(width, width, (3, 3, 3))
         nn.init.zeros_(self.second.weight)
 
     def forward(self, features: Tensor, embedding: Tensor) -> Tensor:
-        scale, shift = self.film(embedding)[..., None, None, None].chunk(2, dim=1)
-        branch = torch.addcmul(shift, self.first(F.silu(features)), 1 + scale)
+        branch = self.film(self.first(F.silu(features)), embedding)
         return features.add(self.second(F.silu(branch)), alpha=_BRANCH_SCALE)
+
+
+class FineBlock(nn.Module):
+    """A residual block in which half of the channels gate the others (Dauphin et al., 2017).
+
+    A gate can switch a filter off at an edge, so one block smooths tissue and keeps its outline.
+    """
+
+    def __init__(self, width: int, kernel: Sequence[int]) -> None:
+        super().__init__()
+        gates = math.ceil(width / 2)
+        self.first = _convolution(width, 2 * gates, kernel)
+        self.film = Film(2 * gates)
+        self.second = _convolution(gates, width, (1, 1, 1))
+        nn.init.zeros_(self.second.weight)
+
+    def forward(self, features: Tensor, embedding: Tensor) -> Tensor:
+        values, gates = self.film(self.first(features), embedding).chunk(2, dim=1)
+        return features.add(self.second(values * gates.sigmoid()), alpha=_BRANCH_SCALE)
 
 
 class StageNetwork(Network):
     """Two levels: a narrow one on the fine grid, and a wide one on the coarse volume's grid."""
 
-    _repeated_blocks = ["StageBlock"]
+    _repeated_blocks = ["CoarseBlock", "FineBlock"]
     tiles_itself = True
 
     @register_to_config
@@ -58,7 +104,7 @@ class StageNetwork(Network):
         vector_channels: int,
         shape: Sequence[int],
         factors: Sequence[int] = (2, 2, 2),
-        widths: Sequence[int] = (16, 48),
+        widths: Sequence[int] = (16, 32),
         coarse_blocks: int = 2,
         format_version: int = FORMAT_VERSION,
     ) -> None:
@@ -75,20 +121,23 @@ class StageNetwork(Network):
             nn.Linear(_EMBEDDING, _EMBEDDING),
             nn.SiLU(),
         )
+        self.input_gain = Gain(in_channels)
         self.enter = _convolution(in_channels, narrow, kernel)
-        self.encode = StageBlock(narrow, kernel)
+        self.encode = FineBlock(narrow, kernel)
         self.down = nn.Linear(block_values, wide)
-        self.middle = nn.ModuleList(StageBlock(wide, (3, 3, 3)) for _ in range(coarse_blocks))
+        self.middle = nn.ModuleList(CoarseBlock(wide) for _ in range(coarse_blocks))
         self.up = nn.Linear(wide, block_values)
-        self.decode = StageBlock(narrow, kernel)
-        self.leave = _convolution(narrow, out_channels, kernel)
+        self.decode = nn.ModuleList(FineBlock(narrow, kernel) for _ in range(_DECODER_BLOCKS))
+        self.leave = _convolution(narrow, 2 * out_channels, kernel)
         nn.init.zeros_(self.leave.weight)
+        self.output_gain = Gain(2 * out_channels)
 
     def input_layers(self) -> list[nn.Module]:
-        return [self.embed, self.enter]
+        films = [each for each in self.modules() if isinstance(each, Film)]
+        return [self.embed, self.input_gain, self.enter, *films]
 
     def output_layers(self) -> list[nn.Module]:
-        return [self.leave]
+        return [self.leave, self.output_gain]
 
     def forward(self, sample: Tensor, timestep: Tensor, vector: Tensor) -> NetworkOutput:
         time = get_timestep_embedding(timestep, _EMBEDDING).to(vector.dtype)
@@ -98,12 +147,18 @@ class StageNetwork(Network):
         return NetworkOutput(self._predict_in_tiles(sample, embedding))
 
     def _predict(self, sample: Tensor, embedding: Tensor) -> Tensor:
-        fine = self.enter(sample.contiguous(memory_format=torch.channels_last_3d))
+        inputs = self.input_gain(sample, embedding)
+        fine = self.enter(inputs.contiguous(memory_format=torch.channels_last_3d))
         fine = self.encode(fine, embedding)
         coarse = self._to_coarse(fine)
         for block in self.middle:
             coarse = block(coarse, embedding)
-        return self.leave(self.decode(fine + self._to_fine(coarse), embedding))
+        fine = fine + self._to_fine(coarse)
+        for block in self.decode:
+            fine = block(fine, embedding)
+        # How much of x_t is noise differs from flat air to bone, so each voxel gets its own skip.
+        offset, skip = self.output_gain(self.leave(fine), embedding).chunk(2, dim=1)
+        return offset + skip * sample[:, : skip.shape[1]]
 
     # These two are strided convolutions, written as matrix products on blocks of voxels because
     # some CPUs compute one of those strides wrongly in bf16.
@@ -125,8 +180,9 @@ class StageNetwork(Network):
         """Return how far an output looks along each axis, in voxels, rounded up to whole blocks."""
         margins = []
         for factor, size in zip(self.factors, self.fine_kernel, strict=True):
-            fine_reach = 3 * (size // 2)  # Three convolutions before the wide level, three after.
-            margins.append(factor * (2 * math.ceil(fine_reach / factor) + 2 * len(self.middle)))
+            before = math.ceil(2 * (size // 2) / factor)  # `enter` and `encode`.
+            after = math.ceil((len(self.decode) + 1) * (size // 2) / factor)
+            margins.append(factor * (before + 2 * len(self.middle) + after))
         return margins
 
     def _predict_in_tiles(self, sample: Tensor, embedding: Tensor) -> Tensor:

@@ -123,6 +123,8 @@ class CascadePipeline(VolumePipeline):
             smaller = [self._on_coarse_grid(each) for each in placed]
             samples = self.coarse.generate(settings, smaller, indices, None, on_step, generators)
             added = [self._as_inputs(sample, MASK not in placed[0].tensors) for sample in samples]
+        if SOURCE in placed[0].tensors:  # It may show any part of the body, so it gets no position.
+            added = [each | {"box": torch.zeros(1, 2, 3)} for each in added]
         return [replace(p, tensors=p.tensors | new) for p, new in zip(placed, added, strict=True)]
 
     def enlarge(

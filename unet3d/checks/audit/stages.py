@@ -11,13 +11,15 @@ from unet3d.data.preparation.cache import CachedCase
 from unet3d.data.preparation.profile import Profile
 
 _FINAL_VOXELS_ON_A_CPU = 2**21  # Such as 32x256x256. A sample of that size takes about a minute.
-_BASE_VOXELS_ON_A_CARD = 2**17
+# On a CPU, a stage learns every grid above this size faster than a base model does.
+_BASE_VOXELS_ON_A_CPU, _BASE_VOXELS_ON_A_CARD = 2**12, 2**17
+MOST_BASE_EPOCHS = 200  # A base of that size starts to copy its scans after about 300.
 _SMALLEST_SIDE = 4
 _MOST_LOST = 0.07  # The share of a side that may be cut off, so that it can be halved once more.
 _MOST_HALVINGS = 4
 _THICK = 1.5  # An axis whose spacing is this many times the finest one's is not split.
 _AIR_HU, _FLAT_SHARE, _AIR_MARGIN = -900, 0.75, 0.1
-_BASE_SHARES = (0.5, 0.4, 0.3)  # Of the time, with one stage, two, and more.
+_BASE_SHARE_ON_A_CPU, _BASE_SHARE_ON_A_CARD = 0.2, 0.4  # Of the time.
 
 
 def _halvable(size: int) -> int:
@@ -56,7 +58,9 @@ def choose_factors(
     shape: Sequence[int], spacing: Sequence[float], on_a_card: bool
 ) -> list[list[int]]:
     """Halve the finest axes until a base model can learn the grid. The coarsest stage is first."""
-    budget = _BASE_VOXELS_ON_A_CARD if on_a_card else CPU_VOXELS
+    if math.prod(shape) <= CPU_VOXELS:
+        return []
+    budget = _BASE_VOXELS_ON_A_CARD if on_a_card else _BASE_VOXELS_ON_A_CPU
     sizes, sides, stages = list(shape), list(spacing), list[list[int]]()
     while math.prod(sizes) > budget:
         even = [at for at in range(3) if sizes[at] % 2 == 0 and sizes[at] >= 2 * _SMALLEST_SIDE]
@@ -70,7 +74,11 @@ def choose_factors(
     return stages
 
 
-def share_time(seconds: float, stages: int) -> tuple[float, float]:
-    """Return the base model's time, and each stage's."""
-    base = seconds * _BASE_SHARES[min(stages, len(_BASE_SHARES)) - 1]
-    return base, (seconds - base) / stages
+def base_time(seconds: float, on_a_card: bool) -> float:
+    return seconds * (_BASE_SHARE_ON_A_CARD if on_a_card else _BASE_SHARE_ON_A_CPU)
+
+
+def stage_times(seconds: float, stages: int) -> list[float]:
+    """Share the stages' time. The last one draws the grain and the edges, so it counts twice."""
+    share = seconds / (stages + 1)
+    return [share] * (stages - 1) + [2 * share]

@@ -42,7 +42,7 @@ class Blueprint:
 
     patch_key = "data.patch"
     samples = True
-    is_stage = False  # Whether it is a cascade's, whose network needs no patch's position.
+    is_stage = False  # A cascade's stage trains on patches, and samples whole volumes.
     pipeline_class = VolumePipeline
     export_on_resume: Path | None = None
     cohort: Cohort | None = None

@@ -8,8 +8,9 @@ import diffusers.utils.logging
 import numpy as np
 
 from unet3d.config.build.diffusion import Blueprint
-from unet3d.config.cascade import is_part_folder, whole_folder
+from unet3d.config.cascade import whole_folder
 from unet3d.config.keys import comparable
+from unet3d.config.stored import is_part_folder
 from unet3d.models.network import Network
 from unet3d.pipeline import VolumePipeline
 from unet3d.pipeline.cascade import CascadePipeline

@@ -11,6 +11,7 @@ from torch import Tensor
 from unet3d.diffusion.conditions.base import Conditioner, Conditioning
 from unet3d.diffusion.conditions.masks import one_hot
 from unet3d.diffusion.noise import draw_noise, draw_uniform
+from unet3d.diffusion.patches import POSITIONS, positions
 from unet3d.diffusion.residual import Residual
 from unet3d.diffusion.spaces.base import Space
 from unet3d.runtime.devices import send
@@ -19,6 +20,7 @@ from unet3d.structs import COARSE, COARSE_NOISE, LABELLED, MASK, Batch, Channels
 Normalise = Callable[[np.ndarray], np.ndarray]  # An intensity scale's, from HU or RU to [-1, 1].
 MOST_NOISE = 0.15  # The largest standard deviation of the noise on a coarse volume, in training.
 _GAIN = 8.0  # Brings the fine detail to about the size of the diffusion's noise.
+_UNPLACED = 0.2  # The share of training patches that get no position, as a user's scan gets none.
 _TABLE = 4096
 
 
@@ -85,7 +87,7 @@ class SuperResolution(Conditioner):
     def channel_names(self, space: Space) -> Channels:
         labels = [f"mask {name}" for name in self.vocabulary.labels] if self.gives_labels else []
         return Channels(
-            spatial=["coarse/interpolated", "coarse/repeated", *labels],
+            spatial=["coarse/interpolated", "coarse/detail", *POSITIONS, *labels],
             vector=[COARSE_NOISE, *self.base.channel_names(space).vector],
         )
 
@@ -106,7 +108,11 @@ class SuperResolution(Conditioner):
 
     def draw(self, batch: Batch, generators: Sequence[torch.Generator]) -> Tensors:
         levels = MOST_NOISE * draw_uniform(generators) ** 2  # Mostly low.
-        return batch.inputs | self.with_noise(self.shrunk(batch.voxels), levels, generators)
+        inputs = batch.inputs | self.with_noise(self.shrunk(batch.voxels), levels, generators)
+        if "box" in inputs:
+            is_placed = send(draw_uniform(generators) >= _UNPLACED, batch.voxels.device)
+            inputs["box"] = inputs["box"] * is_placed.view(-1, 1, 1)
+        return inputs
 
     def draw_for_sampling(self, batch: Batch, generators: Sequence[torch.Generator]) -> Tensors:
         return self.base.draw_for_sampling(batch, generators)
@@ -119,8 +125,9 @@ class SuperResolution(Conditioner):
         return Residual(self._enlarged(inputs, "trilinear"), _GAIN)
 
     def encode(self, inputs: Tensors, space: Space) -> Conditioning:
-        # Doubled, so that they vary about as much as the noisy volume does.
-        spatial = [2 * self._enlarged(inputs, mode) for mode in ("trilinear", "nearest")]
+        smooth, repeated = (self._enlarged(inputs, mode) for mode in ("trilinear", "nearest"))
+        # The second is what interpolation lost. Both are scaled to vary about as much as x_t does.
+        spatial = [2 * smooth, _GAIN * (repeated - smooth), positions(inputs.get("box"), smooth)]
         if self.gives_labels:
             masks = one_hot(inputs[MASK], self.vocabulary)
             if LABELLED in inputs:  # A scan without a mask is not all background.

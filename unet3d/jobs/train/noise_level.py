@@ -40,6 +40,8 @@ def _cropped(pipeline: CascadePipeline, placed: PlacedInputs, level: float) -> P
     coarse, fine = _middle(pipeline)
     tensors = dict(placed.tensors)
     tensors[COARSE], tensors[COARSE_NOISE] = tensors[COARSE][:, :, *coarse], torch.tensor([level])
+    corners = torch.tensor([[span.start for span in fine], [span.stop for span in fine]])
+    tensors["box"] = (2 * corners / torch.tensor(pipeline.geometry.shape) - 1)[None]
     if MASK in tensors:
         tensors[MASK] = tensors[MASK][:, :, *fine]
     depth, height, width = (span.stop - span.start for span in fine)
