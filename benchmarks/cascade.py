@@ -1,20 +1,22 @@
 """Train a cascade with the README's commands, and judge it against patients that it never saw.
 
-Its samples are judged, and so are the unseen scans after they have been made coarse and restored.
+Its samples are judged. With --restore, so are the unseen scans, after they have been made coarse.
 The verdicts need `../shared/judge.py`. Run it again to go on after a stop.
 """
 
 import argparse
 import os
 import runpy
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from benchmarks.common import device_name, timed_command, write_results
+from benchmarks.common import timed_command, write_results
 from benchmarks.realism import JUDGE, split
 from unet3d import Volume, VolumePipeline
 from unet3d.data.preparation.cache import Cache
@@ -24,6 +26,21 @@ from unet3d.jobs.evaluate.folders import cohort_in
 CHECKOUT = Path(__file__).parents[1]
 SOFT_TISSUE = (-200, 400)
 SHOWN = 3
+
+
+def train_and_sample(out: Path, sizing: Sequence[object], count: int, seed: int) -> dict[str, Any]:
+    """Run the README's commands on `out/training`, and time them. `sizing` is for the audit."""
+    config, run = out / "mine.yaml", out / "run"
+
+    def cpu_seconds(*words: object) -> float:
+        return timed_command(CHECKOUT, *words, check=True, cache=out)["cpu"]
+
+    if not config.exists():
+        files = ("--write-config", config, "--html", out / "audit.html")
+        cpu_seconds("audit", out / "training", *sizing, *files)
+    training = cpu_seconds("train", f"experiment={config}", f"run.dir={run}", f"seed={seed}")
+    sampling = cpu_seconds("sample", run, "--count", count, "--out", out / "samples")
+    return {"training_cpu_seconds": training, "cpu_seconds_a_sample": sampling / count}
 
 
 def scans_on_grid(folder: Path, pipeline: VolumePipeline, cache: Path) -> torch.Tensor:
@@ -66,7 +83,7 @@ def main() -> None:
     add("--training", type=int, default=100, help="how many scans to train on")
     add("--minutes", type=float, default=30)
     add("--count", type=int, default=42, help="how many samples to draw")
-    add("--restore", type=int, nargs=3, default=[2, 2, 2], help="the factors to restore from")
+    add("--restore", type=int, nargs=3, help="the factors to restore from")
     add("--seed", type=int, default=0, help="of the split, and of training")
     add("--out", type=Path, default=Path("runs/benchmarks/cascade"))
     options = parser.parse_args()
@@ -74,38 +91,25 @@ def main() -> None:
     torch.set_num_threads(1)
 
     out = options.out.absolute()
-    config, run, samples = out / "mine.yaml", out / "run", out / "samples"
     split(options.scans, out, options.training, options.seed)
+    sizing = ("--cascade", "--minutes", options.minutes)
+    results = train_and_sample(out, sizing, options.count, options.seed)
 
-    def cpu_seconds(*words: object) -> float:
-        return timed_command(CHECKOUT, *words, check=True, cache=out)["cpu"]
+    judge, pipeline = runpy.run_path(str(JUDGE)), VolumePipeline.from_pretrained(out / "run")
 
-    if not config.exists():
-        sizing = ("--cascade", "--minutes", options.minutes, "--write-config", config)
-        cpu_seconds("audit", out / "training", *sizing, "--html", out / "audit.html")
-    training = cpu_seconds(
-        "train", f"experiment={config}", f"run.dir={run}", f"seed={options.seed}"
-    )
-    sampling = cpu_seconds("sample", run, "--count", options.count, "--out", samples)
-    results = {"machine": device_name("cpu"), "training_cpu_seconds": training}
-    results["cpu_seconds_a_sample"] = sampling / options.count
+    def as_judged(scans: torch.Tensor) -> torch.Tensor:
+        return scans.clamp(*judge["WINDOW"]).masked_fill(scans < judge["AIR"], judge["WINDOW"][0])
 
-    pipeline = VolumePipeline.from_pretrained(run)
     seen, unseen = (
         scans_on_grid(out / side, pipeline, out / "cache") for side in ("training", "unseen")
     )
-    again = restored(pipeline, unseen, options.restore)
-    draw(out / "restored.png", [unseen, again], pipeline.geometry.spacing)
-    if JUDGE.exists():
-        judge = runpy.run_path(str(JUDGE))
-        made = judge["load"](samples)
-        draw(out / "samples.png", [unseen, made], pipeline.geometry.spacing)
-        seen, unseen, again = (
-            each.clamp(*judge["WINDOW"]).masked_fill(each < judge["AIR"], judge["WINDOW"][0])
-            for each in (seen, unseen, again)
-        )
-        results["samples"] = judge["compare"](unseen, made, seen)
-        results["restored"] = judge["compare"](unseen, again)
+    made = judge["load"](out / "samples")
+    draw(out / "samples.png", [unseen, made], pipeline.geometry.spacing)
+    results["samples"] = judge["compare"](as_judged(unseen), made, as_judged(seen))
+    if options.restore:
+        again = restored(pipeline, unseen, options.restore)
+        draw(out / "restored.png", [unseen, again], pipeline.geometry.spacing)
+        results["restored"] = judge["compare"](as_judged(unseen), as_judged(again))
     print(results)
     write_results(out / "cascade.json", results)
 
