@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--real", type=user_path, metavar="DIR", help="for those: the run's scans, if they moved")
 
     add = parser.add_argument_group("conditions (each DIR may be one file)").add_argument
-    add("--masks", type=user_path, metavar="DIR", help="label maps to follow")
+    add("--masks", type=user_path, metavar="DIR", help="label maps to follow, or to keep")
     add("--deform", type=not_negative, default=0.0, metavar="MM", help="deform each mask this much")
     add("--class", dest="category", metavar="NAME", help="the class to generate")
     add(

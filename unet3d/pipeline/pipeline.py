@@ -39,7 +39,7 @@ from unet3d.pipeline import arguments, export
 from unet3d.pipeline.inputs.examples import example_of
 from unet3d.pipeline.inputs.placing import InputPlacer, PlacedInputs
 from unet3d.pipeline.inputs.prompt import Image, Prompt
-from unet3d.pipeline.inputs.scan_frame import CROP_MASK
+from unet3d.pipeline.inputs.scan_frame import OWN_MASK
 from unet3d.pipeline.settings import SamplingSettings
 from unet3d.runtime.console import OnProgress, no_progress
 from unet3d.runtime.digests import weights_digest
@@ -251,7 +251,8 @@ class VolumePipeline(DiffusionPipeline):
             generator: Gives the noise in place of `seed`: one for the batch, or one a sample.
             steps, num_inference_steps: By default, the number stored with the pipeline.
             sampler: By default, the one stored with the pipeline, or a replaced scheduler's.
-            mask: The label map to follow, for a model trained with `condition=mask`.
+            mask: The label map to follow, for a model trained with `condition=mask`. For any
+                model, it is also the labels of `scan` or `source`, which the result keeps.
             category: The class, for a model trained with `condition=class`.
             scan: A scan to inpaint or to vary.
             region: A mask of what may change in `scan`.
@@ -363,10 +364,13 @@ class VolumePipeline(DiffusionPipeline):
     def prepare(self, prompt: Prompt, settings: SamplingSettings, index: int) -> PlacedInputs:
         """Check that the model can follow a prompt, and place its inputs for one sample."""
         denoiser, placer = self.denoiser, self.placer
-        given = placer.with_crop_mask(prompt.inputs)
-        followed = {name: value for name, value in given.items() if name != CROP_MASK}
+        placer.require_crop_mask(prompt.inputs)
+        given, needs = dict(prompt.inputs), self.needs(prompt)
+        crops_to_mask = SCAN in given and placer.settings.crop_structures
+        if MASK in given and MASK not in needs and (crops_to_mask or placer.keeps_labels(prompt)):
+            given[OWN_MASK] = given.pop(MASK)
+        followed = {name: value for name, value in given.items() if name != OWN_MASK}
         can_vary = not (denoiser.generates_labels or denoiser.extra_channels)
-        needs = self.needs(prompt)
         if problem := replace(prompt, inputs=followed).mismatch(needs, settings.strength, can_vary):
             raise InputError(f"{problem}. The model was trained with {self._condition_in_words()}.")
         rng = numpy_generator(settings.seed, "deformation", index)

@@ -194,11 +194,17 @@ def as_labels(path: object, stored: Volume) -> Volume:
     return Volume(labels, stored.affine)
 
 
-def drop_unseen_parts(mask: Volume, affine: np.ndarray, shape: Shape) -> tuple[Volume, set[int]]:
-    """Give each connected part that a grid misses the label that the grid has there.
+def parts_touching(mask: Volume, label: int | None, region: Volume) -> Volume | None:
+    """Return the connected parts of a label, or of all labels, that a region touches, if any."""
+    labels = mask.voxels[0]
+    parts, _ = ndimage.label(labels > 0 if label is None else labels == label, np.ones((3, 3, 3)))
+    under = parts[resample_labels(region, mask.affine, mask.shape).voxels[0] > 0]
+    touched = np.isin(parts, np.unique(under[under > 0]))
+    return Volume(mask.voxels * touched, mask.affine) if touched.any() else None
 
-    Also return the labels that lost a part.
-    """
+
+def drop_unseen_parts(mask: Volume, affine: np.ndarray, shape: Shape) -> Volume:
+    """Give each connected part that a grid misses the label that the grid has there."""
     labels = mask.voxels[0]
     numbers = np.arange(1, labels.size + 1, dtype=np.uint32).reshape(mask.voxels.shape)
     hit = np.zeros(labels.size + 1, bool)
@@ -209,7 +215,6 @@ def drop_unseen_parts(mask: Volume, affine: np.ndarray, shape: Shape) -> tuple[V
             parts, _ = ndimage.label(labels[box] == value, np.ones((3, 3, 3)))
             unseen[box] |= ~np.isin(parts, [0, *np.unique(parts[hit[box]])])
     if not unseen.any():
-        return mask, set()
+        return mask
     coarse = resample_labels(resample_labels(mask, affine, shape), mask.affine, mask.shape)
-    shown = Volume(np.where(unseen, coarse.voxels, labels), mask.affine)
-    return shown, set(np.unique(labels[unseen]).tolist())
+    return Volume(np.where(unseen, coarse.voxels, labels), mask.affine)

@@ -73,7 +73,10 @@ def _misfit(stored: dict[str, Any], vocabulary: Vocabulary, own: Channels) -> st
 def _require_fit(folder: Path, vocabulary: Vocabulary, channels: Channels) -> None:
     """Refuse a dataset that nnU-Net would reject with these samples in it."""
     if len(vocabulary.labels) < 2:
-        raise InputError("--format nnunet needs a model trained with condition=mask or joint.")
+        raise InputError(
+            "--format nnunet needs labels. Use a model trained with condition=mask or joint, or "
+            "give --masks with the scans."
+        )
     path = folder / "dataset.json"
     if path.exists():
         problem = _misfit(read_description(path), vocabulary, channels)

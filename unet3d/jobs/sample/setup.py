@@ -108,7 +108,7 @@ def _make_job(
     )
     prompt = _typed(asked, conditioner)
     requests = list_requests(prompt, options.count, options.seed, options.out)
-    requests, vocabulary = with_labels(requests, conditioner, heartbeat)
+    requests, vocabulary = with_labels(requests, pipeline.placer, heartbeat)
     _check_options(options, pipeline, requests)
     writer = make_writer(options.format, options.out, vocabulary)
     writer.learnt_from = trained.training_cases

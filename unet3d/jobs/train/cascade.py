@@ -43,26 +43,25 @@ def run_cascade(config: Config, train: Callable[[Config], object]) -> int:
     parts = stage_configs(config, folder)
     group.on_main(lambda: _require_resumable(parts))
 
-    def announce(part: Config) -> None:
+    def run(part: Config) -> tuple[int, bool]:
         kind = "super-resolution" if part.cascade.coarse else "the base model"
         shape = show_shape(part.data.shape)
         if group.placement.is_main:
             say(f"Part {parts.index(part) + 1} of {len(parts)}: {kind}, at {shape}")
+        status, is_asked_to_stop = sequencer.run(part)
+        return status if status in set(ExitStatus) else ExitStatus.CRASHED, is_asked_to_stop
 
     for part in parts[:-1]:
-        announce(part)
-        status, is_asked_to_stop = sequencer.run(part)
+        status, is_asked_to_stop = run(part)
         if is_asked_to_stop and not status:
             status = ExitStatus.PREEMPTED
             if group.placement.is_main:
                 say(f"Stopped. To go on, use run.dir={shlex.quote(str(folder))}.")
-        status = status if status in set(ExitStatus) else ExitStatus.CRASHED
         # A job that was refused may have met another one in this folder, whose status stands.
         if group.placement.is_main and status != ExitStatus.BAD_INPUT:
             record_status(folder, status or None, f"See {part.run.dir}." if status else "")
         if status:
             return status
     group.on_main(lambda: _store_config(config, folder))
-    announce(parts[-1])
-    status, _ = sequencer.run(parts[-1])
-    return status if status in set(ExitStatus) else ExitStatus.CRASHED
+    status, _ = run(parts[-1])
+    return status

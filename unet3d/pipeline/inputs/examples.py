@@ -11,18 +11,19 @@ from unet3d.data.sample import Sample
 from unet3d.diffusion.denoiser import Denoiser
 from unet3d.pipeline.inputs.placing import InputPlacer, PlacedInputs
 from unet3d.pipeline.inputs.prompt import Image, Prompt
-from unet3d.pipeline.inputs.scan_frame import CROP_MASK
+from unet3d.pipeline.inputs.scan_frame import OWN_MASK
 from unet3d.runtime.errors import InputError
 from unet3d.structs import MASK, SCAN, Batch, Geometry
 
 
 def place_example(placer: InputPlacer, inputs: Mapping[str, Any]) -> PlacedInputs:
     """Place a scan, with whichever of the inputs that training reads are given."""
-    given, reads_mask = placer.with_crop_mask(inputs), MASK in placer.conditioner.reads
-    if MASK in given and not reads_mask:
-        raise InputError("The model neither reads a mask nor crops to one. Leave it out.")
-    if CROP_MASK in given and reads_mask:
-        given[MASK] = given[CROP_MASK]
+    placer.require_crop_mask(inputs)
+    given = dict(inputs)
+    if MASK in given and MASK not in placer.conditioner.reads:
+        if not (SCAN in given and placer.settings.crop_structures):
+            raise InputError("The model neither reads a mask nor crops to one. Leave it out.")
+        given[OWN_MASK] = given.pop(MASK)
     return placer.place(Prompt(given))
 
 

@@ -18,14 +18,14 @@ from unet3d.data.vocabulary import class_index, label_indices, require_known
 from unet3d.diffusion.conditions.base import Conditioner
 from unet3d.origin import Origin
 from unet3d.pipeline.inputs.frame import Frame, batch_of_one
-from unet3d.pipeline.inputs.prompt import Prompt
+from unet3d.pipeline.inputs.prompt import Image, Prompt
 from unet3d.pipeline.inputs.reading import Input, open_image, open_mask, open_own_labels
-from unet3d.pipeline.inputs.scan_frame import CROP_MASK, ScanFrame
+from unet3d.pipeline.inputs.scan_frame import OWN_MASK, ScanFrame
 from unet3d.pipeline.inputs.source_frame import SourceFrame
 from unet3d.runtime.errors import InputError
 from unet3d.structs import MASK, REGION, SCAN, SOURCE, Geometry, Kind, Tensors, Volume
 
-_LABEL_MAPS = (MASK, REGION, CROP_MASK)
+_LABEL_MAPS = (MASK, REGION, OWN_MASK)
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,18 @@ class PlacedInputs:
     images: Sequence[Origin] = ()  # The origins of the images among them.
     masks: Sequence[Origin] = ()
     notices: Sequence[str] = field(default_factory=list)
-    own_labels: Volume | None = None  # Those of a sample that is the scan or the source, in RAS.
+    own_labels: Volume | None = None  # Those of the scan or the source, in RAS.
 
     def restore(self, sample: Sample) -> Sample:
         """Move a sample from the frame to the grid of the user's image."""
         restored = self.frame.restore(sample)
         if self.own_labels is None:
             return restored
-        return replace(restored, labels=self.frame.on_output_grid(self.own_labels))
+        labels = self.frame.on_output_grid(self.own_labels)
+        if restored.labels is not None:  # The model's labels hold only where it has drawn.
+            assert isinstance(self.frame, ScanFrame)
+            labels = np.where(self.frame.output_region, restored.labels, labels)
+        return replace(restored, labels=labels)
 
 
 @dataclass(frozen=True)
@@ -71,18 +75,17 @@ class InputPlacer:
                 tensors[name] = self._image_on(frame, name, image)
 
         notices = list(frame.notices)
-        if MASK in images and (unknown := images[MASK].unknown_segments):
+        if unknown := [segment for each in images.values() for segment in each.unknown_segments]:
             notices.append(f"The model has no label for {', '.join(unknown)}: it is background.")
         mask_origins = [images[name].volume.origin for name in label_maps]
         own_labels = None
-        if given := self._own_labels(prompt.inputs):
-            own_labels = to_ras(masks.as_labels(given.subject, given.volume))
-            mask_origins.append(given.volume.origin)
-            if SCAN in images:
-                notices.append(
-                    "The samples keep the labels of the samples that they are made from. Where the "
-                    "model changes the anatomy, those no longer fit."
-                )
+        if self.keeps_labels(prompt):
+            own_labels = label_maps.get(OWN_MASK) or label_maps.get(MASK)
+            if own_labels is None and (given := self._labels_of_sample(prompt.inputs)):
+                own_labels = to_ras(masks.as_labels(given.subject, given.volume))
+                mask_origins.append(given.volume.origin)
+            if isinstance(frame, ScanFrame):
+                notices += self._label_notices(frame, own_labels)
         image_origins = [each.volume.origin for n, each in images.items() if n not in label_maps]
         return PlacedInputs(frame, tensors, image_origins, mask_origins, notices, own_labels)
 
@@ -93,42 +96,72 @@ class InputPlacer:
         label_maps = [Origin() for kind in kinds if kind == Kind.LABEL_MAP]
         return PlacedInputs(Frame(self.settings, self.geometry), tensors, images, label_maps)
 
-    def with_crop_mask(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """Rename a mask that the model does not follow, and that only says where to crop a scan."""
-        given = dict(inputs)
-        crops_to_mask = SCAN in given and self.settings.crop_structures
-        if crops_to_mask and MASK not in self.conditioner.needs:
-            if MASK in given:
-                given[CROP_MASK] = given.pop(MASK)
-            elif not isinstance(given[SCAN], torch.Tensor | np.ndarray):
-                raise InputError(
-                    f"The model was trained on scans cropped to a mask, by data.crop="
-                    f"{self.settings.crop}. Give each scan's mask (--masks)."
-                )
-        return given
+    def keeps_labels(self, prompt: Prompt) -> bool:
+        """Say whether the result keeps the labels of its scan or its source.
+
+        A model that gives labels replaces them wherever it draws, so it keeps only those around
+        a region.
+        """
+        given = prompt.inputs
+        if self.conditioner.gives_labels:
+            return SCAN in given and (REGION in given or bool(prompt.extension))
+        return SCAN in given or SOURCE in given
+
+    def require_crop_mask(self, inputs: Mapping[str, Any]) -> None:
+        crops_to_mask = SCAN in inputs and self.settings.crop_structures
+        lacks_mask = crops_to_mask and MASK not in (*inputs, *self.conditioner.needs)
+        if lacks_mask and not isinstance(inputs[SCAN], torch.Tensor | np.ndarray):
+            raise InputError(
+                f"The model was trained on scans cropped to a mask, by data.crop="
+                f"{self.settings.crop}. Give each scan's mask (--masks)."
+            )
+
+    def open_label_map(self, name: str, image: Image) -> Input:
+        """Open a mask or a region. Named segments get the values that they had in training."""
+        labels, settings = self.conditioner.vocabulary.labels, self.settings
+        if name == REGION:
+            labels = {}
+        elif settings.crop and settings.crop_label and not labels:
+            labels = {settings.crop: settings.crop_label}
+        return open_mask(name, image, labels, self.geometry, settings.trust)
 
     def _open(self, inputs: Mapping[str, Any]) -> dict[str, Input]:
         """Open the images and masks. The one whose grid the sample gets comes first."""
-        labels, settings = self.conditioner.vocabulary.labels, self.settings
-        crop_labels = labels
-        if settings.crop and not labels and settings.crop_label:
-            crop_labels = {settings.crop: settings.crop_label}
-        segment_values = {MASK: labels, CROP_MASK: crop_labels, REGION: {}}
         order = dict.fromkeys([SOURCE, SCAN, MASK, *self.conditioner.reads, *inputs])
         opened = {}
         for name in filter(inputs.__contains__, order):
-            if name in segment_values:
-                values = segment_values[name]
-                opened[name] = open_mask(name, inputs[name], values, self.geometry, settings.trust)
+            if name in _LABEL_MAPS:
+                opened[name] = self.open_label_map(name, inputs[name])
             elif self.conditioner.kind_of(name) == Kind.IMAGE:
-                opened[name] = open_image(name, inputs[name], self.geometry, settings.trust)
+                opened[name] = open_image(name, inputs[name], self.geometry, self.settings.trust)
         return opened
 
-    def _own_labels(self, inputs: Mapping[str, Any]) -> Input | None:
-        name = SOURCE if SOURCE in inputs else SCAN
-        if name not in inputs or self.conditioner.gives_labels:
+    def _labels_of_sample(self, inputs: Mapping[str, Any]) -> Input | None:
+        if self.conditioner.gives_labels:  # They may be numbered otherwise than the model's.
             return None
+        name = SOURCE if SOURCE in inputs else SCAN
         return open_own_labels(name, inputs[name], self.geometry, self.settings.trust)
+
+    def _label_notices(self, frame: ScanFrame, own_labels: Volume | None) -> list[str]:
+        """Warn of each way in which a changed scan may not fit its labels."""
+        if not self.conditioner.gives_labels:
+            if own_labels is None:
+                return []
+            return [
+                "The samples keep their scans' labels. Where the model changes the anatomy, those "
+                "no longer fit."
+            ]
+        if own_labels is None:
+            return [
+                "Outside the region, the labels are the model's guess. To keep the scans' own, "
+                "give --masks."
+            ]
+        if not frame.on_output_grid(own_labels)[~frame.output_region].any():
+            return [
+                "A mask has no label outside its region, so whatever its scan shows there is "
+                "background. If the scan has labels of its own, add them to the mask."
+            ]
+        return []
 
     def _settings_for(self, images: Mapping[str, Input]) -> Preprocessing:
         """A bare array is already cropped, so then nothing is cropped again."""

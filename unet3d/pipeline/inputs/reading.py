@@ -19,7 +19,7 @@ from unet3d.data.preparation import masks
 from unet3d.data.sample import Sample
 from unet3d.pipeline.inputs.prompt import Image
 from unet3d.runtime.errors import InputError
-from unet3d.structs import Geometry, Structures, Volume
+from unet3d.structs import REGION, Geometry, Structures, Volume
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def open_mask(
     name: str, image: Image, labels: Mapping[str, int], geometry: Geometry, trust: str
 ) -> Input:
     """`labels` are the values that named segments get. A `Sample` stands for its labels."""
-    if isinstance(image, Sample) and image.labels is not None and labels:
+    if isinstance(image, Sample) and image.labels is not None and name != REGION:
         return _labels_of(image, f"The {name}")
     segments = None
     if isinstance(image, str | os.PathLike):

@@ -24,14 +24,14 @@ from unet3d.pipeline.inputs.reading import Input
 from unet3d.runtime.errors import InputError
 from unet3d.structs import EXTENDED, MASK, REGION, SCAN, Geometry, Vocabulary, Volume
 
-CROP_MASK = "mask to crop to"  # It says where to crop a scan, and is not shown to the model.
+OWN_MASK = "scan's mask"  # It is kept, and may say where to crop. The model is not shown it.
 _TOUCHED = 0.01  # A voxel with this share of a region belongs to it.
 
 
 class ScanFrame(Frame):
     """The sample is put back on the grid of the first of `images`: the scan, if there is one.
 
-    `label_maps` holds the mask, the region and the mask to crop to, in RAS, where they are given.
+    `label_maps` holds the mask, the region and the scan's own mask, in RAS, where they are given.
     """
 
     def __init__(
@@ -59,16 +59,16 @@ class ScanFrame(Frame):
         scan = self._units.applied(to_ras(self._stored))
         for name, labels in label_maps.items():
             masks.check_overlap(images[name].subject, labels, scan)
-        crop_mask = mask or label_maps.get(CROP_MASK)
-        self.affine = frame(self._subject, scan, crop_mask, settings, has_scan)[0]
         self._grid = scan.affine, scan.shape
-        in_view = Volume(np.empty((1, *settings.shape), bool), self.affine)
-        self._covered = coverage(in_view, *self._grid)
+        crop_mask = mask or label_maps.get(OWN_MASK)
+        self._aim(scan, crop_mask, has_scan)
+        if region and crop_mask and settings.crop_structures and not self._sees(region):
+            # A scan's structures may lie too far apart for one view, as two tumours do.
+            touched = masks.parts_touching(crop_mask, settings.crop_label, region)
+            self._aim(scan, touched or crop_mask, has_scan)
 
         if has_scan:
             self.tensors[SCAN] = batch_of_one(place_scan(scan, self.affine, settings))
-        if mask:
-            self._keep_visible_labels(images[MASK].subject, mask)
         if region or self._added is not None:
             self._place_region(images.get(REGION), region)
         elif not self._covered.all():
@@ -76,6 +76,16 @@ class ScanFrame(Frame):
                 f"{self._subject} is larger than the model's field of view. The rest of its sample "
                 "is air."
             )
+        if mask:
+            self._keep_visible_labels(images[MASK].subject, mask)
+
+    def _aim(self, scan: Volume, crop_mask: Volume | None, has_scan: bool) -> None:
+        self.affine = frame(self._subject, scan, crop_mask, self.settings, has_scan)[0]
+        in_view = Volume(np.empty((1, *self.settings.shape), bool), self.affine)
+        self._covered = coverage(in_view, *self._grid)
+
+    def _sees(self, region: Volume) -> bool:
+        return not resample_labels(region, *self._grid).voxels[~self._covered].any()
 
     def _check_scan(self, scan: Input) -> None:
         settings = self.settings
@@ -112,7 +122,12 @@ class ScanFrame(Frame):
             self._added = to_ras(Volume(added, self._stored.affine)).voxels
 
     def _keep_visible_labels(self, subject: object, mask: Volume) -> None:
-        self._mask, lost = masks.drop_unseen_parts(mask, self.affine, self.settings.shape)
+        self._mask = masks.drop_unseen_parts(mask, self.affine, self.settings.shape)
+        given, visible = (resample_labels(each, *self._grid).voxels for each in (mask, self._mask))
+        is_lost = given != visible
+        if self._region is not None:  # Around it, the scan keeps its voxels and its labels.
+            is_lost &= self._region
+        lost = np.unique(given[is_lost])
         if names := [name for name, value in self._vocabulary.labels.items() if value in lost]:
             self.notices.append(
                 f"{subject} has parts of {', '.join(names)} that the model's grid misses. They are "
@@ -127,7 +142,7 @@ class ScanFrame(Frame):
                 raise InputError(
                     f"{given.subject} marks no voxel of its scan. Mark the region with any label."
                 )
-            if (self._region & ~self._covered).any():
+            if not self._sees(region):
                 raise InputError(
                     f"{given.subject} reaches beyond the part of its scan that the model was "
                     "trained on, by data.spacing, data.shape and data.crop. Crop the scan around "
@@ -161,8 +176,17 @@ class ScanFrame(Frame):
         placed = interpolated(Volume(values, self.affine), *self._grid, beyond=0)
         return Volume(from_ras(placed.voxels, self._stored.affine), self._stored.affine)
 
+    @property
+    def output_region(self) -> np.ndarray:
+        """The voxels that may change, on the grid that `restore` gives."""
+        assert self._region is not None
+        return from_ras(self._region, self._stored.affine)
+
     def on_output_grid(self, labels: Volume) -> np.ndarray:
-        return from_ras(resample_labels(labels, *self._grid).voxels, self._stored.affine)
+        placed = resample_labels(labels, *self._grid).voxels
+        if self._region is None:  # Beyond the model's view, the sample is then air.
+            placed = placed * self._covered
+        return from_ras(placed, self._stored.affine)
 
     def _without_seam(self, made: np.ndarray, added: np.ndarray) -> np.ndarray:
         scale, stored = self.settings.scale, self._stored
@@ -172,12 +196,8 @@ class ScanFrame(Frame):
         return scale.as_written(joined.clip(*scale.window))
 
     def _restored_labels(self, labels: np.ndarray) -> np.ndarray:
-        finest = self._mask or Volume(labels, self.affine)
-        labels = resample_labels(finest, *self._grid).voxels
-        kept = np.isin(labels, list(self._vocabulary.labels.values()))
-        if self._region is None:  # Beyond the model's view, the sample is then air.
-            kept &= self._covered
-        return from_ras(labels * kept, self._stored.affine)
+        labels = self.on_output_grid(self._mask or Volume(labels, self.affine))
+        return labels * np.isin(labels, list(self._vocabulary.labels.values()))
 
     def restore(self, sample: Sample) -> Sample:
         stored, channels = self._stored, []
@@ -189,7 +209,6 @@ class ScanFrame(Frame):
         channels[0] = self._units.undone(channels[0])
         if self._region is not None:
             # The wider of the two types holds the scan's own values unchanged.
-            region = from_ras(self._region, stored.affine)
-            channels[0] = np.where(region, channels[0], stored.voxels)
+            channels[0] = np.where(self.output_region, channels[0], stored.voxels)
         labels = None if sample.labels is None else self._restored_labels(sample.labels)
         return Sample(np.concatenate(channels), stored.affine, labels, sample.description)
