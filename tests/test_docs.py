@@ -84,6 +84,7 @@ def test_the_condition_the_scale_and_the_writer_of_the_extending_page_work(tmp_p
     assert not (tmp_path / "slip" / "metrics.jsonl").exists()
 
 
+@pytest.mark.slow
 def test_the_conditioning_pages_commands_run(tmp_path):
     page = (CHECKOUT / "docs" / "conditioning.md").read_text(encoding="utf-8")
     lines = re.findall(r"^unet3d (.*)", page, re.MULTILINE)

@@ -125,7 +125,7 @@ def test_levels_are_planar_while_slices_are_thick(spacing, expected):
         ([26, 256, 256], [3, 0.9, 0.9], 80, 24, "voxels"),
         pytest.param([26, 512, 512], [3, 0.9, 0.9], 80, 24, "wavelets", marks=pytest.mark.slow),
         pytest.param([900, 512, 512], [0.6, 0.7, 0.7], 80, 24, "latents", marks=pytest.mark.slow),
-        ([900, 512, 512], [0.6, 0.7, 0.7], 20, 11, "patches"),
+        pytest.param([900, 512, 512], [0.6, 0.7, 0.7], 20, 11, "patches", marks=pytest.mark.slow),
     ],
 )
 def test_a_proposal_takes_the_strategy_for_its_size_and_builds(

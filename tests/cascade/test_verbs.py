@@ -142,6 +142,7 @@ def test_a_single_models_run_is_refused_before_a_base_is_trained_in_it(smoke_run
     assert runs.contents(run) == before
 
 
+@pytest.mark.slow
 def test_a_comparison_names_the_settings_of_the_base_model(joint, scans, tmp_path):
     other = shutil.copytree(joint, tmp_path / "other")
     train(other, *SMALL, f"data.root={scans}", "condition=joint", "train.steps=3").require(0)
@@ -208,6 +209,7 @@ def test_an_export_screens_both_ends_and_its_card_fine_tunes_every_part(joint, s
     assert resumed.model.block_out_channels == FinishedRun(joint).recipe.model.block_out_channels
 
 
+@pytest.mark.slow
 def test_the_plan_covers_every_part_of_the_ready_experiment():
     words = ("experiment=cascade", "--gpu=titan-rtx", "--gpus=2", "--json")
     plan = json.loads(command("plan", *words).require(0).output.splitlines()[-1])

@@ -47,6 +47,7 @@ def pacs(real_ct):
     return real_ct.parent / "cases" / "pacs"
 
 
+@pytest.mark.slow
 def test_the_real_export_gives_the_published_voxels_and_masks(pacs, real_ct, tmp_path):
     census = "8 CT used; 8 MR and 8 PET skipped; 24 structure sets"
     command("convert", pacs, "--out", tmp_path).require(0, census, "8 cases")

@@ -184,7 +184,9 @@ def mutate(content, rng, span):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("kind", [nib.Nifti1Image, nib.Nifti2Image])
+@pytest.mark.parametrize(
+    "kind", [nib.Nifti1Image, pytest.param(nib.Nifti2Image, marks=pytest.mark.slow)]
+)
 def test_fuzzed_nifti_headers_give_findings_and_no_large_allocation(tmp_path, kind):
     rng, image = random.Random(0), kind(VALUES, AFFINE)
     (tmp_path / "scans").mkdir()

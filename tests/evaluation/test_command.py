@@ -125,6 +125,7 @@ def test_each_verdict_follows_from_its_curve(changes, beyond, expected):
     assert [each.code for each in training_verdicts(sound | changes, beyond)] == expected
 
 
+@pytest.mark.slow
 def test_the_score_during_training_picks_the_best_checkpoint_on_two_ranks(tmp_path):
     options = (
         "train.quality_samples=5",

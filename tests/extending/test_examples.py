@@ -119,6 +119,7 @@ def test_a_manifests_numbers_are_read_checked_and_fixed_for_a_run(tmp_path):
     start("41", "50,5", "6e1", "69.5").require(2, "phantom_0000.nii.gz has changed")
 
 
+@pytest.mark.slow
 def test_the_transformer_works_with_every_hardware_setting_and_is_planned(tmp_path):
     folder = CHECKOUT / "examples" / "network"
     settings = ("train.optimizer=muon", "model.depth=1", "condition=mask")

@@ -163,6 +163,7 @@ def test_tiles_keep_their_margin_on_the_kernels():
     assert with_kernels == space.largest_tile([99, 99, 99]) == [12, 12, 12]
 
 
+@pytest.mark.slow
 def test_blocks_compile_with_the_kernels_in_one_graph(dynamo):  # noqa: F811
     model, time = small_unet(dropout=0.2), volumes(1, 16)
     layer, upsample = model.up_blocks[1].layers[0], model.up_blocks[0].upsample
@@ -207,6 +208,7 @@ def test_fake_tensors_take_the_memory_that_real_ones_do():
     assert planned == pytest.approx(peak(), rel=0.02)
 
 
+@pytest.mark.slow
 def test_the_reference_step_is_within_its_budget_of_operations_and_bytes():
     work = count_pass(["experiment=prostate"], kernels=True)
     assert work.calls.total() <= 2300

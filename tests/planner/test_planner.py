@@ -40,6 +40,7 @@ def test_the_reference_job_is_lean():
     assert tuned.flops < 0.9 * plain.flops
 
 
+@pytest.mark.slow
 def test_the_reference_job_fits_an_11_gb_card_in_fp16_with_checkpointing(capsys):
     words = ("experiment=prostate", "hardware.gradient_checkpointing=true", "--memory", "11GB")
     report = report_of(capsys, *words, "--gpus=2")
@@ -47,6 +48,7 @@ def test_the_reference_job_fits_an_11_gb_card_in_fp16_with_checkpointing(capsys)
     assert report["communication_bytes_per_step"] == 2 * report["parameters"]
 
 
+@pytest.mark.slow
 def test_activations_and_work_follow_the_voxel_count():
     one, ten = (plan("model=small", f"data.shape=[{depth},64,64]") for depth in (32, 320))
     assert ten.memory["activations"] <= 10 * one.memory["activations"]
@@ -110,6 +112,7 @@ def test_training_refuses_a_job_that_cannot_fit_and_says_what_would(tmp_path):
     result.require(2, "add: train.batch_size=1 train.accumulation=10000000")
 
 
+@pytest.mark.slow
 def test_the_large_experiment_trains_and_samples_in_24_gb_with_its_autoencoder(capsys):
     words = ("experiment=large", "condition=mask", "--memory=24GB", "--gpus=2")
     report = report_of(capsys, *words)

@@ -95,6 +95,7 @@ def test_an_export_without_a_guide_does_not_claim_autoguidance(tmp_path):
     assert VolumePipeline.from_pretrained(tmp_path).config["autoguidance"] == 1
 
 
+@pytest.mark.slow
 def test_sharded_ranks_keep_a_whole_guide(tmp_path):
     train(tmp_path, *GUIDED, "hardware.sharding=full", ranks=2).require(0)
     assert holds(VolumePipeline.from_pretrained(tmp_path).guide, tmp_path, 3)

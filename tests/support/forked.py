@@ -4,7 +4,9 @@ import multiprocessing
 import os
 import tempfile
 from dataclasses import dataclass
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest import mock
 
 from tests.support.paths import free_port
 
@@ -25,6 +27,7 @@ CONTEXT.set_forkserver_preload(
     ]
 )
 SMOKE = ("experiment=smoke", "hardware=cpu", "hardware.preflight=false")
+_UNPATCHED = dict(os.environ)
 
 
 @dataclass
@@ -38,6 +41,13 @@ class Result:
         for phrase in phrases:
             assert phrase in self.output, self.output
         return self
+
+
+def forked_process(target, *arguments):
+    # The server keeps the environment that it starts in, which a test may have patched.
+    with mock.patch.dict(os.environ, _UNPATCHED, clear=True):
+        forkserver.ensure_running()
+    return CONTEXT.Process(target=target, args=arguments)
 
 
 def _child(arguments, environment, log, setup):
@@ -67,7 +77,7 @@ def command(*arguments, ranks=1, env=None, by_rank=None, absent=(), setup=None):
         for rank in sorted(set(range(ranks)) - set(absent)):
             own = {"RANK": str(rank), "LOCAL_RANK": str(rank)} if ranks > 1 else {}
             words = [*map(str, arguments), *(by_rank or {}).get(rank, [])]
-            process = CONTEXT.Process(target=_child, args=(words, shared | own, log.name, setup))
+            process = forked_process(_child, words, shared | own, log.name, setup)
             process.start()
             processes.append(process)
         for process in processes:

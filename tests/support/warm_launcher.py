@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.support.forked import CONTEXT
+from tests.support.forked import forked_process
 
 
 class _AsPopen:
@@ -80,4 +80,4 @@ def _launcher(words, environment, folder, log):
 
 
 def start_launcher(words, environment, folder, log):
-    return _AsPopen(CONTEXT.Process(target=_launcher, args=(words, environment, folder, log)))
+    return _AsPopen(forked_process(_launcher, words, environment, folder, log))

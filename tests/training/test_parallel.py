@@ -37,7 +37,8 @@ def assert_close(run, other):
 
 
 @pytest.mark.parametrize(
-    "sharding", ["optimizer", "full", pytest.param("offloaded", marks=pytest.mark.slow)]
+    "sharding",
+    ["full", *(pytest.param(name, marks=pytest.mark.slow) for name in ("optimizer", "offloaded"))],
 )
 def test_a_sharded_run_learns_the_same_resumes_exactly_and_exports(replicated, tmp_path, sharding):
     overrides = (*COMMON, *SHARDINGS[sharding])
@@ -56,6 +57,7 @@ def test_a_checkpoint_moves_between_shardings_and_process_counts(replicated, tmp
     assert_close(tmp_path, replicated)
 
 
+@pytest.mark.slow
 def test_muon_works_with_a_sharded_optimizer(tmp_path):
     for name in ("none", "optimizer"):
         overrides = ("train.optimizer=muon", f"hardware.sharding={name}")
@@ -80,6 +82,7 @@ def count_reduced_bytes():
     dist.all_reduce = counted
 
 
+@pytest.mark.slow
 def test_compression_halves_the_bytes_and_keeps_the_loss_curve(tmp_path):
     reduced, losses = {}, {}
     for on in ("false", "true"):

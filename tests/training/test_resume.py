@@ -19,7 +19,7 @@ def run(smoke_run, tmp_path):
 @pytest.mark.parametrize(
     ("ranks", "overrides"),
     [
-        (1, ()),
+        pytest.param(1, (), marks=pytest.mark.slow),
         (2, ("train.accumulation=2",)),
         (1, ("train.optimizer=muon",)),
         (1, ("hardware.precision=fp16",)),

@@ -44,6 +44,7 @@ def fail_on_the_last_rank():
     check.find_fault = lambda *_: "of a planted fault" if is_last else None
 
 
+@pytest.mark.slow
 def test_sharded_ranks_learn_what_they_learn_when_one_ranks_kernels_fail(tmp_path):
     job = (*TINY, "train.steps=2", "hardware.sharding=full", "hardware.precision=fp32")
     options = {"ranks": RANKS, "env": ENVIRONMENT}
