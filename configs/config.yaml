@@ -104,7 +104,7 @@ autoencoder: # what train.part=autoencoder trains. See docs/large-volumes.md.
 
 condition:
   _target_: null # null: the class that the name below stands for
-  name: none # none, mask, joint, class, inpaint. See docs/conditioning.md.
+  name: none # none, mask, joint, class, inpaint: see docs/conditioning.md. lesion: docs/lesions.md.
   drop_probability: 0.1 # how often training hides the condition, which guidance needs
   guidance: 1.0 # the exported model's default. 1: none.
   regions: random # inpaint: train on random regions, on labels, or on both

@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from unet3d.origin import Origin
     from unet3d.pipeline import VolumePipeline
     from unet3d.pipeline.cascade import CascadePipeline
+    from unet3d.pipeline.inputs.lesion_frame import NoRoomError
+    from unet3d.pipeline.lesions import LesionPipeline
+    from unet3d.pipeline.transforms import RandInsertLesiond
     from unet3d.runtime.errors import InputError
     from unet3d.structs import Batch, Channels, Geometry, Kind, Vocabulary, Volume
 
@@ -31,6 +34,9 @@ __version__ = "0.2.0"
 _PUBLIC = {
     "pipeline": ["VolumePipeline"],
     "pipeline.cascade": ["CascadePipeline"],
+    "pipeline.lesions": ["LesionPipeline"],
+    "pipeline.inputs.lesion_frame": ["NoRoomError"],
+    "pipeline.transforms": ["RandInsertLesiond"],
     "models.stage": ["StageNetwork"],
     "models.unet": ["UNet3DModel"],
     "models.network": ["Network", "NetworkOutput"],

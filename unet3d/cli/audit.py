@@ -43,7 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--memory", type=gibibytes, help="size it for a card, as in 24GB (default: this machine)")
     add("--gpu", type=str.lower, help=f"size it for one of {', '.join(CARDS)}")
     add("--gpus", type=positive, help="how many cards the run will have")
-    add(
+    kind = parser.add_mutually_exclusive_group().add_argument
+    kind("--insert", metavar="LABEL", help="propose a model that inserts such lesions into scans")
+    kind(
         "--cascade",
         action=argparse.BooleanOptionalAction,
         help="reach the scans' own spacing by super-resolution (default: where it wins)",
@@ -141,12 +143,15 @@ def _write_config(
     is_cascade: bool,
 ) -> None:
     from unet3d.jobs.cascade_proposal import propose_cascade
+    from unet3d.jobs.lesion_proposal import propose_lesion_model
     from unet3d.jobs.proposal import Request, propose_experiment
 
     request = Request(
         options.overrides, options.config_dir, card, not options.gpu, _seconds(options)
     )
     propose = propose_cascade if is_cascade else propose_experiment
+    if config.inserts_lesions:
+        propose = propose_lesion_model
     proposal = propose(audit, config, request)
     _ledger(options.write_config).write_text(options.write_config, proposal.text)
     words = shlex.join([f"experiment={options.write_config}", *proposal.overrides])
@@ -159,15 +164,37 @@ def _write_config(
     say(f"Config: {options.write_config}, in {' '.join(proposal.notes)}\nNext: {command}")
 
 
-def run(options: argparse.Namespace) -> int:
-    _check_paths(options)
-    card = _card(options)
+def _recipe(options: argparse.Namespace, keys: list[str]) -> "Config":
+    """Return the config that the scans are read with, and that the proposal starts from."""
     from unet3d.config.load import load_config
     from unet3d.config.schema import PAIRED
 
-    config = load_config(options.overrides, options.config_dir)
+    def load(*experiment: str) -> "Config":
+        return load_config([*experiment, *options.overrides], options.config_dir)
+
+    if options.insert is not None:
+        config = load() if "experiment" in keys else load("experiment=lesions")
+        if not config.inserts_lesions:
+            raise InputError("--insert has its own recipe. Leave experiment and condition out.")
+        return replace(
+            config, data=replace(config.data, crop=options.insert, labels=[options.insert])
+        )
+    config = load()
+    if options.write_config and "experiment" not in keys:  # Its augmentation is part of the recipe.
+        return load(
+            f"experiment={'translate' if config.condition.class_name in PAIRED else 'quick'}"
+        )
+    return config
+
+
+def run(options: argparse.Namespace) -> int:
+    _check_paths(options)
+    card = _card(options)
+    keys = [override.lstrip("+").partition("=")[0] for override in options.overrides]
+    config = _recipe(options, keys)
     require_holdable("data.shape", config.data.shape)
     from unet3d.checks.audit import page
+    from unet3d.checks.audit.lesions import propose_lesion_grid, without_healthy_scans
     from unet3d.checks.audit.proposal import (
         SPACING_TOLERANCE,
         propose_grid,
@@ -176,11 +203,8 @@ def run(options: argparse.Namespace) -> int:
     )
     from unet3d.checks.audit.result import Proposer, run_audit
     from unet3d.checks.audit.stages import propose_final_grid
+    from unet3d.config.schema import PAIRED
 
-    keys = [override.lstrip("+").partition("=")[0] for override in options.overrides]
-    if options.write_config and "experiment" not in keys:  # Its augmentation is part of the recipe.
-        recipe = "translate" if config.condition.class_name in PAIRED else "quick"
-        config = load_config([f"experiment={recipe}", *options.overrides], options.config_dir)
     data = replace(config.data, root=str(options.root.absolute()))
     needs = {}
     if config.condition.class_name or config.condition.name != "none":
@@ -193,9 +217,11 @@ def run(options: argparse.Namespace) -> int:
     gpu_gib = None if card is None else card.memory / GIB
     proposers: list[Proposer] = []
     if not set(keys) & {*_PRESETS, "data.shape", "data.spacing"}:
-        if "data.spacing_tolerance" not in keys:
+        if "data.spacing_tolerance" not in keys and not config.inserts_lesions:
             data = replace(data, spacing_tolerance=SPACING_TOLERANCE)
-        if is_cascade:
+        if config.inserts_lesions:
+            proposers.append(propose_lesion_grid)
+        elif is_cascade:
             proposers.append(partial(propose_final_grid, on_a_card=card is not None))
         else:
             proposers.append(partial(propose_grid, gpu_gib=gpu_gib))
@@ -209,6 +235,8 @@ def run(options: argparse.Namespace) -> int:
         and not any(k.startswith("data.intensity") for k in keys)
     )
     audit = run_audit(data, config.split_seed, proposers, fit_scale, **needs)
+    if options.insert:
+        audit = without_healthy_scans(audit, options.insert)
 
     print(json.dumps(audit.as_json()) if options.json else printable(str(audit)), flush=True)
     _ledger(options.html).write_text(options.html, page.render(audit))

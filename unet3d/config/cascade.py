@@ -39,7 +39,7 @@ def cascade_obstacles(config: Config) -> Iterator[str]:
     """Yield the reasons for which this job cannot be a cascade, whatever its stages."""
     if len(config.data.channels or ()) > 1:
         yield "A cascade makes one image of each case. Name only one in data.channels."
-    if config.condition.name == "inpaint" or config.condition.class_name:
+    if config.condition.name in ("inpaint", "lesion") or config.condition.class_name:
         yield "A cascade generates whole scans. Use condition=none, class, mask or joint."
     if config.trains_autoencoder:
         yield "An autoencoder has no stages. Use cascade.factors=[] with train.part=autoencoder."

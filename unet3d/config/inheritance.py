@@ -126,9 +126,9 @@ def _with_settings(keys: Keys, source: Keys, chosen: Chosen) -> dict[str, Any]:
 
 
 def _with_architecture(keys: Keys, architecture: Keys, network: str) -> dict[str, Any]:
-    """`network` is the class that has this architecture. Only a user's class has further keys."""
+    """`network` is the class that has this architecture. Any but the UNet has further keys."""
     ours = portable(str(keys[_NETWORK]))
-    is_same_class = portable(network) == ours and not is_own(ours)
+    is_same_class = portable(network) == ours != UNET
     section = "autoencoder" if keys["train.part"] == "autoencoder" else "model"
     result = dict(keys)
     for key, value in architecture.items():

@@ -183,10 +183,19 @@ class Pretrained:
                         return record
         return {}
 
+    @property
+    def _is_stage(self) -> bool:
+        """A lesion model has a stage's network too, but nothing coarser."""
+        if self.export is None or self.network.get("_class_name") != _STAGE:
+            return False
+        with suppress(OSError, ValueError, TypeError, KeyError):  # Damage is reported by `keys`.
+            return STAGE in _read_object(self.export / _INDEX)["condition"]
+        return True
+
     @cached_property
     def parts(self) -> list["Pretrained"]:
         """A cascade's base model and each of its stages. Any other model is its own only part."""
-        if self.export is None or self.network.get("_class_name") != _STAGE:
+        if self.export is None or not self._is_stage:
             return [self]
         earlier = Pretrained(self.export / "coarse").parts
         if self.run and self.export.resolve() == self.run / "model":
@@ -247,8 +256,10 @@ class Pretrained:
             exported = _export_keys(self.export)
             network = _read_object(self.export / _INDEX).get("network") or {}
             exported[f"model.{TARGET}"] = network.get(TARGET, UNET)
-            if self.network.get("_class_name") == _STAGE:
+            if self._is_stage:
                 exported |= _stage_keys(self.network)
+            elif self.network.get("_class_name") == _STAGE:
+                exported["data.patch"] = self.network["shape"]
         except (OSError, ValueError, TypeError, KeyError, AttributeError, IndexError) as error:
             raise InputError(
                 f"train.init_from: cannot read the settings of {self.export} "

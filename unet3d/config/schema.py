@@ -183,7 +183,7 @@ class CascadeConfig:
 
 @dataclass
 class ConditionConfig(Plugin):
-    name: Annotated[Text, one_of("none", "mask", "joint", "class", "inpaint")]
+    name: Annotated[Text, one_of("none", "mask", "joint", "class", "inpaint", "lesion")]
     drop_probability: Fraction
     guidance: Annotated[Real, between(0, 100), Mark.FREE]
     regions: Annotated[Text, one_of("random", "labels", "both")]
@@ -276,6 +276,10 @@ class Config:
     @property
     def trains_autoencoder(self) -> bool:
         return self.train.part == "autoencoder"
+
+    @property
+    def inserts_lesions(self) -> bool:
+        return self.condition.name == "lesion" and not self.trains_autoencoder
 
     @property
     def keeps_guide(self) -> bool:

@@ -19,6 +19,10 @@ def show_labels(labels: Mapping[str, int]) -> str:
     return ", ".join(f"{value} ({name})" for name, value in labels.items())
 
 
+def label_named(name: str, labels: Mapping[str, int]) -> int | None:
+    return {each.casefold(): value for each, value in labels.items()}.get(name.casefold())
+
+
 def distinct_names(labels: Iterable[tuple[str, int]]) -> dict[str, int]:
     """A name that an earlier label has taken gets its value added, so that no label is lost."""
     distinct: dict[str, int] = {}

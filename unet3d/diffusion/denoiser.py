@@ -148,7 +148,7 @@ class Denoiser:
         return terms
 
     def _valid_positions(self, inputs: Tensors) -> Tensor | None:
-        """Where every voxel lies in both the scan and its source. None stands for everywhere."""
+        """Return the positions all of whose voxels count in the loss, or None if all do."""
         if VALID not in inputs:
             return None
         least = -F.max_pool3d(-inputs[VALID], list(self.space.factors), ceil_mode=True)

@@ -104,10 +104,10 @@ class FinishedRun:
         return None
 
     @property
-    def training_cases(self) -> list[str] | None:
-        """The training cases' names, or None if the model came without its run folder."""
+    def training_cases(self) -> dict[str, str] | None:
+        """The training cases' digests by name, or None if the model came without its run folder."""
         with suppress(InputError):
-            return list(read_split(self.folder).training)
+            return read_split(self.folder).training
         return None
 
     @cached_property

@@ -18,7 +18,7 @@ from unet3d.checks.planner.plan import Planner
 from unet3d.checks.planner.targets import Target
 from unet3d.config import build
 from unet3d.config.load import load_config
-from unet3d.config.schema import PAIRED, Config, DataConfig
+from unet3d.config.schema import PAIRED, Config, DataConfig, TrainConfig
 from unet3d.data.cohort.cases import Cohort
 from unet3d.jobs.cohort import described
 from unet3d.jobs.train.timing import IMPORT_SECONDS, checkpoint_estimate, timed_costs
@@ -50,7 +50,7 @@ class Proposal:
     seconds: float | None  # What the run is sized for.
 
 
-def _on_this_cpu(config: Config) -> Config:
+def on_this_cpu(config: Config) -> Config:
     hardware = replace(config.hardware, threads=torch.get_num_threads())
     if cpu_has_bf16():
         network = build.blueprint(config).network()
@@ -111,7 +111,7 @@ def _timed_costs(config: Config, audit: Audit, card: Target | None, seconds: flo
     return replace(costs, step=costs.step + Planner(card).plan(config).communication_seconds)
 
 
-def _costs(config: Config, audit: Audit, request: Request) -> tuple[Costs, str]:
+def costs_of(config: Config, audit: Audit, request: Request) -> tuple[Costs, str]:
     """With a few words on where they come from."""
     card = request.card
     if request.seconds is None:
@@ -129,6 +129,22 @@ def _useful_seconds(config: Config, costs: Costs, audit: Audit, request: Request
     train, scans = config.train, list(audit.sides.values()).count("training")
     steps = request.most_epochs * scans / (train.batch_size * train.accumulation)
     return min(request.seconds, costs.start + max(steps, train.steps) * costs.step)
+
+
+def length_notes(
+    train: TrainConfig, recipe: TrainConfig, seconds: float, costs: Costs, method: str
+) -> list[str]:
+    """Say how the number of steps was found, and then warn if they are too few."""
+    notes = [
+        f"{train.steps:,} steps fill {seconds / 60:,.4g} minutes, at "
+        f"{costs.step:.2g} s a step {method}."
+    ]
+    if train.steps < _SHORT * recipe.steps:
+        notes.append(
+            f"The recipe is made for {recipe.steps:,} steps, so expect poor samples. "
+            "Give it more time, or a smaller data.shape."
+        )
+    return notes
 
 
 def as_trained(text: str, overrides: Sequence[str], config_dir: Path | None) -> Config:
@@ -160,7 +176,7 @@ def propose_experiment(
     gpu_gib = None if request.card is None else request.card.memory / GIB
     choice = _strategy(audit, given, gpu_gib)
     if request.card is None:
-        choice = replace(choice, config=_on_this_cpu(choice.config))
+        choice = replace(choice, config=on_this_cpu(choice.config))
     paired = given if given.condition.class_name in PAIRED else None
     repeated = [] if paired else ["condition"]  # A condition on pairs is written into the file.
     if given.train.init_from:
@@ -168,7 +184,7 @@ def propose_experiment(
     overrides = [each for each in request.overrides if each.lstrip("+").startswith(tuple(repeated))]
 
     config = as_trained(experiment_yaml(choice, gpu_gib, paired), overrides, request.config_dir)
-    costs, method = _costs(config, audit, request)
+    costs, method = costs_of(config, audit, request)
     held_out = list(audit.sides.values()).count("validation")
     seconds = _useful_seconds(config, costs, audit, request)
     train = fit_length(config, costs, held_out, seconds)
@@ -178,16 +194,8 @@ def propose_experiment(
     if audit.survey.errors:
         notes.append("It leaves out the cases with errors.")
     if seconds is not None:
-        timing = (
-            f"{train.steps:,} steps fill {seconds / 60:,.4g} minutes, at "
-            f"{costs.step:.2g} s a step {method}."
-        )
-        notes.append(timing)
-        if train.steps < _SHORT * config.train.steps:
-            notes.append(
-                f"The recipe is made for {config.train.steps:,} steps, so expect poor samples. "
-                "Give it more time, or a smaller data.shape."
-            )
+        timing, *warnings = length_notes(train, config.train, seconds, costs, method)
+        notes += [timing, *warnings]
     if written_data:
         grid = {key: getattr(written_data, key) for key in ("shape", "spacing", "pooling")}
         choice = replace(

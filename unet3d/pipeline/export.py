@@ -20,6 +20,7 @@ INDEX, CODE = "model_index.json", "code"
 COARSE = "coarse"  # The folder of a cascade's export that holds its coarser model.
 _LOADED_FROM = "_name_or_path"  # diffusers stores the path that it loaded a part from.
 _NETWORKS = ("unet", "guide")
+_SUBCLASSES = ("CascadePipeline", "LesionPipeline")  # `VolumePipeline` loads these too.
 _PLUGINS = ("network", "loss", "condition", "intensity")
 _NETWORK_OPTIONS = ("torch_dtype", "dtype", "variant", "use_safetensors")
 _HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
@@ -129,8 +130,8 @@ def prepare_loading(
         path = _download(name, **hub_options)
     folder = find_export(path)
     record = read_index(folder)
-    if (record["_class_name"], kind.__name__) == ("CascadePipeline", "VolumePipeline"):
-        kind = plugins.find_class("model", "unet3d.CascadePipeline", kind)
+    if kind.__name__ == "VolumePipeline" and record["_class_name"] in _SUBCLASSES:
+        kind = plugins.find_class("model", f"unet3d.{record['_class_name']}", kind)
     plugins.require_own_class(folder, record["_class_name"], kind)
     if "unet" in options:
         record["network"] = None

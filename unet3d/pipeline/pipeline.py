@@ -363,6 +363,10 @@ class VolumePipeline(DiffusionPipeline):
 
     def prepare(self, prompt: Prompt, settings: SamplingSettings, index: int) -> PlacedInputs:
         """Check that the model can follow a prompt, and place its inputs for one sample."""
+        if prompt.insertion:
+            raise InputError(
+                "The model inserts no lesions. Train one with `unet3d audit --insert`."
+            )
         denoiser, placer = self.denoiser, self.placer
         placer.require_crop_mask(prompt.inputs)
         given, needs = dict(prompt.inputs), self.needs(prompt)

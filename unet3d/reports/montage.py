@@ -16,9 +16,9 @@ from unet3d.structs import Geometry, Volume, Window
 # Wide enough for bone, narrow enough to tell fat from muscle.
 _DISPLAY_HU = (-300.0, 500.0)
 _DISPLAY_RU = 1100
-_GAP = 4
-_BACKGROUND = (40, 40, 40)
-_FONT, _LINE = ImageFont.load_default(13), 18
+GAP = 4
+BACKGROUND = (40, 40, 40)
+FONT, LINE = ImageFont.load_default(13), 18
 
 
 def display_window(geometry: Geometry) -> Window:
@@ -80,10 +80,10 @@ def planes(
     return pictures
 
 
-def _fitted(text: str, width: int) -> str:
+def fitted(text: str, width: int) -> str:
     """On one line. Its end is kept, since that is where names differ."""
     text = shown = " ".join(printable(text).split())[-100:]
-    while text and _FONT.getlength(shown) > width:
+    while text and FONT.getlength(shown) > width:
         text = text[1:]
         shown = f"...{text}"
     return shown
@@ -91,15 +91,15 @@ def _fitted(text: str, width: int) -> str:
 
 def legend(names: Mapping[str, int], width: int) -> Image.Image:
     """Each label's name in its colour."""
-    words, left, line = [], _GAP, 0
-    for name, label in ((_fitted(n, width - 2 * _GAP), v) for n, v in names.items() if v):
-        if left + _FONT.getlength(name) > width - _GAP:
-            left, line = _GAP, line + 1
-        words.append(((left, line * _LINE), name, _colour(label)))
-        left += round(_FONT.getlength(name)) + 4 * _GAP
-    picture = Image.new("RGB", (width, (line + 1) * _LINE), _BACKGROUND)
+    words, left, line = [], GAP, 0
+    for name, label in ((fitted(n, width - 2 * GAP), v) for n, v in names.items() if v):
+        if left + FONT.getlength(name) > width - GAP:
+            left, line = GAP, line + 1
+        words.append(((left, line * LINE), name, _colour(label)))
+        left += round(FONT.getlength(name)) + 4 * GAP
+    picture = Image.new("RGB", (width, (line + 1) * LINE), BACKGROUND)
     for place, name, colour in words:
-        ImageDraw.Draw(picture).text(place, name, colour, _FONT)
+        ImageDraw.Draw(picture).text(place, name, colour, FONT)
     return picture
 
 
@@ -118,14 +118,14 @@ def montage(
     columns = [
         planes(volume, window, size, own) for volume, own in zip(volumes, labels, strict=True)
     ]
-    heights = [max(plane.height for plane in row) + _GAP for row in zip(*columns, strict=True)]
-    width, top = len(columns) * (size + _GAP) + _GAP, _LINE if captions else _GAP
+    heights = [max(plane.height for plane in row) + GAP for row in zip(*columns, strict=True)]
+    width, top = len(columns) * (size + GAP) + GAP, LINE if captions else GAP
     key = legend(names, width) if names and any(own is not None for own in labels) else None
-    sheet = Image.new("RGB", (width, top + sum(heights) + (key.height if key else 0)), _BACKGROUND)
+    sheet = Image.new("RGB", (width, top + sum(heights) + (key.height if key else 0)), BACKGROUND)
     for index, column in enumerate(columns):
-        left = _GAP + index * (size + _GAP)
+        left = GAP + index * (size + GAP)
         if captions:
-            ImageDraw.Draw(sheet).text((left, 0), _fitted(captions[index], size), "white", _FONT)
+            ImageDraw.Draw(sheet).text((left, 0), fitted(captions[index], size), "white", FONT)
         for row, plane in enumerate(column):
             sheet.paste(plane, (left + (size - plane.width) // 2, top + sum(heights[:row])))
     if key:

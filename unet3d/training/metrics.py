@@ -160,7 +160,7 @@ class MetricsLogger:
         yield
         self._bar.set_description(_TRAINING)
 
-    def log_preview(self, with_scan: Image.Image, without: Image.Image) -> None:
+    def log_preview(self, with_scan: Image.Image, without: Image.Image | None) -> None:
         """Save and log the preview. Remote trackers get the picture without the patient's scan."""
         step = self._state.progress.step
         save_picture(with_scan, Ledger(self._run_dir, "train"), f"samples/step-{step:08d}.png")
@@ -168,7 +168,7 @@ class MetricsLogger:
             if isinstance(tracker, TensorBoardTracker):
                 images = {"preview": np.array(with_scan)[None]}
                 tracker.log_images(images, step=step, dataformats="NHWC")
-            else:
+            elif without is not None:
                 tracker.log_images({"preview": np.array(without)[None]}, step=step)
 
     def sync(self) -> None:

@@ -13,6 +13,7 @@ from unet3d.data.geometry.grid import centred_affine
 from unet3d.data.preparation.cache import CachedCase
 from unet3d.data.sample import Sample
 from unet3d.data.stream.examples import ExampleStream, plain_batch
+from unet3d.diffusion.denoiser import Denoiser
 from unet3d.evaluation.metrics.denoising import ErrorMeter
 from unet3d.evaluation.scorecard import Scorecard
 from unet3d.reports.montage import display_window, montage
@@ -59,8 +60,11 @@ class Validator:
                 results |= self._agreed_scores(self.scorecard, [each[0] for each in samples])
         return results
 
-    def preview(self) -> tuple[Image.Image, Image.Image]:
-        """Return two pictures of the same few samples: beside one of the scans, and alone."""
+    def preview(self) -> tuple[Image.Image, Image.Image | None]:
+        """Return two pictures of the same few samples: beside one of the scans, and alone.
+
+        The second may leave the machine, so it is None if the samples show or follow a patient.
+        """
         self.heartbeat.beat("preview")
         with self.state.parallel.ready_to_run(self.state.ema, self.state.export.guide):
             samples = self.samples(self.preview_count, "preview")
@@ -81,10 +85,11 @@ class Validator:
         title = "A held-out scan" if self.cases else "A training scan"
         if case.is_generated:
             title = "A training sample"
-        return (
-            montage([*volumes, real], window, captions=[*captions, title], names=names),
-            montage(volumes, window, captions=captions, names=names),
-        )
+        with_scan = montage([*volumes, real], window, captions=[*captions, title], names=names)
+        task = self.state.task
+        if not isinstance(task, Denoiser) or task.conditioner.follows_images:
+            return with_scan, None
+        return with_scan, montage(volumes, window, captions=captions, names=names)
 
     def _agreed_scores(self, scorecard: Scorecard, samples: list[np.ndarray]) -> dict[str, float]:
         """Return the first rank's scores: the loop branches on them, and rounding may differ."""
@@ -97,7 +102,7 @@ class Validator:
         for index in self.group.placement.share(len(items)):
             cached, quantile = items[index]
             self.heartbeat.beat("validate", cached.describe())
-            batch = plain_batch(cached, self.stream.vocabulary, self.stream.patch, index)
+            batch = self.stream.plain(cached, index)
             generator = torch_generator(self.seed, "validation", cached.name, str(quantile))
             quantiles, state = torch.tensor([quantile]), self.state
             with autocast(device, self.precision):
@@ -111,8 +116,7 @@ class Validator:
         beat = partial(self.heartbeat.beat, "validate")
 
         def example(index: int) -> Batch:
-            stream = self.stream
-            return plain_batch(cases[index], stream.vocabulary, stream.patch, index).to(device)
+            return self.stream.plain(cases[index], index).to(device)
 
         if not meter.ratios:
             meter.calibrate(example(0), beat)

@@ -11,6 +11,10 @@ from unet3d.config.schema import FORMAT_VERSION, CascadeConfig, Config
 
 _LENGTHS = ("steps", "warmup_steps", "checkpoint_every", "validate_every", "validation_cases")
 _PREVIEWS = ("preview_every", "preview_count")
+_ALWAYS_WRITTEN = (
+    *("root", "shape", "spacing", "spacing_tolerance"),
+    *("window", "phantoms", "augment", "intensity"),
+)
 
 
 def _yaml(value: object) -> str:
@@ -49,45 +53,18 @@ def _hardware(config: Config) -> str:
     return "".join(["\nhardware:\n", *lines]) if lines else ""
 
 
-def experiment_yaml(
-    choice: Choice, gpu_gib: float | None, paired: Config | None = None, timing: str = ""
-) -> str:
-    """`timing` says how the number of steps was found."""
-    config = choice.config
-    data, model = config.data, config.model
-    known, placed = (
-        defaults(),
-        (
-            "root",
-            "shape",
-            "spacing",
-            "spacing_tolerance",
-            "window",
-            "phantoms",
-            "augment",
-            "intensity",
-        ),
-    )
+def _opening(config: Config, experiment: str, gpu_gib: float | None) -> str:
+    """Return the file up to the end of its `data` section."""
+    data, known = config.data, defaults()
     carried = "".join(
         f"  {key}: {_yaml(value)}\n"
         for key, value in asdict(data).items()
         # In fine-tuning, a key that is left out would be the source's, and not the default.
-        if key not in placed and (value != known[f"data.{key}"] or config.train.init_from)
+        if key not in _ALWAYS_WRITTEN and (value != known[f"data.{key}"] or config.train.init_from)
     )
     options = data.intensity.settings().items()
     carried += "  intensity:\n" + "".join(f"    {k}: {_yaml(value)}\n" for k, value in options)
     augment = "".join(f"    {key}: {_yaml(value)}\n" for key, value in asdict(data.augment).items())
-    space = {
-        "wavelet": f"  factors: {_yaml(config.space.factors)}\n",
-        "latent": "  autoencoder: null # the folder of a run with train.part=autoencoder\n"
-        f"autoencoder:\n  factors: {_yaml(config.autoencoder.factors)}\n",
-    }.get(config.space.name, "")
-    lengths = "".join(f"  {key}: {getattr(config.train, key)}\n" for key in _LENGTHS + _PREVIEWS)
-    if config.train.init_from:
-        lengths += f"  init_from: {_yaml(config.train.init_from)}\n"
-    if timing:
-        lengths = f"  # {timing}\n{lengths}"
-    scored = 0 if paired else config.train.quality_samples
     target = (
         f"a {gpu_gib:.0f} GiB card" if gpu_gib else "a CPU; pass --memory to size it for a card"
     )
@@ -95,7 +72,7 @@ def experiment_yaml(
 # @package _global_
 # Proposed by `unet3d audit`. Sized for {target}.
 defaults:
-  - {choice.experiment} # the recipe
+  - {experiment} # the recipe
   - _self_
   - override /data: folder
 
@@ -113,7 +90,32 @@ data:
   window: {_yaml(data.window)}
 {carried}  # Set flip_probability to 0 where left and right differ, as in the chest and abdomen.
   augment:
-{augment}
+{augment}"""
+
+
+def _training(config: Config, timing: str) -> str:
+    """`timing` says how the number of steps was found."""
+    train = config.train
+    lengths = "".join(f"  {key}: {getattr(train, key)}\n" for key in _LENGTHS + _PREVIEWS)
+    if train.init_from:
+        lengths += f"  init_from: {_yaml(train.init_from)}\n"
+    if timing:
+        lengths = f"  # {timing}\n{lengths}"
+    return f"train:\n  batch_size: {train.batch_size} # for each process\n{lengths}"
+
+
+def experiment_yaml(
+    choice: Choice, gpu_gib: float | None, paired: Config | None = None, timing: str = ""
+) -> str:
+    config, model = choice.config, choice.config.model
+    space = {
+        "wavelet": f"  factors: {_yaml(config.space.factors)}\n",
+        "latent": "  autoencoder: null # the folder of a run with train.part=autoencoder\n"
+        f"autoencoder:\n  factors: {_yaml(config.autoencoder.factors)}\n",
+    }.get(config.space.name, "")
+    scored = 0 if paired else config.train.quality_samples
+    return f"""\
+{_opening(config, choice.experiment, gpu_gib)}
 # The strategy is {choice.reason}. See docs/large-volumes.md.
 space:
   name: {config.space.name}
@@ -124,11 +126,19 @@ model:
   down_block_types: [{", ".join(model.down_block_types)}]
   up_block_types: [{", ".join(model.up_block_types)}]
 
-train:
-  batch_size: {config.train.batch_size} # for each process
-{lengths}\
+{_training(config, timing)}\
   quality_samples: {scored} # scored at each validation, to choose the best
 {_hardware(config)}{_sections(paired) if paired else ""}"""
+
+
+def lesion_yaml(config: Config, gpu_gib: float | None, timing: str = "") -> str:
+    network = "".join(f"  {key}: {_yaml(value)}\n" for key, value in config.model.options.items())
+    return f"""\
+{_opening(config, "lesions", gpu_gib)}
+# `factors` are the voxels in a block of the network's coarse level. See docs/lesions.md.
+model:
+{network}
+{_training(config, timing)}{_hardware(config)}"""
 
 
 def cascade_yaml(cascade: CascadeConfig) -> str:

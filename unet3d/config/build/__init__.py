@@ -2,6 +2,7 @@
 
 from unet3d.config.build.autoencoder import AutoencoderBlueprint
 from unet3d.config.build.diffusion import Blueprint
+from unet3d.config.build.lesions import LesionBlueprint
 from unet3d.config.build.stage import StageBlueprint
 from unet3d.config.build.training import (
     learning_rate,
@@ -28,6 +29,8 @@ __all__ = [
 
 
 def blueprint(config: Config) -> Blueprint:
+    if config.inserts_lesions:
+        return LesionBlueprint(config)
     if config.model.class_name == STAGE_NETWORK:
         return StageBlueprint(config)
     return {"diffusion": Blueprint, "autoencoder": AutoencoderBlueprint}[config.train.part](config)

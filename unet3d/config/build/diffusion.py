@@ -15,6 +15,7 @@ from unet3d.config.data import intensity_scale, preprocessing
 from unet3d.config.pretrained import trained_on
 from unet3d.config.schema import UNET, Config
 from unet3d.data.cohort.cases import Cohort
+from unet3d.data.stream.patches import Preference
 from unet3d.diffusion.conditions import make_conditioner
 from unet3d.diffusion.conditions.base import Conditioner
 from unet3d.diffusion.denoiser import Denoiser, network_channels, prediction_in
@@ -42,7 +43,8 @@ class Blueprint:
 
     patch_key = "data.patch"
     samples = True
-    is_stage = False  # A cascade's stage trains on patches, and samples whole volumes.
+    is_local = False  # Whether the network trains on patches, and then takes any size in one pass.
+    patches_prefer: Preference = "anything"
     pipeline_class = VolumePipeline
     export_on_resume: Path | None = None
     cohort: Cohort | None = None
@@ -136,7 +138,7 @@ class Blueprint:
         return network_channels(
             self.space,
             own,
-            on_patches=bool(self.patch) and not self.is_stage,
+            on_patches=bool(self.patch) and not self.is_local,
             augmentation_labels=data.augment.tell_model,
             affine_labels=data.augment.affine_probability > 0,
             extra_channels=self.extra_channels,
@@ -175,11 +177,11 @@ class Blueprint:
                 condition, self.cohort.vocabulary, data.window, data.scale.normalise
             ),
             criterion=make_loss(config.loss.settings()),
-            patch=None if self.is_stage else config.data.patch,
+            patch=None if self.is_local else config.data.patch,
             vector_length=network.vector_length(),
             drop_probability=config.condition.drop_probability,
             extra_channels=self.extra_channels,
-            shape=None if self.is_stage else data.shape,
+            shape=None if self.is_local else data.shape,
         )
 
     def scheduler(self) -> DDPMScheduler:
@@ -218,7 +220,7 @@ class Blueprint:
             autoguidance=diffusion.autoguidance,
             times=diffusion.times,
             min_snr=diffusion.min_snr,
-            patch=None if self.is_stage else config.data.patch,
+            patch=None if self.is_local else config.data.patch,
             autoencoder=autoencoder,
             loss=config.loss.settings(),
             intensity=config.data.intensity.settings(),

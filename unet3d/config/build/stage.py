@@ -26,7 +26,8 @@ class StageBlueprint(Blueprint):
     patch_key = "cascade.patch"
     width_key = "cascade.widths"
     pipeline_class = CascadePipeline
-    is_stage = True
+    is_local = True
+    patches_prefer = "body"
 
     @property
     def method(self) -> str:

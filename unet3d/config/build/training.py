@@ -43,7 +43,7 @@ def stream(blueprint: Blueprint, cohort: Cohort) -> ExampleStream:
         blueprint.patch,
         reads_voxels=not is_cached or blueprint.conditioner.reads_voxels,
         mirror=Mirror.of(cohort.label_names, cohort.vocabulary.classes),
-        prefers_body=blueprint.is_stage,
+        prefers=blueprint.patches_prefer,
     )
 
 

@@ -8,15 +8,19 @@ from unet3d.runtime.errors import InputError
 from unet3d.runtime.formats import NewerFormatError, read_record
 from unet3d.runtime.upgrades import upgrade_sample_record
 
-# Version 2 adds `files`, `run` and `derived_from_patient`. Version 3 adds `shown_in` and `labels`.
+# Version 2 adds `files`, `run` and `derived_from_patient`. Version 3 adds `shown_in`, `labels` and
+# `lesion`.
 RECORD_VERSION = 3
 RECORDS, LABELS, CHANNELS = "records", "labels", "channels"  # The folders beside samples.
+_LESION = {"centre_mm", "ml", "contrast", "shape_from"}
 
 
 def read_sample_record(path: Path) -> dict[str, Any]:
     record = read_record(path, RECORD_VERSION)
     kinds: dict[str, Any] = {"files": dict | None, "labels": dict, "shown_in": list}
     is_whole = all(isinstance(record[key], kinds[key]) for key in kinds if key in record)
+    if "lesion" in record:
+        is_whole &= isinstance(record["lesion"], dict) and record["lesion"].keys() >= _LESION
     if not (is_whole and isinstance(record.get("request"), dict)):
         raise InputError(f"{path} is damaged: it is not a sample's record.")
     return upgrade_sample_record(record, path.stem)

@@ -2,16 +2,37 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from unet3d.data.lesions.measures import edge_of, lesions_in
 from unet3d.data.stream.augment import Transform
+from unet3d.runtime.seeding import numpy_generator
 
+Preference = Literal["anything", "body", "lesions"]  # What training patches should show.
+_ANCHORS, _EDGE_SHARE = 1024, 0.7
 # Corners are drawn this far beyond the volume and moved back, or its rim would seldom be seen.
 _OVERSHOOT = 0.25
+
+
+@lru_cache(maxsize=4096)
+def lesion_anchors(mask_path: str, label: int) -> np.ndarray:
+    """Return voxels for patches to hold, as (voxel, axis).
+
+    Small lesions get as many as large ones, and most lie on an edge, which is the hardest to draw.
+    """
+    rng, anchors = numpy_generator("anchors"), [np.empty((0, 3), np.int32)]
+    lesions = list(lesions_in(np.load(mask_path)[0] == label, (0, 0, 0)))
+    for box, lesion in lesions:
+        for part, share in ((edge_of(lesion), _EDGE_SHARE), (lesion, 1 - _EDGE_SHARE)):
+            chosen = rng.choice(np.argwhere(part), max(round(share * _ANCHORS / len(lesions)), 1))
+            anchors.append(chosen + [span.start for span in box])
+    return np.concatenate(anchors).astype(np.int32)
 
 
 @dataclass(frozen=True)
@@ -30,10 +51,16 @@ class Patch:
         shape: Sequence[int],
         transform: Transform,
         rng: np.random.Generator,
+        anchor: np.ndarray | None = None,
     ) -> "Patch":
+        """With an `anchor`, the patch holds that voxel in its middle half."""
         sizes = np.clip(np.rint(np.divide(shape, transform.zoom)), 1, volume).astype(int)
         room = np.array(volume) - sizes
-        corner = rng.uniform(-_OVERSHOOT * sizes, room + _OVERSHOOT * sizes).round().clip(0, room)
+        if anchor is None:
+            corner = rng.uniform(-_OVERSHOOT * sizes, room + _OVERSHOOT * sizes)
+        else:
+            corner = anchor - rng.uniform(0.25, 0.75, 3) * (sizes - 1)
+        corner = corner.round().clip(0, room)
         edges = np.stack([corner, corner + sizes])
         box = (2 * edges / volume - 1) * shape / sizes
         if transform.flip:

@@ -63,7 +63,10 @@ class _Dataset:
 
     def _inputs(self, sample: str) -> Iterator[str | None]:
         """The cases whose files it was made from. None stands for a file from elsewhere."""
-        if not (request := record_of(self.scans[sample]).get("request")):
+        record = record_of(self.scans[sample])
+        if lesion := record.get("lesion"):  # Another patient lent it its shape.
+            yield lesion["shape_from"] and self.case_named(lesion["shape_from"])
+        if not (request := record.get("request")):
             if not re.fullmatch(r"sample_-?\d+_\d+", sample):  # Then it has its input's name.
                 first = re.sub(r"_s\d+$", "", sample)
                 yield None if first == sample else self.case_named(first)

@@ -7,6 +7,7 @@ from typing import Any
 from unet3d.diffusion.conditions.base import Conditioner
 from unet3d.diffusion.conditions.classes import ByClass
 from unet3d.diffusion.conditions.inpaint import Inpainting
+from unet3d.diffusion.conditions.lesions import LesionInpainting
 from unet3d.diffusion.conditions.masks import ByMask, Joint, LabelHead
 from unet3d.diffusion.conditions.super_resolution import Normalise, SuperResolution
 from unet3d.runtime.errors import InputError
@@ -19,6 +20,7 @@ CONDITIONERS: dict[str, type[Conditioner]] = {
     "joint": Joint,
     "class": ByClass,
     "inpaint": Inpainting,
+    "lesion": LesionInpainting,
 }
 _SHARED_KEYS = ("name", "drop_probability", "guidance", "regions", "label_head", "fitted", STAGE)
 

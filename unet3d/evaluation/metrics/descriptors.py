@@ -24,7 +24,7 @@ _SLICES = 8
 _LAYOUT = (4, 12, 12)
 _ROUNDING_POWER = 1 / 12  # Of whole HU. Keeps the logarithm of a flat region finite.
 PATCHES = 48
-_PATCH = (8, 12, 12)
+PATCH = (8, 12, 12)
 _CANDIDATES = 4 * PATCHES
 _FILTERS = 24
 _TISSUE_HU = 30  # Differences up to about this size count in full, and larger ones by their log.
@@ -105,7 +105,7 @@ def stack(described: Iterable[Descriptors]) -> Descriptors:
 
 def _patches(hounsfield: np.ndarray) -> Tensor:
     """Cut patches from the same places in every volume, and keep those with the most tissue."""
-    shape = np.minimum(_PATCH, hounsfield.shape)
+    shape = np.minimum(PATCH, hounsfield.shape)
     room = np.subtract(hounsfield.shape, shape) + 1
     corners = numpy_generator("patches").integers(room, size=(_CANDIDATES, 3))
     views = np.lib.stride_tricks.sliding_window_view(hounsfield, tuple(shape))
@@ -129,8 +129,11 @@ def _filters() -> Tensor:
 
 
 def texture_features(hounsfield: np.ndarray, window: Window) -> np.ndarray:
+    return patch_features(_patches(hounsfield), window)
+
+
+def patch_features(patches: Tensor, window: Window) -> np.ndarray:
     """Return how strongly the filters respond in each band of HU, as (patch, feature)."""
-    patches = _patches(hounsfield)
     padded = F.pad(patches, (1,) * 6, mode="replicate")
     responses = F.conv3d(padded, _filters()).flatten(2)
     strengths = (responses.abs() / _TISSUE_HU).log1p()

@@ -58,6 +58,14 @@ def mean_of(values: list[float]) -> Estimate:
     return column_means(np.c_[values])[0]
 
 
+def median_of(values: list[float], patients: list[str]) -> Estimate:
+    """Each value has a patient, and the patients are resampled."""
+    names, patient_of = np.unique(patients, return_inverse=True)
+    counts = np.rint(len(names) * _resampled(len(names), len(names), "median")).astype(int)
+    draws = [np.median(np.repeat(values, each[patient_of])) for each in counts]
+    return Estimate.around(float(np.median(values)), np.array(draws))
+
+
 def mean_distance(real: np.ndarray, synthetic: np.ndarray) -> tuple[Estimate, Estimate]:
     """Return the L1 distance between the mean rows, and its baseline."""
     first, second, stand_in = _resamples(len(real), len(synthetic))

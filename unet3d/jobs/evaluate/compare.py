@@ -61,6 +61,8 @@ def _require_alike(runs: Sequence[FinishedRun]) -> None:
     for run in runs:
         if run.config.trains_autoencoder:
             raise InputError(f"{run.path} is an autoencoder. Evaluate it on its own.")
+        if run.config.inserts_lesions:
+            raise InputError(f"{run.path} inserts lesions. Evaluate it on its own.")
     facts = [
         {f"has data.{key}": getattr(run.config.data, key) for key in _GRID}
         | {"has data.spacing_tolerance": run.settings.spacing_tolerance}

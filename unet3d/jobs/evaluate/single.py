@@ -6,16 +6,19 @@ from pathlib import Path
 from unet3d.evaluation.measure import measure
 from unet3d.evaluation.metrics.features import Extractor, PretrainedFeatures, RandomFeatures
 from unet3d.evaluation.report.autoencoder import autoencoder_report
+from unet3d.evaluation.report.lesions import lesion_report
 from unet3d.evaluation.report.pairs import paired_report
 from unet3d.evaluation.report.report import Report
 from unet3d.evaluation.report.samples import sample_report
 from unet3d.jobs.evaluate.bare import BareExport
 from unet3d.jobs.evaluate.folders import set_of_folders
+from unet3d.jobs.evaluate.lesions import drawn_lesions, real_lesions, written_lesions
 from unet3d.jobs.evaluate.pairs import evaluate_pairs, samples_for_each_pair, source_window
-from unet3d.jobs.evaluate.sets import reconstruction_of, set_of_run
+from unet3d.jobs.evaluate.sets import reconstruction_of, sampled_with, set_of_run
 from unet3d.jobs.finished import FinishedRun, run_folder_of
 from unet3d.jobs.options import ModelOptions
 from unet3d.pipeline import VolumePipeline
+from unet3d.pipeline.lesions import LesionPipeline
 from unet3d.runtime.errors import InputError
 from unet3d.structs import Window
 
@@ -55,6 +58,15 @@ def report_on(run: FinishedRun, pipeline: VolumePipeline, options: EvaluationOpt
     pipeline = pipeline.to(device)
     settings = pipeline.sampling_settings(options.seed, options.steps)
     count, extractor = options.count_for(pipeline), options.features()
+    if isinstance(pipeline, LesionPipeline):
+        measured = run.measured(pipeline.unet)
+        if options.synthetic:
+            inserted = written_lesions(run, pipeline, options.synthetic)
+        else:
+            inserted = drawn_lesions(run, pipeline, settings, count, precision)
+            measured["samples"] = sampled_with(settings, precision)
+        real, geometry = real_lesions(run, pipeline), pipeline.geometry
+        return lesion_report(real, inserted, geometry, str(run.path), measured, options.shareable)
     if not pipeline.denoiser.conditioner.translates_images:
         evaluated = set_of_run(run, pipeline, options.synthetic, count, settings, precision)
         return sample_report(measure(evaluated, extractor), options.shareable)

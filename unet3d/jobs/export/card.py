@@ -13,6 +13,7 @@ from unet3d.evaluation.report.samples import MEMORISATION, VERDICTS, is_memorisi
 from unet3d.jobs.export.usage import Usage
 from unet3d.jobs.finished import FinishedRun
 from unet3d.pipeline import VolumePipeline
+from unet3d.pipeline.lesions import LesionPipeline
 from unet3d.reports.pages import render_markdown
 from unet3d.runtime.plugins import TARGET, is_own
 
@@ -82,6 +83,7 @@ def model_card(
         usage=Usage(run.recipe, conditioner.needs),
         base=pipeline.pipelines[0].geometry if len(pipeline.pipelines) > 1 else None,
         has_foreign_base=len(pipeline.pipelines) > 1 and run.base is None,
+        library=pipeline.library if isinstance(pipeline, LesionPipeline) else None,
         caution=CAUTION if conditioner.translates_images else None,
         counts=_counts(run, has_scans=report is not None),
         cohort_of="scans" if run.config.data.root else "phantoms",

@@ -63,6 +63,8 @@ def export(path: Path, out: Path, options: ExportOptions) -> str:
             lines.append("Warning: the model copies its training scans. Treat it as patient data.")
     else:
         lines.append("Warning: the model was not screened for copies of its training scans.")
+    if run.config.inserts_lesions:
+        lines.append("Warning: the model holds the outlines of its patients' lesions.")
     if options.license is None:
         lines.append("No licence is named, so others may not use it. Name one with --license.")
     return "\n".join(lines)

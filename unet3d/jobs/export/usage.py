@@ -64,7 +64,9 @@ class Usage:
     def fine_tune(self) -> str:
         """It repeats the settings of training that the export does not hold."""
         words = ["unet3d", "train", "train.init_from=MODEL", "data.root=DIR", "run.dir=runs/tuned"]
-        keys, usual = comparable(as_keys(self.config)), as_keys(load_config())
+        recipe = ["experiment=lesions"] if self.config.inserts_lesions else []
+        keys, usual = comparable(as_keys(self.config)), as_keys(load_config(recipe))
+        words += recipe
         for key, value in keys.items():
             if is_recipe(key) and is_within(key, _NOT_EXPORTED) and value != usual[key]:
                 words.append(_override(key, value))

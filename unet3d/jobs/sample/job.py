@@ -1,22 +1,31 @@
 """Write samples on one process or several. The same command again finishes what is missing."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
+from unet3d.data.geometry.grid import to_ras
 from unet3d.data.sample import Sample
 from unet3d.evaluation.metrics.anatomy import AnatomyCheck, structures_in
 from unet3d.evaluation.privacy.memorisation import MemorisationCheck
 from unet3d.evaluation.scans import Scan
 from unet3d.jobs.sample.records import SampleRecords
 from unet3d.jobs.sample.requests import SampleRequest
-from unet3d.jobs.sample.views import remove_views, write_montage, write_uncertainty
+from unet3d.jobs.sample.views import (
+    remove_views,
+    write_lesion_montages,
+    write_montage,
+    write_uncertainty,
+)
 from unet3d.origin import Origin
 from unet3d.pipeline import VolumePipeline
+from unet3d.pipeline.inputs.frame import Frame
+from unet3d.pipeline.inputs.lesion_frame import NoRoomError
 from unet3d.pipeline.inputs.placing import PlacedInputs
+from unet3d.pipeline.inputs.reading import checked_scan, open_image
 from unet3d.pipeline.settings import SamplingSettings
 from unet3d.reports.montage import display_window
 from unet3d.runtime.console import OnProgress, progress_bar, say
@@ -27,7 +36,7 @@ from unet3d.runtime.group import Group
 from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.runtime.ownership import checksum
 from unet3d.runtime.pulse import beating
-from unet3d.structs import MASK, REGION, SCAN
+from unet3d.structs import MASK, REGION, SCAN, Volume
 
 _USUAL_FILES = (MASK, SCAN, REGION)
 
@@ -52,6 +61,7 @@ class SamplingJob:
     overwrite: bool
     uncertainty: bool
     run_identity: str | None  # Names the training run, if the model lies in one.
+    case_names: Mapping[str, str]  # Of that run's training cases, by digest.
     heartbeat: Heartbeat
 
     @cached_property
@@ -68,6 +78,7 @@ class SamplingJob:
         keys = ("seed", "sampler", "steps", "guidance", "strength")
         files = {name: _file_record(path) for name, path in request.files.items()}
         values = {name: value for name, value in given.items() if name not in (*files, "class")}
+        lesion = request.prompt.insertion
         return {
             "model": self._weights_digest,
             "coarser_models": self._coarser_digests or None,
@@ -79,6 +90,9 @@ class SamplingJob:
             "values": values or None,
             "deformation": request.prompt.deformation,
             "extension": dict(request.prompt.extension) or None,
+            "volume": lesion and lesion.volume and list(lesion.volume),
+            "contrast": lesion and lesion.contrast and list(lesion.contrast),
+            "within": lesion and lesion.within,
             "placement": None if settings.placement == "quadratic" else settings.placement,
             "autoguidance": None if settings.autoguidance == 1 else settings.autoguidance,
             "screened": self.screen is not None,
@@ -87,6 +101,11 @@ class SamplingJob:
 
     def _prepare(self, request: SampleRequest) -> PlacedInputs:
         return self.pipeline.prepare(request.prompt, self.settings, request.index)
+
+    def _unchanged_scan(self, request: SampleRequest) -> Volume:
+        settings = self.pipeline.preprocessing
+        given = open_image(SCAN, request.files[SCAN], self.pipeline.geometry, settings.trust)
+        return to_ras(checked_scan(given, settings)[0])
 
     def _patient_warnings(self, placed: PlacedInputs) -> list[str]:
         origin = Origin.generated(placed.images, placed.masks)
@@ -98,19 +117,25 @@ class SamplingJob:
         return []
 
     @explained()
-    def _pending(self, requests: Sequence[SampleRequest]) -> tuple[list[str], list[str]]:
-        """Return the names of the samples that are still to make, and warnings about their inputs.
+    def _pending(self, requests: Sequence[SampleRequest]) -> list[list[str]]:
+        """Return the samples that are still to make, those with no room, and warnings about inputs.
 
         Every input is read first, so that a bad one costs no sampling time.
         """
-        pending, notices = [], set[str]()
+        pending, without_room, notices = [], [], set[str]()
         for request in requests:
             self.heartbeat.beat("load", ", ".join(map(str, request.files.values())) or request.stem)
-            if not self.records.is_done(request, self._request_record(request), self.overwrite):
+            if self.records.is_done(request, self._request_record(request), self.overwrite):
+                continue
+            try:
                 placed = self._prepare(request)
+            except NoRoomError as error:
+                notices.add(str(error))
+                without_room.append(request.stem)
+            else:
                 notices.update(placed.notices, self._patient_warnings(placed))
                 pending.append(request.stem)
-        return pending, list(notices)
+        return [pending, without_room, list(notices)]
 
     def _unit(self, request: SampleRequest) -> str:
         """A scan that is changed or restored keeps its own units, which for CT are HU anyway."""
@@ -120,7 +145,7 @@ class SamplingJob:
             return "its scan's"
         return modality.unit
 
-    def _record(self, request: SampleRequest, sample: Sample) -> dict[str, Any]:
+    def _record(self, request: SampleRequest, frame: Frame, sample: Sample) -> dict[str, Any]:
         """`sample` is still on the model's grid, where the checks look at it."""
         is_derived = sample.origin.voxels != "synthetic"
         record = {
@@ -131,7 +156,10 @@ class SamplingJob:
             "run": self.run_identity,
             "step": self.pipeline.config["step"],
             "derived_from_patient": is_derived,
+            **frame.record(sample),
         }
+        if lesion := record.get("lesion"):  # The folds must know whose shape it has.
+            lesion["shape_from"] = self.case_names.get(lesion["shape_from"])
         if self.screen is not None and sample.shape != self.pipeline.geometry.shape:
             record["withheld"] = True  # The screen cannot vouch for it.
         elif self.screen is not None:
@@ -168,7 +196,8 @@ class SamplingJob:
             samples = self.pipeline.generate(self.settings, placed, indices, model, on_step)
         for request, inputs, sample in zip(batch, placed, samples, strict=True):
             self.heartbeat.beat("write", str(self.records.scan_path(request)))
-            self.records.write(request, inputs.restore(sample), self._record(request, sample))
+            record = self._record(request, inputs.frame, sample)
+            self.records.write(request, inputs.restore(sample), record)
 
     def run(self, requests: Sequence[SampleRequest], group: Group) -> str:
         """Return a summary."""
@@ -176,16 +205,19 @@ class SamplingJob:
         group.on_main(lambda: self._open(requests))
         mine = [requests[at] for at in placement.share(len(requests))]
         shares = group.together(lambda: self._pending(mine))
-        stems = {stem for names, _ in shares for stem in names}
+        stems, without_room, notices = (set(chain(*parts)) for parts in zip(*shares, strict=True))
         if placement.is_main:
-            for notice in sorted({notice for _, notices in shares for notice in notices}):
+            for notice in sorted(notices):
                 say(f"Warning: {notice}")
         pending = [request for request in requests if request.stem in stems]
         group.on_main(lambda: self._remove_outdated_views(pending))
         mine = [pending[at] for at in placement.share(len(pending))]
         group.together(lambda: self._write(mine, placement.is_main))
         self.heartbeat.beat("write")
-        return group.on_main(lambda: self._close(requests, len(requests) - len(pending)))
+        made = [request for request in requests if request.stem not in without_room]
+        if not made:
+            return "No scan has room for a lesion, so nothing was written."
+        return group.on_main(lambda: self._close(made, len(made) - len(pending), len(without_room)))
 
     @explained()
     def _open(self, requests: Sequence[SampleRequest]) -> None:
@@ -203,7 +235,7 @@ class SamplingJob:
         remove_views(self.records.ledger, sorted(views))
 
     @explained()
-    def _close(self, requests: Sequence[SampleRequest], found: int) -> str:
+    def _close(self, requests: Sequence[SampleRequest], found: int, without_room: int) -> str:
         self.records.writer.close()
         written = [each for each in requests if self.records.scan_path(each).exists()]
         summary = f"{len(written)} volumes are in {self.records.folder}."
@@ -216,12 +248,18 @@ class SamplingJob:
             )
         if found:
             summary += f" {found} were already done."
+        if without_room:
+            summary += f" {without_room} were not made, since their scans have no room."
         reasons = {"as possible copies": self.screen, "for implausible labels": self.anatomy}
         if why := " or ".join(reason for reason, check in reasons.items() if check):
             summary += f" {len(requests) - len(written)} were withheld {why}."
         if self.uncertainty and written:
             folder = write_uncertainty(self.records, written, self.heartbeat)
             summary += f" Their means and deviations are in {folder}."
+        if requests[0].prompt.insertion:
+            shown = (written, geometry.modality, self.settings.seed, self.heartbeat)
+            paths = write_lesion_montages(self.records, *shown, self._unchanged_scan)
+            return summary + (f" Pictures: {', '.join(map(str, paths))}" if paths else "")
         has_usual_unit = self._unit(requests[0]) == geometry.modality.unit
         window = display_window(geometry) if has_usual_unit else None
         if path := write_montage(self.records, written, window, self.settings.seed):

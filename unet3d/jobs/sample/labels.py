@@ -1,15 +1,17 @@
 """Which samples get a label map, and what its labels are called."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from unet3d.data.formats.records import record_of
 from unet3d.data.layouts.decathlon import read_description, read_labels
 from unet3d.data.preparation.masks import as_labels, label_values
-from unet3d.data.vocabulary import distinct_names
+from unet3d.data.vocabulary import distinct_names, label_named
 from unet3d.jobs.sample.requests import SampleRequest
+from unet3d.pipeline.inputs.lesion_frame import LesionPlacer
 from unet3d.pipeline.inputs.placing import InputPlacer
+from unet3d.pipeline.inputs.prompt import Insertion
 from unet3d.pipeline.inputs.reading import labels_file_of
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.heartbeat import Heartbeat
@@ -36,8 +38,8 @@ def _recorded_names(label_map: Path) -> dict[str, int]:
 
 def _names_in(
     label_maps: Sequence[Path], placer: InputPlacer, heartbeat: Heartbeat
-) -> dict[int, str]:
-    """Return every label that these maps hold or name, by its value."""
+) -> tuple[dict[int, str], set[int]]:
+    """Return the names that come with these maps, by value, and the values that they hold."""
     names, values = {0: "background"}, set[int]()
     for path in label_maps:
         heartbeat.beat("load", str(path))
@@ -48,8 +50,41 @@ def _names_in(
                     f"{path} calls its label {value} {name!r}, and an earlier input calls it "
                     f"{names[value]!r}. Sample them into separate folders."
                 )
-    trained = {value: name for name, value in placer.conditioner.vocabulary.labels.items()}
+    return names, values
+
+
+def _completed(
+    names: dict[int, str], values: set[int], labels: Mapping[str, int]
+) -> dict[int, str]:
+    """A value that comes with no name has the one that it has in `labels`."""
+    trained = {value: name for name, value in labels.items()}
     return {value: trained.get(value, f"label_{value}") for value in values} | names
+
+
+def _by_name(names: Mapping[int, str]) -> dict[str, int]:
+    return distinct_names((names[value], value) for value in sorted(names))
+
+
+def _with_lesion_label(
+    requests: Sequence[SampleRequest], placer: LesionPlacer, heartbeat: Heartbeat
+) -> tuple[list[SampleRequest], Vocabulary]:
+    """As `with_labels`, for a model that adds one label to those of the scans.
+
+    The lesion takes the value that the scans' own labels give its name. If they have no such name,
+    it takes its value from training, or a new one if that stands for something else.
+    """
+    library, kept = placer.library, [_kept_label_map(request, placer) for request in requests]
+    label_maps = list(dict.fromkeys(filter(None, kept)))
+    names = _completed(*_names_in(label_maps, placer, heartbeat), library.labels)
+    if label_named(library.name, _by_name(names)) is None:
+        value = library.labels[library.name]
+        names[max(names) + 1 if value in names else value] = library.name
+    labels, marked = _by_name(names), []
+    for request in requests:
+        insertion = replace(request.prompt.insertion or Insertion(), labels=labels)
+        prompt = replace(request.prompt, insertion=insertion)
+        marked.append(replace(request, prompt=prompt, has_labels=True))
+    return marked, replace(placer.conditioner.vocabulary, labels=labels)
 
 
 def with_labels(
@@ -59,10 +94,14 @@ def with_labels(
 
     Those are the model's own, and those of the scans or the sources that keep theirs.
     """
+    if isinstance(placer, LesionPlacer):
+        return _with_lesion_label(requests, placer, heartbeat)
     vocabulary, gives_labels = placer.conditioner.vocabulary, placer.conditioner.gives_labels
     kept = [_kept_label_map(request, placer) for request in requests]
     label_maps = list(dict.fromkeys(filter(None, kept)))
-    names = _names_in(label_maps, placer, heartbeat) if label_maps else {}
+    names = {}
+    if label_maps:
+        names = _completed(*_names_in(label_maps, placer, heartbeat), vocabulary.labels)
     if gives_labels:
         names |= {value: name for name, value in vocabulary.labels.items()}
     elif len(names) == 1:
@@ -71,5 +110,4 @@ def with_labels(
         replace(request, has_labels=gives_labels or path is not None)
         for request, path in zip(requests, kept, strict=True)
     ]
-    labels = distinct_names((names[value], value) for value in sorted(names))
-    return marked, replace(vocabulary, labels=labels)
+    return marked, replace(vocabulary, labels=_by_name(names))

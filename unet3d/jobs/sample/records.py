@@ -130,6 +130,9 @@ class SampleRecords:
             return False
         return bool(stored.get("withheld")) or set(self.paths(request).values()) <= set(present)
 
+    def stored(self, request: SampleRequest) -> Record:
+        return self._read(request, overwrite=False)
+
     def outdated_views(self, request: SampleRequest, settings: Record) -> list[Path]:
         """Return the pictures and maps that show the sample which these settings will replace."""
         stored = self._read(request, overwrite=True)
@@ -139,7 +142,7 @@ class SampleRecords:
 
     def note_shown(self, request: SampleRequest, paths: Iterable[Path]) -> None:
         """Add pictures or maps to a sample's record. Call it before they are written."""
-        stored = self._read(request, overwrite=False)
+        stored = self.stored(request)
         shown_in = list(dict.fromkeys([*stored["shown_in"], *map(self._name, paths)]))
         if shown_in != stored["shown_in"]:
             write_record(

@@ -111,7 +111,8 @@ def _make_job(
     requests, vocabulary = with_labels(requests, pipeline.placer, heartbeat)
     _check_options(options, pipeline, requests)
     writer = make_writer(options.format, options.out, vocabulary)
-    writer.learnt_from = trained.training_cases
+    cases = trained.training_cases
+    writer.learnt_from = None if cases is None else list(cases)
     writer.channels = pipeline.preprocessing.modalities
     job = SamplingJob(
         pipeline,
@@ -124,6 +125,7 @@ def _make_job(
         options.overwrite,
         options.uncertainty,
         trained.identity,
+        {digest: name for name, digest in (cases or {}).items()},
         heartbeat,
     )
     return job, requests

@@ -4,12 +4,13 @@ They are made from the samples' files, so a job that was resumed or shared among
 same ones.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from unet3d.data.formats.dicom.files import open_dataset
 from unet3d.data.formats.dicom.headers import structure_names
@@ -17,18 +18,21 @@ from unet3d.data.formats.files import stem_of
 from unet3d.data.formats.nifti import write_nifti
 from unet3d.data.formats.volumes import read_origin, read_volume
 from unet3d.data.geometry.grid import to_ras
+from unet3d.data.geometry.resample import interpolated
+from unet3d.data.lesions.crops import Crop
 from unet3d.data.preparation.masks import draw_structures
 from unet3d.data.sample import Sample
 from unet3d.jobs.sample.records import SampleRecords
 from unet3d.jobs.sample.requests import SampleRequest
+from unet3d.reports.lesions import lesion_row, lesion_window, stacked
 from unet3d.reports.montage import montage
 from unet3d.runtime.console import say
 from unet3d.runtime.errors import InputError, bullet_list
 from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.runtime.ownership import Ledger
-from unet3d.structs import Structures, Volume, Window
+from unet3d.structs import Modality, Structures, Volume, Window
 
-_PICTURED = 6
+_PICTURED, _LESIONS_A_PAGE = 6, 24
 
 
 def _read_labels(path: Path, scan: Volume, labels: Mapping[str, int]) -> Volume:
@@ -55,7 +59,7 @@ def write_montage(
     records: SampleRecords, requests: Sequence[SampleRequest], window: Window | None, seed: object
 ) -> Path | None:
     """Without a `window`, one is fitted to the samples. Return None if none can be read."""
-    labels, ledger = records.writer.label_names(), records.ledger
+    labels = records.writer.label_names()
     shown = {}
     for request in requests[:_PICTURED]:
         if sample := read_back(records.paths(request), labels):
@@ -64,12 +68,60 @@ def write_montage(
         return None
     window = window or (0, max(float(np.percentile(s.voxels, 99.5)) for s in shown.values()))
     picture = montage(list(shown.values()), window, captions=list(shown), names=labels)
-    path = ledger.spare_name(records.folder / f"montage_{seed}.png", replace_own=True)
-    for request in requests[:_PICTURED]:
+    return _save(records, requests[:_PICTURED], picture, f"montage_{seed}.png")
+
+
+def _save(
+    records: SampleRecords, shown: Sequence[SampleRequest], picture: Image.Image, name: str
+) -> Path:
+    path = records.ledger.spare_name(records.folder / name, replace_own=True)
+    for request in shown:
         records.note_shown(request, [path])
-    with ledger.writing(path) as partial:
+    with records.ledger.writing(path) as partial:
         picture.save(partial)
     return path
+
+
+def _before_and_after(
+    records: SampleRecords, request: SampleRequest, before: Volume, modality: Modality
+) -> Image.Image | None:
+    lesion = records.stored(request)["lesion"]
+    sample = read_back(records.paths(request), records.writer.label_names())
+    if sample is None or sample.labels is None:
+        return None
+    if (crop := Crop.at_point(sample, sample.labels[0], lesion["centre_mm"])) is None:
+        return None
+    # A writer may have moved the sample to another grid, as it does to take a tilt out.
+    unchanged = interpolated(before, sample.affine, sample.shape, modality.air).voxels
+    volumes = [Volume(unchanged[:, *crop.box], sample.affine), crop.volume]
+    caption = (
+        f"{request.stem}: {lesion['ml']:.3g} ml, contrast {lesion['contrast']} {modality.unit}. "
+        "Before, after and outlined."
+    )
+    window = lesion_window(crop.volume.voxels[0], crop.lesion, modality)
+    return lesion_row(caption, volumes, crop.lesion, window)
+
+
+def write_lesion_montages(
+    records: SampleRecords,
+    requests: Sequence[SampleRequest],
+    modality: Modality,
+    seed: object,
+    heartbeat: Heartbeat,
+    unchanged_scan: Callable[[SampleRequest], Volume],
+) -> list[Path]:
+    """Show every new lesion before and after, on as many pages as that takes."""
+    paths = []
+    for page, first in enumerate(range(0, len(requests), _LESIONS_A_PAGE), start=1):
+        shown, rows = requests[first : first + _LESIONS_A_PAGE], []
+        for request in shown:
+            heartbeat.beat("write", str(records.scan_path(request)))
+            if row := _before_and_after(records, request, unchanged_scan(request), modality):
+                rows.append(row)
+        if rows:
+            name = f"montage_{seed}.png" if page == 1 else f"montage_{seed}_page{page}.png"
+            paths.append(_save(records, shown, stacked(rows), name))
+    return paths
 
 
 def write_uncertainty(

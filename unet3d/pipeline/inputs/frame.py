@@ -1,5 +1,7 @@
 """A frame: the grid that a sample is made on, and the way from there to the user's own grid."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -34,6 +36,10 @@ class Frame:
     def restore(self, sample: Sample) -> Sample:
         """Move a sample from the frame to the grid that the user gets it on."""
         return sample
+
+    def record(self, sample: Sample) -> dict[str, Any]:
+        """Return what a sample's record should say of what was made on this frame."""
+        return {}
 
     def on_output_grid(self, labels: Volume) -> np.ndarray:
         """Resample a RAS label map to the grid that `restore` gives."""

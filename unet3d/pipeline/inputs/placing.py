@@ -74,9 +74,7 @@ class InputPlacer:
             elif name not in (SCAN, SOURCE, *_LABEL_MAPS):
                 tensors[name] = self._image_on(frame, name, image)
 
-        notices = list(frame.notices)
-        if unknown := [segment for each in images.values() for segment in each.unknown_segments]:
-            notices.append(f"The model has no label for {', '.join(unknown)}: it is background.")
+        notices = frame.notices + self.segment_notices(images)
         mask_origins = [images[name].volume.origin for name in label_maps]
         own_labels = None
         if self.keeps_labels(prompt):
@@ -141,6 +139,12 @@ class InputPlacer:
             return None
         name = SOURCE if SOURCE in inputs else SCAN
         return open_own_labels(name, inputs[name], self.geometry, self.settings.trust)
+
+    @staticmethod
+    def segment_notices(images: Mapping[str, Input]) -> list[str]:
+        if unknown := [segment for each in images.values() for segment in each.unknown_segments]:
+            return [f"The model has no label for {', '.join(unknown)}: it is background."]
+        return []
 
     def _label_notices(self, frame: ScanFrame, own_labels: Volume | None) -> list[str]:
         """Warn of each way in which a changed scan may not fit its labels."""

@@ -14,8 +14,10 @@ from unet3d.data.formats.files import reading, stem_of
 from unet3d.data.formats.nifti import from_nibabel
 from unet3d.data.formats.records import labels_path_of
 from unet3d.data.formats.volumes import read_origin, read_volume
-from unet3d.data.geometry.grid import on_grid
-from unet3d.data.preparation import masks
+from unet3d.data.geometry.grid import on_grid, to_ras
+from unet3d.data.modality import Units
+from unet3d.data.preparation import checks, masks
+from unet3d.data.preparation.preprocess import Preprocessing, as_declared
 from unet3d.data.sample import Sample
 from unet3d.pipeline.inputs.prompt import Image
 from unet3d.runtime.errors import InputError
@@ -56,6 +58,22 @@ def open_image(name: str, image: Image, geometry: Geometry, trust: str) -> Input
     if isinstance(image, nib.spatialimages.SpatialImage):
         return Input(subject, from_nibabel(subject, image, trust))
     return Input(subject, _from_array(subject, image, geometry), is_array=True, is_in_units=True)
+
+
+def checked_scan(scan: Input, settings: Preprocessing) -> tuple[Volume, Units]:
+    """Return a scan on its own axes, and the way from its values to HU or RU."""
+    stored = scan.volume if scan.is_in_units else as_declared(scan.volume, settings)
+    upright = to_ras(stored)
+    checks.check_values(
+        scan.subject,
+        upright.voxels[0],
+        slope=1,
+        intercept=0,
+        check_hu=settings.check_hu,
+        expected=settings.modality,
+        is_declarable=False,
+    )
+    return stored, Units.of(upright, settings.modality)
 
 
 def _labels_of(sample: Sample, subject: str) -> Input:

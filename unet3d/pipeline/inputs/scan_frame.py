@@ -9,8 +9,8 @@ from unet3d.data.geometry.grid import from_ras, to_ras
 from unet3d.data.geometry.resample import coverage, interpolated, resample, resample_labels
 from unet3d.data.intensity import IntensityScale
 from unet3d.data.modality import Units
-from unet3d.data.preparation import checks, masks
-from unet3d.data.preparation.preprocess import Preprocessing, as_declared, frame, place_scan
+from unet3d.data.preparation import masks
+from unet3d.data.preparation.preprocess import Preprocessing, frame, place_scan
 from unet3d.data.sample import Sample
 from unet3d.pipeline.inputs.extension import (
     extended,
@@ -20,7 +20,7 @@ from unet3d.pipeline.inputs.extension import (
     seam,
 )
 from unet3d.pipeline.inputs.frame import Frame, batch_of_one
-from unet3d.pipeline.inputs.reading import Input
+from unet3d.pipeline.inputs.reading import Input, checked_scan
 from unet3d.runtime.errors import InputError
 from unet3d.structs import EXTENDED, MASK, REGION, SCAN, Geometry, Vocabulary, Volume
 
@@ -54,7 +54,7 @@ class ScanFrame(Frame):
 
         mask, region = label_maps.get(MASK), label_maps.get(REGION)
         if has_scan:
-            self._check_scan(first)
+            self._stored, self._units = checked_scan(first, settings)
             self._extend(extension, images.get(REGION), region)
         scan = self._units.applied(to_ras(self._stored))
         for name, labels in label_maps.items():
@@ -86,22 +86,6 @@ class ScanFrame(Frame):
 
     def _sees(self, region: Volume) -> bool:
         return not resample_labels(region, *self._grid).voxels[~self._covered].any()
-
-    def _check_scan(self, scan: Input) -> None:
-        settings = self.settings
-        if not scan.is_in_units:
-            self._stored = as_declared(self._stored, settings)
-        upright = to_ras(self._stored)
-        checks.check_values(
-            self._subject,
-            upright.voxels[0],
-            slope=1,
-            intercept=0,
-            check_hu=settings.check_hu,
-            expected=settings.modality,
-            is_declarable=False,
-        )
-        self._units = Units.of(upright, settings.modality)
 
     def _extend(
         self, extension: Mapping[str, float], given: Input | None, region: Volume | None
