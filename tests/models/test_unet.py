@@ -7,7 +7,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from unet3d import UNet3DModel
 from unet3d.config import build
 from unet3d.config.load import load_config
-from unet3d.models.layers import SelfAttention
+from unet3d.models.layers import SelfAttention, convolution
 
 REFERENCE = {
     "sample_size": 256,
@@ -144,3 +144,17 @@ def test_a_zero_initialised_model_says_nothing_and_soon_moves_every_weight():
         (model(volume, 3, torch.ones(2, 2)).sample - volume).square().mean().backward()
         optimizer.step()
     assert [name for name, each in model.named_parameters() if not each.grad.any()] == []
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3])
+def test_bf16_gradients_on_a_cpu_are_right_where_a_volume_is_thinner_than_the_kernel(depth):
+    torch.manual_seed(0)
+    layer, features = convolution(32, 48, planar=False), torch.randn(4, 32, depth, 4, 3)
+    gradients = []
+    for is_bf16 in (False, True):
+        with torch.autocast("cpu", torch.bfloat16, enabled=is_bf16):
+            output = layer(features)
+        gradients += torch.autograd.grad(output.float().square().sum(), layer.weight)
+    exact, found = gradients
+    assert output.dtype == torch.bfloat16
+    assert (found - exact).norm() < (0.01 if depth == 3 else 0.002) * exact.norm()

@@ -9,7 +9,7 @@ from diffusers.configuration_utils import ConfigMixin, register_to_config
 from diffusers.models.modeling_utils import ModelMixin
 from torch import Tensor, nn
 
-from unet3d.models.cpu_kernels import call_onednn
+from unet3d.models.cpu_kernels import Conv3d, call_onednn
 from unet3d.models.kernels import blocks, switch
 from unet3d.models.layers import convolution
 from unet3d.models.network import Network
@@ -91,8 +91,8 @@ class Autoencoder3D(Network):
             stride = [2 if each >= 2 ** (len(widths) - level) else 1 for each in factors]
             folded, layers = outer * math.prod(stride), range(layers_per_block)
             kernel = 1 if level else 3
-            down = [_ToChannels(stride), nn.Conv3d(folded, width, kernel, padding=kernel // 2)]
-            up = [nn.Conv3d(width, folded, kernel, padding=kernel // 2), _ToSpace(stride)]
+            down = [_ToChannels(stride), Conv3d(folded, width, kernel, padding=kernel // 2)]
+            up = [Conv3d(width, folded, kernel, padding=kernel // 2), _ToSpace(stride)]
             self.encoder.extend([*down, *(_Residual(width) for _ in layers)])
             self.decoder = nn.Sequential(*(_Residual(width) for _ in layers), *up, *self.decoder)
         self.conv_out = nn.Conv3d(widths[-1], 2 * latent_channels, 1)

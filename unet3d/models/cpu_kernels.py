@@ -1,4 +1,4 @@
-"""Choose a faster exact form of a convolution where torch's own CPU kernel is slow."""
+"""Choose another exact form of a convolution where torch's own CPU kernel is slow or wrong."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -38,6 +38,22 @@ def prefers_plain_layers(features: Tensor) -> bool:
     casts = torch.is_autocast_enabled("cpu")
     dtype = torch.get_autocast_dtype("cpu") if casts else features.dtype
     return _enabled and features.is_cpu and dtype == torch.bfloat16
+
+
+class Conv3d(nn.Conv3d):
+    """A convolution that trains in fp32 on a CPU where a volume is thinner than its kernel.
+
+    With AVX-512 BF16, oneDNN computes such a weight gradient from memory that it never wrote.
+    """
+
+    def forward(self, features: Tensor) -> Tensor:
+        sides = zip(features.shape[2:], self.kernel_size, strict=True)
+        is_thin = any(side < taps for side, taps in sides)
+        if not (is_thin and torch.is_grad_enabled() and prefers_plain_layers(features)):
+            return super().forward(features)
+        bias = None if self.bias is None else self.bias.float()
+        with torch.autocast("cpu", enabled=False):
+            return self._conv_forward(features.float(), self.weight.float(), bias).bfloat16()
 
 
 def misses_onednn(features: Tensor, weight: Tensor) -> bool:
@@ -136,7 +152,8 @@ class _OneDnnConvolution(torch.autograd.Function):
 
 def call_onednn(conv: nn.Conv3d, features: Tensor) -> Tensor:
     """`conv(features)`, as quickly for one volume as for each of a batch."""
-    is_plain = type(conv) is nn.Conv3d and not (conv._forward_hooks or conv._forward_pre_hooks)
+    has_hooks = conv._forward_hooks or conv._forward_pre_hooks
+    is_plain = type(conv) in (nn.Conv3d, Conv3d) and not has_hooks
     if is_plain and misses_onednn(features, conv.weight):
         return _OneDnnConvolution.apply(features, conv.weight, conv.bias, conv.stride, conv.padding)
     return conv(features)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from unet3d.models import subpixel
-from unet3d.models.cpu_kernels import call_onednn, convolve, prefers_plain_layers
+from unet3d.models.cpu_kernels import Conv3d, call_onednn, convolve, prefers_plain_layers
 from unet3d.models.fused import is_large, norm_act_conv, pointwise, prepare
 from unet3d.models.kernels import blocks, convolutions, switch
 
@@ -17,7 +17,7 @@ def convolution(
     in_channels: int, out_channels: int, planar: bool, stride: tuple[int, int, int] = (1, 1, 1)
 ) -> nn.Conv3d:
     kernel, padding = ((1, 3, 3), (0, 1, 1)) if planar else ((3, 3, 3), (1, 1, 1))
-    return nn.Conv3d(in_channels, out_channels, kernel, stride, padding)
+    return Conv3d(in_channels, out_channels, kernel, stride, padding)
 
 
 def apply_convolution(conv: nn.Conv3d, features: Tensor, fused: bool) -> Tensor:

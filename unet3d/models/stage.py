@@ -14,6 +14,7 @@ from diffusers.configuration_utils import register_to_config
 from diffusers.models.embeddings import get_timestep_embedding
 from torch import Tensor, nn
 
+from unet3d.models.cpu_kernels import Conv3d
 from unet3d.models.network import Network, NetworkOutput
 from unet3d.runtime.formats import check_version
 
@@ -26,7 +27,7 @@ _TILE_VOXELS = 2**21  # With the default widths, a tile's activations take about
 
 def _convolution(inputs: int, outputs: int, kernel: Sequence[int]) -> nn.Conv3d:
     depth, height, width = kernel
-    return nn.Conv3d(inputs, outputs, (depth, height, width), padding="same")
+    return Conv3d(inputs, outputs, (depth, height, width), padding="same")
 
 
 class Film(nn.Module):
