@@ -117,11 +117,13 @@ def test_fp16_backs_off_from_an_overflow_on_all_ranks(tmp_path):
     assert all(np.isfinite(value).all() for value in runs.tensors(tmp_path).values())
 
 
-def test_wandb_gets_the_metrics(tmp_path):
+def test_wandb_gets_the_metrics_and_no_preview_that_follows_a_patient(tmp_path):
     env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
-    train(tmp_path, "run.wandb_project=trial", env=env).require(0)
+    train(tmp_path, "run.wandb_project=trial", "condition=mask", env=env).require(0)
     (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     assert b"grad_norm" in log.read_bytes()
+    assert list(tmp_path.glob("samples/*.png"))
+    assert not list(tmp_path.glob("wandb/**/*.png"))
 
 
 def test_the_rate_warms_up_then_follows_a_cosine():

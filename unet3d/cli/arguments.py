@@ -88,6 +88,12 @@ def add_model_arguments(parser: argparse.ArgumentParser, samples: bool = True) -
     if samples:
         add("--steps", type=positive, help="sampling steps (default: the model's own)")
     add("--checkpoint", type=_checkpoint, default="latest", help="latest (default), best or a step")
+    add_hardware_arguments(parser)
+
+
+def add_hardware_arguments(parser: argparse.ArgumentParser) -> None:
+    """Where a model runs, and whether its own code may."""
+    add = parser.add_argument
     add("--trust-remote-code", action="store_true", help="run the model's code from outside unet3d")
     add("--device", choices=("auto", "cuda", "cpu"), default="auto")
     add("--precision", choices=("auto", "fp32", "fp16", "bf16"), default="auto")

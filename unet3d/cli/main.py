@@ -18,6 +18,7 @@ from unet3d.cli import (
     plan,
     sample,
     train,
+    utility,
 )
 from unet3d.runtime.console import say
 from unet3d.runtime.errors import JobError, explained
@@ -28,6 +29,7 @@ _VERBS = {
     "train": train,
     "sample": sample,
     "evaluate": evaluate,
+    "utility": utility,
     "export": export,
     "anomaly": anomaly,
     "phantom": phantom,

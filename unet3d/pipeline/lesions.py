@@ -129,4 +129,5 @@ class LesionPipeline(VolumePipeline):
         except NoRoomError:
             return Sample(scan.voxels, scan.affine)
         sample = placed.restore(self.generate(settings, [placed], [index])[0])
+        assert sample.labels is not None
         return replace(sample, labels=sample.labels * ~old)

@@ -151,3 +151,18 @@ def jackknife(values: np.ndarray) -> Estimate:
         return Estimate(whole, whole, whole)
     margin = float(stats.t.ppf(0.975, groups - 1) * np.sqrt((groups - 1) * left_out.var()))
     return Estimate(whole, whole - margin, whole + margin)
+
+
+def crossed_mean(table: np.ndarray) -> Estimate:
+    """Return the mean of a (seed, patient) table, where both were drawn at random.
+
+    The variances of the seeds' and of the patients' means add up, with Satterthwaite's degrees of
+    freedom. What is left over in each cell counts in both, so the interval errs on the wide side.
+    """
+    counts, mean = np.array(table.shape), float(table.mean())
+    variances = np.array([table.mean(axis=axis).var(ddof=1) for axis in (1, 0)]) / counts
+    if not variances.any():
+        return Estimate(mean, mean, mean)
+    freedom = variances.sum() ** 2 / (variances**2 / (counts - 1)).sum()
+    margin = float(stats.t.ppf(0.975, freedom) * np.sqrt(variances.sum()))
+    return Estimate(mean, mean - margin, mean + margin)

@@ -1,0 +1,114 @@
+"""Whether samples help a segmenter: the interval, copy-paste, the leaks and the command."""
+
+import json
+import shutil
+from argparse import Namespace
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.forked import command
+from tests.support.limbs import limb, write_limbs
+from unet3d import InputError
+from unet3d.config.load import load_config
+from unet3d.evaluation.metrics.statistics import crossed_mean
+from unet3d.evaluation.utility.scans import CopyPaste, LabelledScan
+from unet3d.evaluation.utility.segmenter import Plan, Segmenter, dice, one_of
+from unet3d.evaluation.utility.verdict import BASELINE, CEILING, SAMPLES, utility_section
+from unet3d.jobs.utility.job import UtilityOptions, measure_utility
+from unet3d.structs import Modality
+
+
+def labelled(index):
+    values, labels = limb(index)
+    return LabelledScan(str(index), values, (labels == 2).astype(np.uint8))
+
+
+@pytest.mark.parametrize("spreads", [(3, 0, 1), (0, 3, 1), (1, 3, 3), (0, 0, 1)])
+def test_the_interval_covers_the_luck_of_seeds_and_of_patients(spreads):
+    rng, shapes = np.random.default_rng(0), ((3, 1), (1, 12), (3, 12))
+    tables = (sum(map(rng.normal, (0, 0, 0), spreads, shapes)) for _ in range(400))
+    assert np.mean([each.low < 0 < each.high for each in map(crossed_mean, tables)]) > 0.92
+
+
+def test_the_verdict_is_paired_and_needs_an_interval_that_excludes_zero():
+    rng = np.random.default_rng(0)
+    baseline, luck = rng.uniform(20, 80, (1, 12)) + np.zeros((3, 1)), rng.normal(0, 1, (3, 12))
+
+    def verdict(gain, ceiling):
+        scores = {BASELINE: baseline, CEILING: baseline + ceiling, SAMPLES: baseline + gain + luck}
+        return " ".join(utility_section(scores).findings)
+
+    assert "are better than classic augmentation: +2.9" in verdict(3 - luck.mean() - 0.1, 10)
+    assert "are not shown to differ" in verdict(0.1, 10)
+    assert "are worse" in verdict(-3, 10)
+    assert ("no room" in verdict(3, 4.9), "no room" in verdict(3, 5.1)) == (True, False)
+
+
+def test_copy_paste_adds_a_real_lesion_to_soft_tissue():
+    host = labelled(0)
+    pasted = CopyPaste([labelled(1)], Modality.CT)(host, np.random.default_rng(0))
+    new = pasted.labels > host.labels
+    assert (pasted.labels >= host.labels).all()
+    assert np.median(host.values[new]) > 40
+    assert np.median(pasted.values[new]) < 30
+
+
+def test_the_segmenter_learns():
+    scans = [labelled(index) for index in range(3)]
+    segmenter = Segmenter(Plan.of(scans, {"tumour": 1}, 8, 60), 0, torch.device("cpu"), "fp32")
+    segmenter.train([one_of(scans)])
+    assert dice(segmenter.segment(labelled(7)), labelled(7).labels) > 40
+
+
+@pytest.fixture
+def options(lesion_run, limbs, samples, tmp_path):
+    folders = {"labelled": limbs, "test": write_limbs(tmp_path / "test", (7, 8))}
+    folders |= {"synthetic": samples, "run": lesion_run, "ceiling": None, "out": tmp_path / "out"}
+    return UtilityOptions.of(Namespace(**folders, steps=1, seeds=2, voxel=4.5, patch=8))
+
+
+def measure(options, **changes):
+    return measure_utility(replace(options, **changes), load_config(["data.labels=[tumour]"]).data)
+
+
+def test_the_command_compares_its_arms_and_goes_on_where_it_stopped(options, monkeypatch):
+    folders = (options.labelled, "--test", options.test, "--out", options.out)
+    small = ("data.labels=[tumour]", "--steps=1", "--seeds=2", "--voxel=4.5", "--patch=8")
+    command("utility", *folders, *small).require(0, "2 test patients and 2 seeds")
+    before, trained, train = (options.out / "utility.json").read_text(), [], Segmenter.train
+    monkeypatch.setattr(Segmenter, "train", lambda *given: trained.append(train(*given)))
+    assert "copy-paste: " in str(measure(options))
+    arms = json.loads((options.out / "utility.json").read_text())["arms"]
+    assert len(trained) == 4
+    assert {name: arm["scans"] for name, arm in arms.items()} == {
+        BASELINE: 5,
+        "copy-paste": 5,
+        SAMPLES: 10,
+    }
+    assert arms[BASELINE] == json.loads(before)["arms"][BASELINE]
+    with pytest.raises(InputError, match="differs in steps"):
+        measure(options, steps=2)
+
+
+def test_no_time_goes_to_samples_if_all_the_labels_do_not_help(options, tmp_path, monkeypatch):
+    monkeypatch.setattr(Segmenter, "train", lambda *given: None)
+    report = str(measure(options, ceiling=write_limbs(tmp_path / "more", (0, 5))))
+    assert "no room to help" in report
+    assert "Samples" not in report
+    assert json.loads((options.out / "utility.json").read_text())["arms"][CEILING]["scans"] == 6
+
+
+def test_leaks_are_refused(options, tmp_path):
+    seen = write_limbs(tmp_path / "seen", (7, 2))
+    for path in list(seen.glob("*/limb2*")):
+        shutil.move(path, path.with_name(path.name.replace("limb2", "other")))
+    with pytest.raises(InputError, match=r"(?s)also in .*other_0000"):
+        measure(options, test=seen)
+    with pytest.raises(InputError, match="labels that the baseline lacks"):
+        measure(options, labelled=write_limbs(tmp_path / "fewer", (0, 1)))
+    with pytest.raises(InputError, match="no record says"):
+        measure(options, synthetic=write_limbs(tmp_path / "foreign", (9,)))
+    assert not (options.out / "utility.json").exists()

@@ -1,0 +1,1 @@
+"""Measure whether samples help a segmenter."""

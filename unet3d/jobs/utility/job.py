@@ -1,0 +1,188 @@
+"""Train segmenters with and without samples. The same command again finishes what is missing."""
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unet3d.config.data import volume_cache
+from unet3d.config.schema import DataConfig
+from unet3d.data.cohort.survey import Survey
+from unet3d.evaluation.report.report import Report
+from unet3d.evaluation.utility.scans import CopyPaste, LabelledScan
+from unet3d.evaluation.utility.segmenter import Plan, Segmenter, Source, dice, one_of
+from unet3d.evaluation.utility.verdict import (
+    BASELINE,
+    CEILING,
+    COPY_PASTE,
+    SAMPLES,
+    has_headroom,
+    utility_section,
+)
+from unet3d.jobs.evaluate.samples import list_samples
+from unet3d.jobs.finished import FinishedRun
+from unet3d.jobs.options import ModelOptions
+from unet3d.jobs.utility import leaks
+from unet3d.jobs.utility.folders import ScanReader, labelled_cases, surveyed
+from unet3d.runtime.console import progress_bar
+from unet3d.runtime.errors import InputError
+from unet3d.runtime.folders import FolderLock
+from unet3d.runtime.formats import read_record, record_text
+from unet3d.runtime.ownership import Ledger
+
+FORMAT_VERSION = 1
+RESULTS = "utility.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class UtilityOptions(ModelOptions):
+    labelled: Path
+    test: Path
+    out: Path
+    ceiling: Path | None
+    synthetic: Path | None
+    run: Path | None
+    steps: int = 1000
+    seeds: int
+    voxel: float | None
+    patch: int
+
+
+@dataclass(frozen=True)
+class Arm:
+    sources: Sequence[Source]
+    scans: Sequence[LabelledScan]  # All that the sources draw from.
+
+
+def _digest(scans: Sequence[LabelledScan]) -> str:
+    digest = hashlib.sha256()
+    for scan in scans:
+        digest.update(scan.values.round().astype(np.int32).tobytes() + scan.labels.tobytes())
+    return digest.hexdigest()[:32]
+
+
+def _with_masks(folder: Path, data: DataConfig) -> Survey:
+    found = surveyed(folder, data)
+    if not labelled_cases(found):
+        raise InputError(f"{folder} holds no real scan with a mask. See `unet3d audit`.")
+    return found
+
+
+def _require_label(scans: Sequence[LabelledScan], folder: Path, reader: ScanReader) -> None:
+    if not any(scan.labels.any() for scan in scans):
+        raise InputError(
+            f"No mask in {folder} shows {', '.join(reader.labels)} at voxels of "
+            f"{max(reader.spacing):g} mm. Check the labels' names, or give a smaller --voxel."
+        )
+
+
+def _samples(
+    options: UtilityOptions, data: DataConfig, reader: ScanReader, labelled: Survey, test: Survey
+) -> tuple[list[LabelledScan], bool]:
+    """Return the samples, and whether they are inserted lesions."""
+    assert options.run is not None and options.synthetic is not None
+    run = FinishedRun(options.run, trust_remote_code=options.trust_remote_code)
+    if root := run.config.data.root:
+        own = surveyed(Path(root), data)
+        leaks.require_unseen(test, own, f"the data of {run.path}")
+        leaks.require_same_labels(run, own, labelled)
+    listing = list_samples(options.synthetic, reader.settings, volume_cache(data))
+    barred = list(test.listing.cases)
+    if options.ceiling:
+        more = surveyed(options.ceiling, data)
+        known = leaks.also_in(more, labelled)
+        barred += [case for case in labelled_cases(more) if case.name not in known]
+    leaks.require_fair_samples(run, listing.cases, barred)
+    samples = reader.read([case for case in listing.cases if case.mask], listing.labels, {})
+    _require_label(samples, options.synthetic, reader)
+    return samples, run.config.inserts_lesions
+
+
+def _arms(
+    options: UtilityOptions, data: DataConfig, reader: ScanReader, labelled: Survey, test: Survey
+) -> dict[str, Arm]:
+    """Return the arms in the order in which they are trained."""
+    real = reader.read_survey(labelled)
+    _require_label(real, options.labelled, reader)
+    draw = one_of(real)
+    arms = {BASELINE: Arm([draw], real)}
+    if options.ceiling:
+        more = _with_masks(options.ceiling, data)
+        leaks.require_unseen(test, more, "--ceiling")
+        known = leaks.also_in(more, labelled, [case.name for case in labelled_cases(labelled)])
+        if not (further := reader.read_survey(more, leave_out=known)):
+            raise InputError(f"--ceiling: {options.ceiling} adds no labelled scan. Give more.")
+        _require_label(further, options.ceiling, reader)
+        arms[CEILING] = Arm([one_of(real + further)], real + further)
+    if options.synthetic:
+        samples, are_lesions = _samples(options, data, reader, labelled, test)
+        if are_lesions and len(reader.labels) == 1:
+            paste = CopyPaste(real, reader.settings.modality)
+            arms[COPY_PASTE] = Arm([draw, lambda rng: paste(draw(rng), rng)], real)
+        arms[SAMPLES] = Arm([draw, one_of(samples)], real + samples)
+    return arms
+
+
+def _dice_by_patient(segmenter: Segmenter, test: Sequence[LabelledScan]) -> dict[str, float]:
+    scores: dict[str, list[float]] = {}
+    for scan in test:
+        scores.setdefault(scan.patient, []).append(dice(segmenter.segment(scan), scan.labels))
+    return {patient: float(np.mean(each)) for patient, each in scores.items()}
+
+
+def _earlier_arms(path: Path, settings: dict[str, Any], arms: dict[str, Arm]) -> dict[str, Any]:
+    """Return the results so far. Those of other settings or scans are never replaced."""
+    stored = {"settings": settings, "arms": {}}
+    if path.exists():
+        stored = read_record(path, FORMAT_VERSION, ("settings", "arms"))
+    changed = [key for key, value in settings.items() if stored["settings"].get(key) != value]
+    for name, arm in arms.items():
+        begun = {"scans": len(arm.scans), "digest": _digest(arm.scans), "dice": []}
+        if stored["arms"].setdefault(name, begun)["digest"] != begun["digest"]:
+            changed.append(f"the scans for {name}")
+    if changed:
+        raise InputError(
+            f"--out: {path} holds a comparison that differs in {', '.join(changed)}. Choose "
+            "another place."
+        )
+    return stored["arms"]
+
+
+def measure_utility(options: UtilityOptions, data: DataConfig) -> Report:
+    device, precision = options.checked_hardware()
+    labelled, unseen = _with_masks(options.labelled, data), _with_masks(options.test, data)
+    leaks.require_unseen(unseen, labelled, str(options.labelled))
+    reader = ScanReader.fitted_to(labelled, data, options.voxel)
+    arms = _arms(options, data, reader, labelled, unseen)
+    test = [scan for scan in reader.read_survey(unseen) if scan.labels.any()]
+    _require_label(test, options.test, reader)
+    if len({scan.patient for scan in test}) < 2:
+        raise InputError(f"--test: {options.test} has one labelled patient. Give two or more.")
+    plan = Plan.of(arms[BASELINE].scans, reader.labels, options.patch, options.steps)
+    settings = {"labels": list(plan.labels), "spacing": reader.spacing, "patch": plan.patch}
+    settings |= {"steps": plan.steps, "precision": precision, "test scans": _digest(test)}
+
+    path, ledger = options.out / RESULTS, Ledger(options.out, "utility")
+    scores: dict[str, np.ndarray] = {}
+    with ExitStack() as stack:
+        stack.callback(FolderLock(options.out.absolute(), "--out").release)
+        results = _earlier_arms(path, settings, arms)
+        record = {"settings": settings, "arms": results}
+        for name, arm in arms.items():
+            by_seed = results[name]["dice"]
+            for seed in range(len(by_seed), options.seeds):
+                segmenter = Segmenter(plan, seed, device, precision)
+                with progress_bar(f"{name.capitalize()}, seed {seed}", plan.steps, "step") as bar:
+                    segmenter.train(arm.sources, bar.update)
+                by_seed.append(_dice_by_patient(segmenter, test))
+                ledger.write_text(path, record_text(FORMAT_VERSION, record))
+            scores[name] = np.array([list(each.values()) for each in by_seed[: options.seeds]])
+            if name == CEILING and not has_headroom(scores):
+                break
+        section = utility_section(scores)
+        ledger.write_text(path, record_text(FORMAT_VERSION, record | dict(section.record)))
+    return Report("Utility", [section])
