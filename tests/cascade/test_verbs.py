@@ -54,11 +54,12 @@ def test_samples_and_their_labels_are_on_the_final_grid(joint, scans, tmp_path):
     np.testing.assert_allclose(alone.voxels[0].T, written[1].get_fdata(), atol=1)
 
 
-def test_a_sample_follows_the_full_resolution_mask(scans, tmp_path):
+def test_a_sample_follows_the_full_resolution_mask_in_bf16_too(scans, tmp_path):
     words = (*SMALL, "cascade.factors=[[2,2,2]]", f"data.root={scans}", "condition=mask")
-    train(tmp_path / "run", *words).require(0)
+    train(tmp_path / "run", *words, "hardware.precision=bf16").require(0, "samples get noise of")
     path = scans / "labelsTr" / "phantom_0000.nii.gz"
-    command("sample", tmp_path / "run", "--masks", path, "--out", tmp_path / "out").require(0)
+    given = ("--masks", path, "--precision=bf16", "--out", tmp_path / "out")
+    command("sample", tmp_path / "run", *given).require(0)
     (labels,) = tmp_path.glob("out/labels/*.nii.gz")
     np.testing.assert_array_equal(voxels(labels), voxels(path))
 

@@ -11,9 +11,10 @@ def lesion_run(once):
 
     def make(folder):
         limbs, run = write_limbs(folder / "limbs", range(5)), folder / "run"
-        command("train", *RECIPE, f"data.root={limbs}", f"run.dir={run}").require(0)
+        own = (f"data.root={limbs}", f"run.dir={run}", "hardware.precision=bf16")
+        command("train", *RECIPE, *own).require(0)
         inputs = ("--scans", limbs / "imagesTr", "--masks", limbs / "labelsTr")
-        asked = ("--insert", "Tumour", "--volume", "0.3:0.6", "--contrast=-30")
+        asked = ("--insert", "Tumour", "--volume", "0.3:0.6", "--contrast=-30", "--precision=bf16")
         command("sample", run, *inputs, *asked, "--out", folder / "samples").require(0, "5 volumes")
 
     return once("lesion run", make) / "run"

@@ -32,10 +32,9 @@ from unet3d.jobs.train.run_files import write_run_file
 from unet3d.models.kernels import switch
 from unet3d.models.network import require_trainable
 from unet3d.pipeline.cascade import CascadePipeline
-from unet3d.runtime.console import no_progress, say
+from unet3d.runtime.console import say
 from unet3d.runtime.devices import (
     DTYPES,
-    autocast,
     capability_of,
     choose_device,
     choose_precision,
@@ -142,8 +141,8 @@ def _train_in(
         cascade = state.export
 
         def finish_stage() -> None:
-            with autocast(device, precision), beating(heartbeat, "sample"):
-                distances = choose_noise_level(cascade, cohort, config.seed, no_progress)
+            with beating(heartbeat, "sample"):
+                distances = choose_noise_level(cascade, cohort, config.seed, precision)
             run.checkpointer.export(state)
             tried = ", ".join(
                 f"{distance:.2f} at {level:g}" for level, distance in distances.items()

@@ -14,7 +14,8 @@ from unet3d.evaluation.scans import evenly
 from unet3d.pipeline.cascade import CascadePipeline
 from unet3d.pipeline.inputs.frame import Frame
 from unet3d.pipeline.inputs.placing import PlacedInputs
-from unet3d.runtime.console import OnProgress, progress_bar
+from unet3d.runtime.console import no_progress, progress_bar
+from unet3d.runtime.devices import autocast
 from unet3d.structs import COARSE, COARSE_NOISE, MASK
 
 LEVELS = (0.0, 0.05, 0.1)
@@ -50,7 +51,7 @@ def _cropped(pipeline: CascadePipeline, placed: PlacedInputs, level: float) -> P
 
 
 def choose_noise_level(
-    pipeline: CascadePipeline, cohort: Cohort, seed: int, on_step: OnProgress
+    pipeline: CascadePipeline, cohort: Cohort, seed: int, precision: str
 ) -> dict[float, float]:
     """Set the level whose samples lie nearest to the training scans. Return each one's distance.
 
@@ -69,14 +70,17 @@ def choose_noise_level(
     real = described([pipeline.scale.denormalise(case.load(fine)) for case in chosen])
     settings = pipeline.sampling_settings(seed)
     samples: dict[float, list[np.ndarray]] = {level: [] for level in LEVELS}
-    with progress_bar("Choosing the noise level", SAMPLES, "sample") as bar:
+    with (
+        progress_bar("Choosing the noise level", SAMPLES, "sample") as bar,
+        autocast(pipeline.device, precision),
+    ):
         for index in range(SAMPLES):
             example = plain_batch(chosen[index % len(chosen)], cohort.vocabulary)
             placed = pipeline.prepare_like(example, settings, index)
-            (placed,) = pipeline.with_coarse(settings, [placed], [index], on_step)
+            (placed,) = pipeline.with_coarse(settings, [placed], [index], no_progress)
             for level in LEVELS:
                 part = _cropped(pipeline, placed, level)
-                (sample,) = pipeline.enlarge(seed, [part], [index], on_step=on_step)
+                (sample,) = pipeline.enlarge(seed, [part], [index])
                 samples[level].append(sample.voxels)
             bar.update()
     distances = {
