@@ -19,14 +19,17 @@ PATCH = (32, 32, 16)
 
 
 def cases_in(dataset: Path) -> list[dict[str, Path]]:
-    images, labels = (sorted(dataset.glob(f"{part}Tr/*.nii.gz")) for part in ("images", "labels"))
-    return [dict(zip(KEYS, pair, strict=True)) for pair in zip(images, labels, strict=True)]
+    return [
+        {"image": image, "label": dataset / "labelsTr" / image.name.replace("_0000.nii", ".nii")}
+        for image in sorted(dataset.glob("imagesTr/[!.]*.nii.gz"))
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="the run or the export of a lesion model")
     parser.add_argument("dataset", type=Path, help="a folder with imagesTr and labelsTr")
+    parser.add_argument("--label", type=int, default=1, help="the lesions' value in the masks")
     parser.add_argument("--epochs", type=int, default=100)
     options = parser.parse_args()
 
@@ -47,7 +50,7 @@ def main() -> None:
     for epoch in range(1, options.epochs + 1):
         losses = []
         for batch in loader:
-            loss = criterion(network(batch["image"]), (batch["label"] > 0).float())
+            loss = criterion(network(batch["image"]), (batch["label"] == options.label).float())
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

@@ -70,7 +70,8 @@ def test_the_montage_has_a_row_for_each_lesion(samples):
 
 def test_the_contrast_is_the_users(pipeline, limbs):
     scan, mask = files_of(limbs)
-    faint, bright = (pipeline.insert(scan, mask, volume=0.8, contrast=hu) for hu in (0, 120))
+    with pytest.warns(UserWarning, match="goes beyond that of the training lesions"):
+        faint, bright = (pipeline.insert(scan, mask, volume=0.8, contrast=hu) for hu in (0, 120))
     new = faint.labels != voxels(mask)
     assert np.array_equal(faint.labels, bright.labels)
     assert np.median(bright.voxels[new]) - np.median(faint.voxels[new]) > 60
@@ -107,7 +108,7 @@ def test_a_dataset_gains_cases_whose_folds_leak_neither_host_nor_donor(lesion_ru
     save(files_of(dataset, 4)[1], np.maximum(np.asarray(mask.dataobj), 1), mask.affine)
     inputs = ("--scans", dataset / "imagesTr", "--masks", dataset / "labelsTr", "--count=2")
     output = ("--volume=0.4", "--format=nnunet", "--out", dataset)
-    command("sample", lesion_run, *inputs, *output).require(0, "limb4_0000.nii.gz has no room")
+    command("sample", lesion_run, *inputs, *output).require(0, "limb4_0000.nii.gz had no room")
     behind = {}
     for path in dataset.glob("records/*.json"):
         behind[path.stem] = {
@@ -170,6 +171,28 @@ def test_the_monai_transform_gives_fresh_lesions_and_leaves_its_input_alone(pipe
 
 def test_the_monai_example_trains_a_segmenter(lesion_run, limbs, capsys, monkeypatch):
     example = CHECKOUT / "examples" / "lesions.py"
-    monkeypatch.setattr("sys.argv", [str(example), str(lesion_run), str(limbs), "--epochs=1"])
+    monkeypatch.setattr(
+        "sys.argv", [str(example), str(lesion_run), str(limbs), "--epochs=1", "--label=2"]
+    )
     runpy.run_path(str(example), run_name="__main__")
     assert re.search(r"Epoch 1: loss \d", capsys.readouterr().out)
+
+
+def test_the_volume_is_right_in_a_tilted_scan(pipeline):
+    affine = np.diag([*SPACING[::-1], 1])
+    affine[1, 2] = 1.5
+    sample = pipeline.insert(nib.Nifti1Image(limb(0)[0].T, affine), volume=(0.5, 0.52))
+    assert 0.5 <= (sample.labels > 0).sum() * np.linalg.det(affine) / 1000 <= 0.52
+
+
+def test_labels_whose_names_are_in_doubt_get_a_warning(lesion_run, limbs, tmp_path):
+    renamed = shutil.copytree(limbs, tmp_path / "renamed")
+    described = renamed / "dataset.json"
+    described.write_text(described.read_text().replace("tumour", "tumor"))
+    scan, mask = files_of(renamed)
+    cases = {"as in training: 1 (vessel), 2 (tumour)": shutil.copy(mask, tmp_path)}
+    cases["get a new one, beside 1 (vessel), 2 (tumor)"] = mask
+    for words, path in cases.items():
+        given = ("--scans", scan, "--masks", path, "--volume=900", "--out", tmp_path / "out")
+        assert "nothing was written" in command("sample", lesion_run, *given).require(2).output
+        command("sample", lesion_run, *given, "--volume=0.3", "--overwrite").require(0, words)

@@ -96,3 +96,14 @@ def test_the_network_sees_nothing_of_the_real_lesion_but_its_level_and_noise(pip
     seen = [denoiser.conditioner.encode(each, denoiser.space).spatial for each in (inputs, wiped)]
     assert torch.equal(*seen)
     assert np.array_equal(inputs["valid"][0, 0], grown(mask[0, 0].numpy(), pipeline.library.rim))
+
+
+def test_lesions_go_into_the_organ_that_real_ones_lie_in_even_if_it_is_bright(pipeline):
+    (values, _), library = limb(9), pipeline.library
+    hosted = [replace(each, labels={"vessel": 0.8}) for each in library.lesions]
+    organ = np.zeros(values.shape, np.uint8)
+    organ[3:9, 10:18, 22:30], values[3:9, 10:18, 22:30] = LABELS["vessel"], 220
+    described = (values, SPACING, (-1000, 1000), Modality.CT, organ, LABELS)
+    where = Site.of(replace(library, lesions=hosted), *described)
+    for seed in range(4):
+        assert organ[placed(where, (0.2, 0.3), seed)].mean() >= 0.5

@@ -12,11 +12,14 @@ import torch
 from tests.support.forked import command
 from tests.support.limbs import limb, write_limbs
 from unet3d import InputError
+from unet3d.config.data import volume_cache
 from unet3d.config.load import load_config
 from unet3d.evaluation.metrics.statistics import crossed_mean
 from unet3d.evaluation.utility.scans import CopyPaste, LabelledScan
 from unet3d.evaluation.utility.segmenter import Plan, Segmenter, dice, one_of
 from unet3d.evaluation.utility.verdict import BASELINE, CEILING, SAMPLES, utility_section
+from unet3d.jobs.evaluate.samples import list_samples
+from unet3d.jobs.utility.folders import ScanReader, surveyed
 from unet3d.jobs.utility.job import UtilityOptions, measure_utility
 from unet3d.structs import Modality
 
@@ -112,3 +115,28 @@ def test_leaks_are_refused(options, tmp_path):
     with pytest.raises(InputError, match="no record says"):
         measure(options, synthetic=write_limbs(tmp_path / "foreign", (9,)))
     assert not (options.out / "utility.json").exists()
+
+
+def test_samples_of_other_files_than_the_baselines_are_refused(options, tmp_path):
+    given = ("--scans", options.test / "imagesTr", "--format=nnunet", "--out", tmp_path / "leaky")
+    command("sample", options.run, *given, "--volume=0.4", "--steps=1").require(0)
+    with pytest.raises(InputError, match=r"limb7_0000\.nii\.gz, which is no file of LABELLED"):
+        measure(options, synthetic=tmp_path / "leaky")
+
+    # This dataset numbers its tumours 1, and the labelled scans number theirs 2.
+    data = load_config(["data.labels=[tumour]"]).data
+    reader = ScanReader.fitted_to(surveyed(options.labelled, data), data, 0)
+    listing = list_samples(tmp_path / "leaky", reader.settings, volume_cache(data))
+    assert [scan.labels.sum() for scan in reader.read(listing.cases, listing.labels, {})] == [
+        59
+    ] * 2
+
+
+def test_copy_paste_puts_a_lungs_nodules_into_lung():
+    def chest(index):
+        scan = labelled(index)
+        is_lung = (scan.labels == 0) & (np.arange(44) < 24)
+        return replace(scan, values=np.where(is_lung, -850, scan.values))
+
+    pasted = CopyPaste([chest(1)], Modality.CT)(chest(0), np.random.default_rng(0))
+    assert np.median(chest(0).values[pasted.labels > chest(0).labels]) < -800

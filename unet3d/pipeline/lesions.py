@@ -1,5 +1,6 @@
 """A model that inserts new lesions into scans."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -72,6 +73,8 @@ class LesionPipeline(VolumePipeline):
         prompt = Prompt(inputs, insertion=Insertion.of(volume, contrast, within))
         settings = self.sampling_settings(seed, steps)
         placed = self.prepare(prompt, settings, index)
+        for notice in placed.notices:
+            warnings.warn(notice, stacklevel=2)
         (sample,) = self.generate(settings, [placed], [index], weights_digest(self.unet))
         return placed.restore(sample)
 

@@ -11,6 +11,7 @@ from monai.data.utils import orientation_ras_lps
 from monai.transforms import MapTransform, RandomizableTransform
 from monai.utils import SpaceKeys
 
+from unet3d.data.findings import UnusableError
 from unet3d.data.sample import File
 from unet3d.pipeline.inputs.lesion_frame import NoRoomError
 from unet3d.pipeline.inputs.prompt import Insertion, Range
@@ -87,6 +88,11 @@ class RandInsertLesiond(RandomizableTransform, MapTransform):
         except NoRoomError as error:
             warnings.warn(str(error), stacklevel=2)
             return result
+        except UnusableError as error:
+            raise InputError(
+                f"RandInsertLesiond: {image!r} or {label!r} is not as it was loaded "
+                f"({error.finding.found}). Put the transform before any scaling."
+            ) from None
         assert sample.labels is not None
         if mask.shape != scan.shape:
             raise InputError(f"{image!r} and {label!r} differ in shape. Put them on one grid.")

@@ -16,6 +16,12 @@ def spacing_of(affine: np.ndarray) -> Spacing:
     return cast("Spacing", tuple(np.linalg.norm(affine[:3, :3], axis=0)[::-1].tolist()))
 
 
+def voxel_sides(affine: np.ndarray) -> Spacing:
+    """Return the spacing with the slices' true distance, which a gantry's tilt shortens."""
+    _, height, width = spacing_of(affine)
+    return abs(float(np.linalg.det(affine[:3, :3]))) / (height * width), height, width
+
+
 def to_ras(volume: Volume) -> Volume:
     """Flip and transpose so that width grows to the right, height forward and depth upward."""
     orientation = nib.io_orientation(volume.affine)

@@ -21,7 +21,7 @@ _MOST_CASES, _MOST_LESIONS_A_CASE = 200, 5
 _HU_EDGES = (-950, -500, -30, 90, 200)  # Air, lung, fat, muscle, enhanced tissue and bone.
 _RU_EDGES = (60, 200, 400, 600, 800)
 # Lesions lie in air, in bone or in a label if it makes up this share of their surroundings.
-_TISSUE_SHARE, _LABEL_SHARE = 0.25, 0.15
+TISSUE_SHARE, _LABEL_SHARE = 0.25, 0.15
 _ALIKE = 3
 
 
@@ -122,11 +122,11 @@ class LesionLibrary:
 
     @property
     def lie_in_air(self) -> bool:
-        return bool(np.mean([lesion.air for lesion in self.lesions]) >= _TISSUE_SHARE)
+        return bool(np.mean([lesion.air for lesion in self.lesions]) >= TISSUE_SHARE)
 
     @property
     def lie_in_bone(self) -> bool:
-        return bool(np.mean([lesion.bone for lesion in self.lesions]) >= _TISSUE_SHARE)
+        return bool(np.mean([lesion.bone for lesion in self.lesions]) >= TISSUE_SHARE)
 
     @property
     def host_labels(self) -> list[str]:

@@ -16,6 +16,8 @@ _CORNERS = 4000  # That are tried for each shape.
 _COMPARED = 32  # Of the places that fit, the one most like the real lesion's is taken.
 _PROBES = 256  # A place is first judged by this many of its voxels.
 _STRAY_SHARE = 0.002  # Noise alone lifts a few voxels of soft tissue to the value of bone.
+_LEAST_HOSTED = 0.5  # The rest of a lesion may bulge out of its organ, as a kidney's often does.
+_LOOKS_AVOIDED = 0.25  # Of a host organ's voxels.
 _MOST_UNLIKE = 0.5  # The share of a place's surroundings that may differ from any real lesion's.
 
 
@@ -61,6 +63,10 @@ class Site:
             avoided |= measures.is_bone(values, modality)
         host_values = _values_named(library.host_labels, names)
         hosts = np.isin(labels, host_values)
+        for organ in filter(None, (*host_values, within)):
+            # An enhanced kidney is as bright as bone, and a lung as dark as air.
+            if (inside := labels == organ).any() and avoided[inside].mean() > _LOOKS_AVOIDED:
+                avoided &= ~inside
         barred, confines = (labels > 0) & ~hosts, region
         if within is not None:
             barred &= labels != within
@@ -108,15 +114,19 @@ class Site:
     def _corners(self, mask: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Draw places for the mask's first voxel, such that all of it is in the scan."""
         room = np.subtract(self.values.shape, mask.shape)
-        if (room < 0).any() or (self.confines is not None and not self.confines.any()):
+        centres = self.hosts if self.confines is None else self.confines
+        if (room < 0).any() or (centres is not None and not centres.any()):
             return np.empty((0, 3), int)
-        if self.confines is None:
+        if centres is None:
             return rng.integers(room + 1, size=(_CORNERS, 3))
-        corners = _some_voxels(self.confines, rng, _CORNERS) - measures.central_voxel(mask)
+        corners = _some_voxels(centres, rng, _CORNERS) - measures.central_voxel(mask)
         return corners[((corners >= 0) & (corners <= room)).all(axis=1)]
 
     def _fits(self, box: Spans, mask: np.ndarray, with_rim: np.ndarray) -> bool:
         if self.confines is not None and not self.confines[box][mask].all():
+            return False
+        is_hosted = self.hosts is None or self.hosts[box][mask].mean() >= _LEAST_HOSTED
+        if self.confines is None and not is_hosted:
             return False
         is_barred = self.barred[box][with_rim].any()
         return not is_barred and self.avoided[box][with_rim].mean() <= _STRAY_SHARE

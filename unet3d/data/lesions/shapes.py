@@ -53,7 +53,7 @@ class Outline:
 
         outline = (np.argwhere(cube) + 0.5) * 2 / _SIDE - 1
         reach = np.abs(outline @ matrix.T).max(axis=0)
-        if (reach > room).any():
+        if (2 * reach > room).any():
             return None
         radii = np.ceil(reach * (1 + 3 * _WARP)).astype(int) + 1
         shape = 2 * radii + 1

@@ -38,7 +38,10 @@ def crop_label(crop: str | None, labels: Mapping[str, int], cases: list[Case]) -
     by_name = {name.casefold(): value for name, value in labels.items()}
     if crop.casefold() not in by_name:
         names = ", ".join([BODY, ANY_LABEL, *labels])
-        raise InputError(f"data.crop is {crop!r}. Use a label's number, or one of: {names}.")
+        raise InputError(
+            f"data.crop is {crop!r}, as set by you or by --insert, and no mask has that label. "
+            f"Use a label's number, or one of: {names}."
+        )
     return by_name[crop.casefold()]
 
 

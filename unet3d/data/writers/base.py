@@ -12,6 +12,7 @@ class Writer(ABC):
     """It only names and fills files. The job keeps the records, and refuses to overwrite."""
 
     learnt_from: Collection[str] | None = None  # The model's training cases, where they are known.
+    is_clipped = True  # Whether the samples' values all lie within the model's window.
     channels: Mapping[str, Modality] = {"CT": Modality.CT}  # Of a sample's voxels, by name.
 
     def __init__(self, folder: Path, vocabulary: Vocabulary) -> None:

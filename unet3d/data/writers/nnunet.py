@@ -83,7 +83,10 @@ def _require_fit(folder: Path, vocabulary: Vocabulary, channels: Channels) -> No
         if not (problem or _COUNT.search(path.read_bytes())):
             problem = "has no numTraining, or is not UTF-8"
         if problem:
-            raise InputError(f"{path} {problem}. Choose another --out.")
+            fix = "Choose another --out"
+            if problem.startswith("has the labels"):
+                fix = "Give --masks that have its labels, or choose another --out"
+            raise InputError(f"{path} {problem}. {fix}.")
     elif _holds_real_scans(folder):
         raise InputError(
             f"{folder} has scans but no dataset.json. Add it, or choose another --out."
@@ -143,7 +146,8 @@ class NnunetWriter(NiftiWriter):
     def open(self, window: Window) -> None:
         _require_fit(self.folder, self.vocabulary, self.channels)
         (low, high), is_ct = window, next(iter(self.channels.values())).is_absolute
-        if is_ct and (low > _AIR_BELOW or high < _BONE_UP_TO) and _holds_real_scans(self.folder):
+        is_narrow = is_ct and (low > _AIR_BELOW or high < _BONE_UP_TO)
+        if self.is_clipped and is_narrow and _holds_real_scans(self.folder):
             say(
                 f"Warning: the samples are clipped to the model's window, {low:g} to {high:g} HU, "
                 f"and the real scans in {self.folder} may not be. Air and bone then tell a "

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from unet3d.data.geometry.grid import spacing_of
+from unet3d.data.geometry.grid import voxel_sides
 from unet3d.data.lesions.crops import Crop
 from unet3d.data.lesions.measures import Measures, edge_of, measure, rim_for
 from unet3d.evaluation.metrics.classifier import TwoSampleTest, two_sample_test
@@ -28,7 +28,7 @@ class JudgedLesion:
         """Return None for a lesion that has no surroundings."""
         values, spacing = (
             crop.volume.voxels[0].clip(*geometry.window),
-            spacing_of(crop.volume.affine),
+            voxel_sides(crop.volume.affine),
         )
         measures = measure(values, crop.lesion, spacing, rim_for(spacing), geometry.modality)
         if measures is None:

@@ -7,11 +7,12 @@ from functools import cached_property
 import numpy as np
 from scipy import ndimage
 
+from unet3d.data.lesions.library import TISSUE_SHARE
 from unet3d.data.lesions.measures import is_air, is_bone, lesions_in
 from unet3d.structs import Modality
 
 _SCALES = (0.5, 1.1)  # Smaller copies find room more easily, as smaller new lesions do.
-_DONORS, _PLACES = 8, 30
+_DONORS, _PLACES = 8, 60
 _MOST_AVOIDED = 0.02  # The share of a pasted lesion that may cover air, bone or a label.
 _FEATHER = 0.5  # In voxels.
 
@@ -33,7 +34,11 @@ class LabelledScan:
 
 
 class CopyPaste:
-    """Paste a real lesion, turned and scaled, into another place (Ghiasi et al., 2021)."""
+    """Paste a real lesion, turned and scaled, into another place (Ghiasi et al., 2021).
+
+    As an inserted lesion does, it avoids air and bone unless real ones lie there, and goes where
+    the surroundings are most like its own.
+    """
 
     def __init__(self, scans: Sequence[LabelledScan], modality: Modality) -> None:
         self._modality = modality
@@ -41,7 +46,13 @@ class CopyPaste:
             (scan.values[box], lesion)
             for scan in scans
             for box, lesion in lesions_in(scan.labels == 1, (2, 2, 2))
+            if not lesion.all()
         ]
+        self._avoided_tissues = []
+        for is_tissue in (is_air, is_bone):
+            shares = [is_tissue(values[~each], modality).mean() for values, each in self._lesions]
+            if shares and np.mean(shares) < TISSUE_SHARE:
+                self._avoided_tissues.append(is_tissue)
 
     def _varied(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Return a lesion's values, and its share of each voxel."""
@@ -57,18 +68,21 @@ class CopyPaste:
 
     def __call__(self, scan: LabelledScan, rng: np.random.Generator) -> LabelledScan:
         """Return the scan with one more lesion, or unchanged if none finds room."""
-        avoided = is_air(scan.values, self._modality) | is_bone(scan.values, self._modality)
-        avoided |= scan.labels > 0
+        avoided = scan.labels > 0
+        for is_tissue in self._avoided_tissues:
+            avoided |= is_tissue(scan.values, self._modality)
         for _ in range(_DONORS if self._lesions else 0):
             pasted, shares = self._varied(rng)
             lesion, room = shares > 0.5, np.subtract(scan.values.shape, shares.shape)
             if (room < 0).any() or not lesion.any():
                 continue
-            for corner in rng.integers(room + 1, size=(_PLACES, 3)):
-                box = tuple(map(slice, corner, corner + shares.shape))
-                if avoided[box][lesion].mean() <= _MOST_AVOIDED:
-                    values, labels = scan.values.astype(np.float32), scan.labels.copy()
-                    values[box] += shares * (pasted - values[box])
-                    labels[box][lesion] = 1
-                    return LabelledScan(scan.patient, values, labels)
+            corners = rng.integers(room + 1, size=(_PLACES, 3))
+            boxes = [tuple(map(slice, corner, corner + shares.shape)) for corner in corners]
+            if fitting := [box for box in boxes if avoided[box][lesion].mean() <= _MOST_AVOIDED]:
+                mismatches = [(np.abs(scan.values[b] - pasted) * ~lesion).sum() for b in fitting]
+                box = fitting[np.argmin(mismatches)]
+                values, labels = scan.values.astype(np.float32), scan.labels.copy()
+                values[box] += shares * (pasted - values[box])
+                labels[box][lesion] = 1
+                return LabelledScan(scan.patient, values, labels)
         return scan

@@ -15,6 +15,7 @@ from unet3d.data.modality import Units
 from unet3d.data.preparation.cache import CachedCase
 from unet3d.evaluation.metrics.lesions import JudgedLesion
 from unet3d.evaluation.scans import evenly
+from unet3d.jobs.evaluate.samples import require_made_by
 from unet3d.jobs.finished import FinishedRun
 from unet3d.pipeline.inputs.lesion_frame import Host, NoRoomError
 from unet3d.pipeline.inputs.prompt import Insertion
@@ -22,8 +23,9 @@ from unet3d.pipeline.lesions import LesionPipeline
 from unet3d.pipeline.settings import SamplingSettings
 from unet3d.runtime.console import progress_bar
 from unet3d.runtime.devices import autocast
+from unet3d.runtime.digests import weights_digest
 from unet3d.runtime.errors import InputError
-from unet3d.structs import Volume
+from unet3d.structs import Case, Volume
 
 _MOST_CASES, _MOST_LESIONS_A_CASE = 64, 3
 
@@ -111,7 +113,10 @@ def written_lesions(run: FinishedRun, pipeline: LesionPipeline, folder: Path) ->
     """Read the lesions that `unet3d sample` inserted, where their records say that they are."""
     found, geometry = [], pipeline.geometry
     cases = {Path(name).name: name for name in run.cohort.patients}
-    for path, record in _written_in(folder):
+    written = list(_written_in(folder))
+    samples = [Case(path.name, path) for path, _ in written]
+    require_made_by(run, pipeline.unet, weights_digest(pipeline.unet), samples)
+    for path, record in written:
         scan, labels = to_ras(read_volume(path)), to_ras(read_volume(labels_path_of(path))).voxels
         scan = Units.of(scan, geometry.modality).applied(scan)
         crop = None

@@ -31,7 +31,7 @@ from unet3d.reports.montage import display_window
 from unet3d.runtime.console import OnProgress, progress_bar, say
 from unet3d.runtime.devices import autocast
 from unet3d.runtime.digests import weights_digest
-from unet3d.runtime.errors import explained
+from unet3d.runtime.errors import InputError, explained
 from unet3d.runtime.group import Group
 from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.runtime.ownership import checksum
@@ -132,6 +132,8 @@ class SamplingJob:
             except NoRoomError as error:
                 notices.add(str(error))
                 without_room.append(request.stem)
+                if (older := self.records.scan_path(request)).exists():
+                    notices.add(f"{older} has no successor, and keeps its earlier lesion.")
             else:
                 notices.update(placed.notices, self._patient_warnings(placed))
                 pending.append(request.stem)
@@ -216,7 +218,7 @@ class SamplingJob:
         self.heartbeat.beat("write")
         made = [request for request in requests if request.stem not in without_room]
         if not made:
-            return "No scan has room for a lesion, so nothing was written."
+            raise InputError("No scan had room for a lesion, so nothing was written.")
         return group.on_main(lambda: self._close(made, len(made) - len(pending), len(without_room)))
 
     @explained()
@@ -249,7 +251,7 @@ class SamplingJob:
         if found:
             summary += f" {found} were already done."
         if without_room:
-            summary += f" {without_room} were not made, since their scans have no room."
+            summary += f" {without_room} were not made, since no room was found for them."
         reasons = {"as possible copies": self.screen, "for implausible labels": self.anatomy}
         if why := " or ".join(reason for reason, check in reasons.items() if check):
             summary += f" {len(requests) - len(written)} were withheld {why}."

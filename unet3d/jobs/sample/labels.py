@@ -7,7 +7,7 @@ from pathlib import Path
 from unet3d.data.formats.records import record_of
 from unet3d.data.layouts.decathlon import read_description, read_labels
 from unet3d.data.preparation.masks import as_labels, label_values
-from unet3d.data.vocabulary import distinct_names, label_named
+from unet3d.data.vocabulary import distinct_names, label_named, show_labels
 from unet3d.jobs.sample.requests import SampleRequest
 from unet3d.pipeline.inputs.lesion_frame import LesionPlacer
 from unet3d.pipeline.inputs.placing import InputPlacer
@@ -75,13 +75,31 @@ def _with_lesion_label(
     """
     library, kept = placer.library, [_kept_label_map(request, placer) for request in requests]
     label_maps = list(dict.fromkeys(filter(None, kept)))
-    names = _completed(*_names_in(label_maps, placer, heartbeat), library.labels)
+    given, values = _names_in(label_maps, placer, heartbeat)
+    names, notices = _completed(given, values, library.labels), []
+    if None in kept:
+        notices.append(
+            f"Without --masks, the scans count as healthy: any {library.name} or other structure "
+            "that they already have is labelled as background."
+        )
+    unnamed = {value: names[value] for value in values - given.keys()}
+    if unnamed and (len(unnamed) > 1 or len(library.labels) > 2):
+        notices.append(
+            "The masks do not name their labels, so they are taken to be numbered as in training: "
+            f"{show_labels(_by_name(unnamed))}. If they are not, put them in a folder labelsTr, "
+            "beside a dataset.json that names them."
+        )
     if label_named(library.name, _by_name(names)) is None:
         value = library.labels[library.name]
+        if others := {value: name for value, name in given.items() if value}:
+            notices.append(
+                f"The masks have no label named {library.name}, so the lesions get a new one, "
+                f"beside {show_labels(_by_name(others))}. If one of those is the same, rename it."
+            )
         names[max(names) + 1 if value in names else value] = library.name
     labels, marked = _by_name(names), []
     for request in requests:
-        insertion = replace(request.prompt.insertion or Insertion(), labels=labels)
+        insertion = replace(request.prompt.insertion or Insertion(), labels=labels, notices=notices)
         prompt = replace(request.prompt, insertion=insertion)
         marked.append(replace(request, prompt=prompt, has_labels=True))
     return marked, replace(placer.conditioner.vocabulary, labels=labels)

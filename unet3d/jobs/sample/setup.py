@@ -19,6 +19,7 @@ from unet3d.jobs.sample.requests import SampleRequest, list_requests
 from unet3d.models.kernels import switch
 from unet3d.pipeline import VolumePipeline
 from unet3d.pipeline.inputs.prompt import Prompt
+from unet3d.pipeline.lesions import LesionPipeline
 from unet3d.runtime.devices import DTYPES, capability_of, choose_device, choose_precision
 from unet3d.runtime.errors import InputError, explained
 from unet3d.runtime.folders import FolderLock
@@ -67,6 +68,11 @@ def _typed(asked: Prompt, conditioner: Conditioner) -> Prompt:
 def _check_options(
     options: SamplingOptions, pipeline: VolumePipeline, requests: Sequence[SampleRequest]
 ) -> None:
+    if isinstance(pipeline, LesionPipeline) and (options.withhold_copies or options.uncertainty):
+        raise InputError(
+            "Each sample of a lesion model is a patient's scan, with a lesion in a place of its "
+            "own. Leave --withhold-copies and --uncertainty out."
+        )
     if options.drop_implausible and not pipeline.denoiser.conditioner.gives_labels:
         raise InputError("--drop-implausible needs a mask or joint model. Leave it out.")
     if options.uncertainty and not (requests[0].files and (options.count or 1) > 1):
@@ -113,6 +119,7 @@ def _make_job(
     writer = make_writer(options.format, options.out, vocabulary)
     cases = trained.training_cases
     writer.learnt_from = None if cases is None else list(cases)
+    writer.is_clipped = not isinstance(pipeline, LesionPipeline)
     writer.channels = pipeline.preprocessing.modalities
     job = SamplingJob(
         pipeline,

@@ -89,7 +89,7 @@ class ScanReader:
         settings = self.settings
         if case.origin.is_sample:  # It is in HU or RU, and a poor one must be read too.
             settings = replace(settings, hu_slope=1, hu_intercept=0, check_hu=False)
-            names = record_of(case.image).get("labels") or names
+            names = names or record_of(case.image).get("labels", {})  # A dataset may renumber.
         stored, scan = read_checked(case, settings)
         scan = Units.of(scan, settings.modality).applied(scan)
         sides = np.multiply(scan.shape, spacing_of(scan.affine)) / self.spacing

@@ -28,7 +28,8 @@ from unet3d.jobs.finished import FinishedRun
 from unet3d.jobs.options import ModelOptions
 from unet3d.jobs.utility import leaks
 from unet3d.jobs.utility.folders import ScanReader, labelled_cases, surveyed
-from unet3d.runtime.console import progress_bar
+from unet3d.pipeline.lesions import LesionPipeline
+from unet3d.runtime.console import progress_bar, say
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.folders import FolderLock
 from unet3d.runtime.formats import read_record, record_text
@@ -83,23 +84,22 @@ def _require_label(scans: Sequence[LabelledScan], folder: Path, reader: ScanRead
 def _samples(
     options: UtilityOptions, data: DataConfig, reader: ScanReader, labelled: Survey, test: Survey
 ) -> tuple[list[LabelledScan], bool]:
-    """Return the samples, and whether they are inserted lesions."""
+    """Return the samples, and whether their inserted lesions are all that is segmented."""
     assert options.run is not None and options.synthetic is not None
     run = FinishedRun(options.run, trust_remote_code=options.trust_remote_code)
     if root := run.config.data.root:
+        if not Path(root).exists():
+            raise InputError(f"--run: {run.path} was trained on {root}, which is gone. Restore it.")
         own = surveyed(Path(root), data)
         leaks.require_unseen(test, own, f"the data of {run.path}")
         leaks.require_same_labels(run, own, labelled)
     listing = list_samples(options.synthetic, reader.settings, volume_cache(data))
-    barred = list(test.listing.cases)
-    if options.ceiling:
-        more = surveyed(options.ceiling, data)
-        known = leaks.also_in(more, labelled)
-        barred += [case for case in labelled_cases(more) if case.name not in known]
-    leaks.require_fair_samples(run, listing.cases, barred)
+    leaks.require_fair_samples(run, listing.cases, labelled)
     samples = reader.read([case for case in listing.cases if case.mask], listing.labels, {})
     _require_label(samples, options.synthetic, reader)
-    return samples, run.config.inserts_lesions
+    pipeline = run.pipeline() if run.config.inserts_lesions else None
+    inserted = pipeline.library.name if isinstance(pipeline, LesionPipeline) else ""
+    return samples, [name.casefold() for name in reader.labels] == [inserted.casefold()]
 
 
 def _arms(
@@ -120,7 +120,7 @@ def _arms(
         arms[CEILING] = Arm([one_of(real + further)], real + further)
     if options.synthetic:
         samples, are_lesions = _samples(options, data, reader, labelled, test)
-        if are_lesions and len(reader.labels) == 1:
+        if are_lesions:
             paste = CopyPaste(real, reader.settings.modality)
             arms[COPY_PASTE] = Arm([draw, lambda rng: paste(draw(rng), rng)], real)
         arms[SAMPLES] = Arm([draw, one_of(samples)], real + samples)
@@ -159,6 +159,8 @@ def measure_utility(options: UtilityOptions, data: DataConfig) -> Report:
     reader = ScanReader.fitted_to(labelled, data, options.voxel)
     arms = _arms(options, data, reader, labelled, unseen)
     test = [scan for scan in reader.read_survey(unseen) if scan.labels.any()]
+    if left_out := len(unseen.cached) - len(test):
+        say(f"{left_out} test scans show no label at these voxels, and so have no Dice.")
     _require_label(test, options.test, reader)
     if len({scan.patient for scan in test}) < 2:
         raise InputError(f"--test: {options.test} has one labelled patient. Give two or more.")

@@ -43,10 +43,10 @@ def require_same_labels(run: FinishedRun, own: Survey, labelled: Survey) -> None
         )
 
 
-def require_fair_samples(run: FinishedRun, samples: Sequence[Case], barred: Sequence[Case]) -> None:
-    """No sample may have been made from the scan or the mask of a `barred` case."""
-    files = [path for case in barred for path in (case.image, case.mask) if path and path.is_file()]
-    sums = {checksum(path): path for path in files}
+def require_fair_samples(run: FinishedRun, samples: Sequence[Case], labelled: Survey) -> None:
+    """Whatever scan or mask a sample was made from must be one that the baseline has too."""
+    paths = {path for case in labelled.listing.cases for path in (case.image, case.mask) if path}
+    allowed = set(map(checksum, paths))
     for sample in samples:
         record = record_of(sample.image)
         if record.get("run") is None or record["run"] != run.identity:
@@ -55,8 +55,9 @@ def require_fair_samples(run: FinishedRun, samples: Sequence[Case], barred: Sequ
                 "of `unet3d sample` with its folder records, and the run that it sampled."
             )
         for given in filter(None, map(record["request"].get, (SCAN, MASK))):
-            if path := sums.get(given["sha256"]):
+            if given["sha256"] not in allowed:
                 raise InputError(
-                    f"--synthetic: {sample.image} was made from {path}, which the baseline does "
-                    "not see. Sample with the labelled scans alone."
+                    f"--synthetic: {sample.image} was made from {given['name']}, which is no file "
+                    "of LABELLED, and so might hold a test patient or further labels. Sample from "
+                    "that folder alone. It may also hold scans that have no mask."
                 )

@@ -8,7 +8,7 @@ import nibabel as nib
 import numpy as np
 import torch
 
-from unet3d.data.geometry.grid import from_ras, spacing_of, to_ras
+from unet3d.data.geometry.grid import from_ras, spacing_of, to_ras, voxel_sides
 from unet3d.data.geometry.resample import resample_labels
 from unet3d.data.lesions import measures
 from unet3d.data.lesions.library import LesionLibrary
@@ -107,7 +107,7 @@ class LesionFrame(Frame):
     def record(self, sample: Sample) -> dict[str, Any]:
         corner = [span.start for span in self._box]
         centre = (corner + measures.central_voxel(self.lesion))[::-1]
-        spacing, modality = spacing_of(self._scan_affine), self.settings.modality
+        spacing, modality = voxel_sides(self._scan_affine), self.settings.modality
         found = measures.measure(
             self.with_lesion(sample), self.lesion, spacing, self._library.rim, modality
         )
@@ -162,10 +162,12 @@ class LesionPlacer(InputPlacer):
         )
 
         notices = self._notices(scan, insertion) + self.segment_notices(images)
-        if OWN_MASK not in images:
+        names, hosts = insertion.labels or self.library.labels, self.library.host_labels
+        is_hosted = np.isin(own_labels, [label_named(host, names) or -1 for host in hosts]).any()
+        if hosts and not (is_hosted or insertion.within or region is not None):
             notices.append(
-                f"Without --masks, the scans count as healthy: any {self.library.name} that they "
-                "already have is labelled as background."
+                f"The training lesions lie in {', '.join(hosts)}, which some scans have no label "
+                "for. Theirs go into any tissue of like values. Give --within or --regions."
             )
         # The shape is a patient's, whatever the scan and its labels are.
         return PlacedInputs(frame, frame.tensors, [given.volume.origin], [Origin()], notices)
@@ -176,7 +178,7 @@ class LesionPlacer(InputPlacer):
         label = label_named(library.name, names)
         assert label is not None
         within = self._within(insertion.within, names, label)
-        spacing = spacing_of(scan.affine)
+        spacing = voxel_sides(scan.affine)
         described = (scan.voxels[0], spacing, settings.window, settings.modality)
         site = Site.of(library, *described, host.labels, names, within, host.region)
         low, high = insertion.volume or library.range_of("ml")
@@ -184,9 +186,10 @@ class LesionPlacer(InputPlacer):
             where = "where real ones lie"
             if site.confines is not None:
                 where = "in its region" if within is None else f"within {insertion.within}"
+            size = f"{low:g}" if low == high else f"{round(low, 2):g} to {round(high, 2):g}"
             raise NoRoomError(
-                f"{host.subject} has no room for a {library.name} of {low:.3g} to {high:.3g} ml "
-                f"{where}, clear of air, bone and other labels. Try a smaller --volume."
+                f"{host.subject} had no room for a {library.name} of {size} ml {where}, clear of "
+                "air, bone and other labels. Try a smaller --volume."
             )
         contrast = insertion.contrast and float(rng.uniform(*insertion.contrast))
         return LesionFrame(host, new, label, self, contrast, rng)
@@ -204,7 +207,7 @@ class LesionPlacer(InputPlacer):
         return value
 
     def _notices(self, scan: Volume, insertion: Insertion) -> list[str]:
-        notices, geometry = [], self.geometry
+        notices, geometry = list(insertion.notices), self.geometry
         ratios = np.divide(spacing_of(scan.affine), geometry.spacing)
         if np.abs(np.log(ratios)).max() > _SPACING_TOLERANCE:
             trained = " x ".join(f"{each:.3g}" for each in geometry.spacing)

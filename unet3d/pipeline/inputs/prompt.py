@@ -49,6 +49,7 @@ class Insertion:
     within: str | None = None  # The name or the number of the label that is to hold it.
     name: str | None = None  # The lesion's label, if the user named it.
     labels: Mapping[str, int] | None = None  # Of the scan's label map, with the lesion's own.
+    notices: Sequence[str] = ()  # Warnings about how those labels were found.
 
     @classmethod
     def of(cls, volume: Any, contrast: Any, within: str | int | None) -> "Insertion":
