@@ -193,6 +193,7 @@ def test_labels_whose_names_are_in_doubt_get_a_warning(lesion_run, limbs, tmp_pa
     cases = {"as in training: 1 (vessel), 2 (tumour)": shutil.copy(mask, tmp_path)}
     cases["get a new one, beside 1 (vessel), 2 (tumor)"] = mask
     for words, path in cases.items():
-        given = ("--scans", scan, "--masks", path, "--volume=900", "--out", tmp_path / "out")
-        assert "nothing was written" in command("sample", lesion_run, *given).require(2).output
-        command("sample", lesion_run, *given, "--volume=0.3", "--overwrite").require(0, words)
+        given = ("--scans", scan, "--masks", path, "--overwrite", "--out", tmp_path / "out")
+        command("sample", lesion_run, *given, "--volume=0.3").require(0, words)
+    refused = command("sample", lesion_run, *given, "--volume=900")
+    refused.require(2, "keeps its earlier lesion", "nothing was written")

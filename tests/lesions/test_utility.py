@@ -127,9 +127,8 @@ def test_samples_of_other_files_than_the_baselines_are_refused(options, tmp_path
     data = load_config(["data.labels=[tumour]"]).data
     reader = ScanReader.fitted_to(surveyed(options.labelled, data), data, 0)
     listing = list_samples(tmp_path / "leaky", reader.settings, volume_cache(data))
-    assert [scan.labels.sum() for scan in reader.read(listing.cases, listing.labels, {})] == [
-        59
-    ] * 2
+    scans = reader.read(listing.cases, listing.labels, {})
+    assert [scan.labels.sum() for scan in scans] == [59, 59]  # The voxels in 0.4 ml.
 
 
 def test_copy_paste_puts_a_lungs_nodules_into_lung():
