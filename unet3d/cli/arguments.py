@@ -50,6 +50,11 @@ def require_present(options: argparse.Namespace, *names: str) -> None:
             raise InputError(f"--{name.replace('_', '-')}: {path} does not exist. Check the path.")
 
 
+def require_window(window: list[int] | None) -> None:
+    if window and not -32768 <= window[0] < window[1] <= 32767:
+        raise InputError(f"--window is {window}. Use LOW HIGH, low below high.")
+
+
 def require_model(path: Path) -> None:
     require_utf8(path, "RUN")
     if not any((path / each).exists() for each in ("model", "model_index.json", "split.json")):

@@ -10,6 +10,7 @@ from unet3d.cli.arguments import (
     at_most,
     require_model,
     require_present,
+    require_window,
     user_path,
 )
 from unet3d.runtime.console import printable, say
@@ -30,7 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--modality", choices=("ct", "mr", "pet"), help="without RUN (default: ct)")
     add("--count", type=at_most(MOST_SAMPLES), help="samples to make (default: 32, or 4 a pair)")
     add_model_arguments(parser)
-    add("--extractor", metavar="MODEL", help="a pretrained image model for KID, by name or folder")
+    add(
+        "--extractor",
+        metavar="MODEL",
+        help="the network for the standard figures: a name on the hub, a folder, a file of "
+        "RadImageNet or MedicalNet weights, or none (default: facebook/dinov2-small)",
+    )
     add("--out", type=user_path, metavar="DIR", help="gets the report (default: RUN, or here)")
     add("--shareable", action="store_true", help="write a report with no real scan, name or path")
     add("--json", action="store_true", help="print one JSON object")
@@ -46,8 +52,7 @@ def _check(options: argparse.Namespace) -> None:
         raise InputError(
             "Runs are compared on their own samples and scans. Drop --synthetic and --held-out."
         )
-    if options.window and not -32768 <= options.window[0] < options.window[1] <= 32767:
-        raise InputError(f"--window is {options.window}. Use LOW HIGH, low below high.")
+    require_window(options.window)
     for path in runs:
         require_model(path)
     require_present(options, "synthetic", "real", "held_out")
@@ -58,7 +63,9 @@ def _keep_other_report(ledger: Ledger, page: Path, record: dict[str, Any]) -> No
     last = page.with_suffix(".json")
     if page.exists() and last.exists():
         before, now = json.loads(last.read_bytes()), json.loads(json.dumps(record))
-        if any(before.get(key) != now.get(key) for key in _MEASURED):
+        networks = [each.get("standard", {}).get("extractor") for each in (before, now)]
+        loses_figures = networks[0] not in (None, networks[1])
+        if loses_figures or any(before.get(key) != now.get(key) for key in _MEASURED):
             kept = ledger.spare_name(page, replace_own=False)
             for old, new in (
                 (page, kept),
@@ -113,5 +120,9 @@ def run(options: argparse.Namespace) -> int:
     _keep_other_report(ledger, page, figures)
     ledger.write_text(page, html)
     ledger.write_text(record, json.dumps(figures, indent=1) + "\n")
+    for attachment in found.attachments:
+        path = ledger.spare_name(page.with_suffix(attachment.suffix), replace_own=True)
+        ledger.write_text(path, attachment.text)
+        say(f"The standard figures as {attachment.title}: {path}")
     say(f"Report: {page}")
     return 0

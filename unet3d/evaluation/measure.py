@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 from unet3d.evaluation.history import History
@@ -12,7 +13,7 @@ from unet3d.evaluation.metrics.anatomy import (
     mean_by_label,
     measure_cases,
 )
-from unet3d.evaluation.metrics.classifier import TwoSampleTest, two_sample_test
+from unet3d.evaluation.metrics.classifier import FEWEST_PATIENTS, TwoSampleTest, two_sample_test
 from unet3d.evaluation.metrics.denoising import Denoising
 from unet3d.evaluation.metrics.descriptors import (
     Descriptors,
@@ -22,13 +23,27 @@ from unet3d.evaluation.metrics.descriptors import (
     with_mean_texture,
 )
 from unet3d.evaluation.metrics.features import Extractor
-from unet3d.evaluation.metrics.fidelity import FEWEST_SCANS, MOST_SCANS, diversity, fidelity, scores
+from unet3d.evaluation.metrics.fidelity import (
+    FEWEST_SCANS,
+    MOST_SCANS,
+    diversity,
+    fidelity,
+    missing_tissues,
+    scores,
+)
 from unet3d.evaluation.metrics.metric import Metric
 from unet3d.evaluation.metrics.reconstruction import Reconstruction
-from unet3d.evaluation.metrics.statistics import Estimate, column_means
+from unet3d.evaluation.metrics.statistics import Estimate, column_means, rounded
 from unet3d.evaluation.privacy.memorisation import MemorisationCheck, Screening
-from unet3d.evaluation.scans import RealScans, Scan, evenly
-from unet3d.evaluation.verdicts import Verdict, training_verdicts, window_verdicts, with_advice
+from unet3d.evaluation.scans import RealScans, Scan, evenly, one_a_patient
+from unet3d.evaluation.standard import StandardFigures
+from unet3d.evaluation.verdicts import (
+    Verdict,
+    generalisation_gap,
+    training_verdicts,
+    window_verdicts,
+    with_advice,
+)
 from unet3d.runtime.console import progress_bar
 from unet3d.structs import Geometry
 
@@ -49,6 +64,11 @@ class EvaluationSet:
     history: History = field(default_factory=lambda: History([]))
     # The samples of a cascade's base model, with the scans on its grid. They are only screened.
     base: "EvaluationSet | None" = None
+    earlier_steps: Sequence[int] = ()  # Of the checkpoints that the run keeps from before this one.
+
+    @property
+    def real_scans(self) -> list[Scan]:
+        return [*self.real.training, *self.real.held_out]
 
     def screened(self) -> Screening:
         return Screening.of(MemorisationCheck(self.real, self.zoom_range), self.synthetic)
@@ -66,6 +86,7 @@ class Measurements:
     by_label: dict[str, dict[str, Estimate]]  # Mean values, by label and side.
     classifier: TwoSampleTest | None
     anatomy: AnatomyReport | None
+    standard: StandardFigures
     fidelity: dict[str, Metric] = field(default_factory=dict)
     diversity: dict[str, Metric] = field(default_factory=dict)
     scores: dict[str, float] = field(default_factory=dict)
@@ -73,6 +94,26 @@ class Measurements:
     @property
     def unit(self) -> str:
         return self.evaluated.real.geometry.modality.unit
+
+    @property
+    def patients(self) -> int:
+        return len(one_a_patient(self.evaluated.real_scans))
+
+    @property
+    def has_enough(self) -> bool:
+        """Whether there are so many patients and samples that passing a test means something."""
+        return min(self.patients, len(self.evaluated.synthetic)) >= FEWEST_PATIENTS
+
+    @property
+    def missing_tissues(self) -> list[str]:
+        """Name each tissue class that the samples lack, with both sides' shares."""
+        shares = self.tissue_shares()
+        is_missing = missing_tissues(self.described["real"], self.described["synthetic"])
+        return [
+            f"{name} ({rounded(shares['synthetic'][name].value)}% of their voxels, against "
+            f"{rounded(real.value)}%)"
+            for name, real in compress(shares["real"].items(), is_missing)
+        ]
 
     @property
     def beyond_baseline(self) -> int:
@@ -93,7 +134,13 @@ class Measurements:
         if evaluated.denoising is not None:
             histogram = self.described["real"]["histogram"].mean(axis=0)
             found += window_verdicts(histogram, evaluated.real.geometry.window, self.unit)
-            found += training_verdicts(evaluated.denoising.curves, self.beyond_baseline)
+            found += training_verdicts(
+                evaluated.denoising.curves,
+                generalisation_gap(evaluated.denoising.by_scan),
+                self.beyond_baseline,
+                bool(self.missing_tissues),
+                evaluated.earlier_steps,
+            )
         if any(each.is_beyond_chance for each in (self.copies, self.base_copies) if each):
             text = "Memorising: more samples match a training scan than chance explains."
             found.append(Verdict("memorising", f"{text} Treat them as patient data."))
@@ -109,9 +156,8 @@ def _anatomy(evaluated: EvaluationSet, real: Sequence[Scan]) -> AnatomyReport | 
     shared = {name: value for name, value in evaluated.real.labels.items() if value and name in own}
     if not shared:
         return None
-    spacing = evaluated.real.geometry.spacing
-    samples = measure_cases(evaluated.synthetic, own, spacing, len(evaluated.synthetic))
-    usual = [*measure_cases(real, shared, spacing).values()] if samples else []
+    samples = measure_cases(evaluated.synthetic, own, len(evaluated.synthetic))
+    usual = [*measure_cases(real, shared).values()] if samples else []
     return AnatomyReport(AnatomyCheck(usual), samples) if len(usual) >= FEWEST_MASKS else None
 
 
@@ -126,9 +172,11 @@ def describe_all(
     return stack(rows)
 
 
-def measure(evaluated: EvaluationSet, extractor: Extractor) -> Measurements:
+def measure(
+    evaluated: EvaluationSet, extractor: Extractor, standard: StandardFigures
+) -> Measurements:
     geometry, synthetic = evaluated.real.geometry, evaluated.synthetic
-    real, described = [*evaluated.real.training, *evaluated.real.held_out], {}
+    real, described = evaluated.real_scans, {}
     for side, scans in {"real": real, "synthetic": synthetic}.items():
         chosen = [scans[index] for index in evenly(len(scans), MOST_SCANS)]
         described[side] = describe_all(chosen, geometry, extractor, side)
@@ -144,7 +192,15 @@ def measure(evaluated: EvaluationSet, extractor: Extractor) -> Measurements:
     by_label = {n: {"real": usual[n], "synthetic": generated[n]} for n in usual if n in generated}
     anatomy = _anatomy(evaluated, real)
     found = Measurements(
-        evaluated, extractor.name, described, copies, base_copies, by_label, classifier, anatomy
+        evaluated,
+        extractor.name,
+        described,
+        copies,
+        base_copies,
+        by_label,
+        classifier,
+        anatomy,
+        standard,
     )
     if min(len(real), len(synthetic)) >= FEWEST_SCANS:
         first, second = described["real"], described["synthetic"]

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
 from unet3d.data.cohort.cases import Cohort
+from unet3d.data.geometry.grid import centred_affine
 from unet3d.data.intensity import IntensityScale
 from unet3d.data.preparation.cache import CachedCase
 from unet3d.data.preparation.preprocess import Preprocessing
 from unet3d.data.sample import Sample
 from unet3d.origin import Origin
-from unet3d.structs import Geometry
+from unet3d.structs import Geometry, Shape, Spacing, Volume
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Scan:
     name: str
     load: Callable[[], np.ndarray]  # (depth, height, width) in HU or RU, within the window.
     group: str | None = None  # Shared by one patient's scans, and by duplicates.
-    load_labels: Callable[[], np.ndarray | None] = lambda: None  # With a channel axis.
+    load_labels: Callable[[], Volume | None] = lambda: None  # Resized scans differ in spacing.
     origin: Origin = field(default_factory=Origin)
 
     @classmethod
@@ -30,11 +32,16 @@ class Scan:
 
     @classmethod
     def of_sample(cls, name: str, sample: Sample) -> "Scan":
-        return cls(name, lambda: sample.voxels[0], None, lambda: sample.labels, sample.origin)
+        labels = None if sample.labels is None else Volume(sample.labels, sample.affine)
+        return cls(name, lambda: sample.voxels[0], None, lambda: labels, sample.origin)
 
     @classmethod
     def cached(cls, case: CachedCase, scale: IntensityScale, group: str | None = None) -> "Scan":
-        return cls(case.name, lambda: scale.denormalise(case.load())[0], group, case.load_mask)
+        def load_labels() -> Volume | None:
+            mask = case.load_mask()
+            return None if mask is None else Volume(mask, grid_of(case))
+
+        return cls(case.name, lambda: scale.denormalise(case.load())[0], group, load_labels)
 
 
 @dataclass(frozen=True)
@@ -54,6 +61,15 @@ class RealScans:
             for side in (cohort.real_training, cohort.validation, made_from_scans)
         )
         return cls(cohort.geometry(settings), training, held_out, cohort.vocabulary.labels, derived)
+
+
+def grid_of(case: CachedCase) -> np.ndarray:
+    """Return the affine of the model's grid, at the spacing that it has in this case."""
+    return centred_affine(cast("Shape", case.shape()), cast("Spacing", case.spacing))
+
+
+def one_a_patient(scans: Sequence[Scan]) -> list[Scan]:
+    return list({scan.group or scan.name: scan for scan in scans}.values())
 
 
 def evenly(count: int, most: int) -> list[int]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import stats
 
 from unet3d.evaluation.metrics.denoising import LINEAR, RAW, TRAINING, VALIDATION
 from unet3d.structs import Window
@@ -12,8 +13,9 @@ _MOST_CLIPPED_ABOVE = 0.25
 _MOST_CLIPPED = 0.9
 _LEAST_USED = 0.25
 _OVERFIT_GAP = 1.3
+_SURPRISE = 0.01
 _BEHIND = 1.1
-_BY_CHANCE = 1  # So many fidelity metrics of real scans may be beyond their baseline.
+BY_CHANCE = 1  # So many fidelity metrics of real scans may be beyond their baseline.
 
 
 @dataclass(frozen=True)
@@ -37,16 +39,45 @@ def window_verdicts(histogram: np.ndarray, window: Window, unit: str = "HU") -> 
     yield Verdict("wrong-window", f"Wrong window: {found}. {fix}.")
 
 
-def training_verdicts(curves: Mapping[str, Sequence[float]], beyond: int) -> Iterator[Verdict]:
+def generalisation_gap(by_scan: Mapping[str, Sequence[Sequence[float]]]) -> float:
+    """Return the largest ratio of held-out to training error that chance does not explain, or 1.
+
+    Scans differ in how hard they are, so a few held-out ones can be far worse with any model.
+    """
+    gaps = [1.0]
+    for training, held_out in zip(by_scan[TRAINING], by_scan.get(VALIDATION, ()), strict=False):
+        if len(training) + len(held_out) > 2:
+            seen, unseen = (np.log(np.maximum(each, 1e-6)) for each in (training, held_out))
+            if stats.ttest_ind(unseen, seen, alternative="greater").pvalue < _SURPRISE:
+                gaps.append(float(np.exp(unseen.mean() - seen.mean())))
+    return max(gaps)
+
+
+def training_verdicts(
+    curves: Mapping[str, Sequence[float]],
+    gap: float,
+    beyond: int,
+    lacks_tissue: bool = False,
+    earlier_steps: Sequence[int] = (),
+) -> Iterator[Verdict]:
+    """`beyond` counts fidelity metrics. `earlier_steps` are those of the older checkpoints."""
+
     def over_training(name: str) -> np.ndarray:
         return np.divide(curves.get(name, curves[TRAINING]), np.maximum(curves[TRAINING], 1e-6))
 
-    gap, behind_filter = over_training(VALIDATION).max(), 1 / over_training(LINEAR).mean()
-    if gap > _OVERFIT_GAP:
+    behind_filter = 1 / over_training(LINEAR).mean()
+    if lacks_tissue:  # A model that had fitted its training scans would draw their tissues.
+        yield Verdict(
+            "undertrained",
+            "Undertrained: it has not learnt every tissue of its training scans. Train for longer, "
+            "or use a faster recipe (docs/recipes.md).",
+        )
+    elif gap > _OVERFIT_GAP:
+        fewer = f"try --checkpoint {earlier_steps[-1]}" if earlier_steps else "for fewer steps"
         yield Verdict(
             "overfitting",
             f"Overfitting: the error on held-out scans is up to {gap:.1f} times that on training "
-            "scans. Use an earlier checkpoint, more scans or more augmentation.",
+            f"scans. Train on more scans or with more augmentation, or {fewer}.",
         )
     elif behind_filter > 1:
         yield Verdict(
@@ -54,10 +85,10 @@ def training_verdicts(curves: Mapping[str, Sequence[float]], beyond: int) -> Ite
             f"Undertrained: its error is {behind_filter:.1f} times that of a linear filter. Train "
             "for longer, or use a faster recipe (docs/recipes.md).",
         )
-    elif beyond > _BY_CHANCE:
+    elif beyond > BY_CHANCE:
         yield Verdict(
             "undertrained",
-            f"Undertrained: it does not overfit, and {beyond} fidelity metrics are still "
+            f"Undertrained: no overfitting shows, and {beyond} fidelity metrics are still "
             "beyond their baseline. Train for longer, or train a larger model.",
         )
     if (lag := 1 / over_training(RAW).mean()) > _BEHIND:

@@ -194,7 +194,7 @@ class FinishedRun:
 
     def anatomy_check(self) -> AnatomyCheck:
         real = self.real_scans()
-        cases = measure_cases([*real.training, *real.held_out], real.labels, real.geometry.spacing)
+        cases = measure_cases([*real.training, *real.held_out], real.labels)
         if len(cases) < FEWEST_MASKS or not real.labels:
             raise InputError(
                 f"--drop-implausible needs a model that was trained with {FEWEST_MASKS} label maps "

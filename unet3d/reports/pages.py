@@ -30,11 +30,11 @@ def _environment(as_text: Callable[[str], str], autoescape: bool) -> Environment
     )
 
 
-def render_page(verb: str, title: str, **values: Any) -> str:
-    """Every value is escaped, so a file's name stays text."""
+def render_page(verb: str, title: str, name: str | None = None, **values: Any) -> str:
+    """Fill the verb's template, or that of this `name`. Every value is escaped, and stays text."""
     environment = _environment(printable, autoescape=True)
     environment.filters["data_url"] = _data_url
-    template = environment.get_template(f"{verb}.html")
+    template = environment.get_template(f"{name or verb}.html")
     return template.render(mark=Markup(page_mark(verb)), title=title, **values) + "\n"
 
 

@@ -1,4 +1,4 @@
-"""Python runs this at its start. It hides transformers, as in an install without that extra.
+"""Python runs this at its start. It hides transformers, so that no test downloads by accident.
 
 diffusers imports transformers wherever it finds it, which adds a quarter to each process's start.
 """

@@ -19,7 +19,7 @@ _SAVE_AS_CSV = "Save it as CSV (UTF-8)."
 
 def _decode(path: Path) -> str:
     if path.stat().st_size > _LARGEST_BYTES:
-        raise InputError(f"{path} is too large for a manifest. Point at a CSV file or a folder.")
+        raise InputError(f"{path} is too large for a table. Point at a CSV file or a folder.")
     content = path.read_bytes()
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise InputError(f"{path} is a workbook or an archive, not a CSV file. {_SAVE_AS_CSV}")

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import ndimage
 
+from unet3d.data.geometry.grid import spacing_of
 from unet3d.evaluation.metrics.fidelity import MOST_SCANS
 from unet3d.evaluation.metrics.statistics import Estimate, mean_of
 from unet3d.evaluation.scans import Scan, evenly
@@ -49,12 +50,14 @@ def structures_in(mask: np.ndarray, labels: Mapping[str, int], spacing: Spacing)
 
 
 def measure_cases(
-    scans: Sequence[Scan], labels: Mapping[str, int], spacing: Spacing, most: int = MOST_SCANS
+    scans: Sequence[Scan], labels: Mapping[str, int], most: int = MOST_SCANS
 ) -> dict[str, Structures]:
-    """Measure the structures of each scan that has a label map."""
+    """Measure the structures of each scan that has a label map, at that scan's own spacing."""
     masks = ((scans[at].name, scans[at].load_labels()) for at in evenly(len(scans), most))
     return {
-        name: structures_in(mask[0], labels, spacing) for name, mask in masks if mask is not None
+        name: structures_in(mask.voxels[0], labels, spacing_of(mask.affine))
+        for name, mask in masks
+        if mask is not None
     }
 
 
@@ -159,8 +162,8 @@ def mean_by_label(scans: Sequence[Scan], labels: Mapping[str, int]) -> dict[str,
     means: dict[str, list[float]] = {name: [] for name in labels}
     for index in evenly(len(scans) if labels else 0, MOST_SCANS):
         if (mask := scans[index].load_labels()) is not None:
-            volume = scans[index].load()
-            chosen = mask[0] * np.isin(mask[0], list(labels.values()))  # The rest is background.
+            volume, values = scans[index].load(), mask.voxels[0]
+            chosen = values * np.isin(values, list(labels.values()))  # The rest is background.
             for name, value in labels.items():
                 if (inside := chosen == value).any():
                     means[name].append(volume[inside].mean())

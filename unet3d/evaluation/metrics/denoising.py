@@ -97,6 +97,7 @@ class Denoising:
     original: np.ndarray  # One scan, which the next two show at each timestep.
     noisy: list[np.ndarray]
     reconstructed: list[np.ndarray]
+    by_scan: dict[str, list[list[float]]]  # For each curve and timestep, every scan's own error.
 
 
 @dataclass(frozen=True)
@@ -173,6 +174,7 @@ def measure_denoising(
         trials[LINEAR] = (_LinearFilter.fit(x_0_of(b.to(device)) for b in training), training)
 
     curves: dict[str, list[float]] = {name: [] for name in trials}
+    by_scan: dict[str, list[list[float]]] = {name: [] for name in trials}
     with progress_bar("Denoising", len(timesteps) * len(trials), "timestep") as bar:
         for name, (model, scans) in trials.items():
             for timestep in timesteps:
@@ -182,6 +184,7 @@ def measure_denoising(
                     error = in_units(estimate) - in_units(clean).astype(float)
                     squares.append(np.square(error).mean())
                 curves[name].append(float(np.sqrt(np.mean(squares))))
+                by_scan[name].append(np.sqrt(squares).tolist())
                 bar.update()
 
     shown = (batches[VALIDATION] or training)[0].to(device)
@@ -190,4 +193,4 @@ def measure_denoising(
         original, noised, estimate = _one_step(denoiser, network, shown, timestep)
         noisy.append(in_units(noised))
         reconstructed.append(in_units(estimate))
-    return Denoising(timesteps, curves, in_units(original), noisy, reconstructed)
+    return Denoising(timesteps, curves, in_units(original), noisy, reconstructed, by_scan)

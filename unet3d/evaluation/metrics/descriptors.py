@@ -8,19 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unet3d.evaluation.metrics.features import Extractor
+from unet3d.evaluation.metrics.features import SLICES, Extractor, features_by_plane
 from unet3d.evaluation.scans import evenly, shrunk
 from unet3d.runtime.seeding import numpy_generator, torch_generator
 from unet3d.structs import Geometry, Modality, Window
 
 Descriptors = dict[str, np.ndarray]
 
-PLANES = ("axial", "coronal", "sagittal")
 TISSUES = ("air and lung", "fat", "soft tissue", "bone and contrast")
 HISTOGRAM_BINS = 400
 TISSUE_EDGES = (-200, -30, 150)
 _BRIGHTNESSES, _BRIGHTNESS_EDGES = ("dark", "dim", "medium", "bright"), (100, 400, 700)  # In RU.
-_SLICES = 8
 _LAYOUT = (4, 12, 12)
 _ROUNDING_POWER = 1 / 12  # Of whole HU. Keeps the logarithm of a flat region finite.
 PATCHES = 48
@@ -46,7 +44,7 @@ def region_size(shape: Sequence[int]) -> int:
 def _noise_spectrum(volume: np.ndarray, window: Window, modality: Modality) -> np.ndarray:
     """Return the noise power in dB by radial frequency, from the flattest squares of tissue."""
     size = region_size(volume.shape)
-    slices = volume[evenly(len(volume), 4 * _SLICES)]
+    slices = volume[evenly(len(volume), 4 * SLICES)]
     squares = np.lib.stride_tricks.sliding_window_view(slices, (size, size), axis=(1, 2))
     stride = max(size // 2, 1)
     regions = squares[:, ::stride, ::stride].reshape(-1, size * size)
@@ -90,10 +88,7 @@ def describe(
         "spectrum": _noise_spectrum(volume, window, modality),
         "continuity": np.array([steps.mean()] if steps.size else [], dtype=float),
         "layout": shrunk(volume, _LAYOUT).ravel(),
-        **{
-            plane: extractor(tensor.movedim(axis, 0)[evenly(volume.shape[axis], _SLICES)]).numpy()
-            for axis, plane in enumerate(PLANES)
-        },
+        **features_by_plane(tensor, extractor),
     }
 
 

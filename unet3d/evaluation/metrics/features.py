@@ -1,20 +1,21 @@
-"""Feature vectors of 2D slices, for KID."""
+"""Feature vectors of 2D slices, from a network that needs no download."""
 
 from itertools import pairwise
 from typing import Protocol
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unet3d.runtime.errors import InputError
+from unet3d.evaluation.scans import evenly
 from unet3d.runtime.seeding import numpy_generator
 
 # Everything, soft tissue and bone: one input channel each.
 _WINDOWS = torch.tensor([[-1000.0, 1000.0], [-160.0, 240.0], [-300.0, 700.0]])
 _WIDTHS = (3, 16, 32, 48, 32)
-_IMAGENET = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
-_PRETRAINED_SIZE = 224
+PLANES = ("axial", "coronal", "sagittal")
+SLICES = 8
 
 
 class Extractor(Protocol):
@@ -24,7 +25,15 @@ class Extractor(Protocol):
         """From (slice, row, column) in HU to (slice, feature)."""
 
 
-def _in_three_windows(slices: Tensor) -> Tensor:
+def features_by_plane(volume: Tensor, extractor: Extractor) -> dict[str, np.ndarray]:
+    """Return (slice, feature) for a few evenly spaced slices in each plane."""
+    return {
+        plane: extractor(volume.movedim(axis, 0)[evenly(volume.shape[axis], SLICES)]).numpy()
+        for axis, plane in enumerate(PLANES)
+    }
+
+
+def in_three_windows(slices: Tensor) -> Tensor:
     low, high = _WINDOWS.T[:, :, None, None]
     return ((slices[:, None] - low) / (high - low)).clamp(0, 1)
 
@@ -44,7 +53,7 @@ class RandomFeatures:
         ]
 
     def __call__(self, slices: Tensor) -> Tensor:
-        features = 2 * _in_three_windows(slices) - 1
+        features = 2 * in_three_windows(slices) - 1
         textures: list[Tensor] = []
         for kernel in self._kernels:
             if textures:  # Without each map's mean, deeper filters answer to structure.
@@ -55,34 +64,3 @@ class RandomFeatures:
             rows, columns = features.shape[2:]
             features = F.adaptive_avg_pool2d(features, (-(-rows // 2), -(-columns // 2)))
         return torch.cat([*textures, layout], dim=1)
-
-
-class PretrainedFeatures:
-    """The pooled output of an image model from the Hugging Face hub or from a folder."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        try:
-            from transformers import AutoModel
-        except ImportError:
-            raise InputError(
-                '--extractor needs transformers. Run pip install ".[extractor]".'
-            ) from None
-        try:
-            self._model = AutoModel.from_pretrained(
-                name, use_safetensors=True, trust_remote_code=False, use_kernels=False
-            ).eval()
-            self(torch.zeros(1, 8, 8))
-        except (OSError, ValueError, TypeError, AttributeError, ImportError) as error:
-            raise InputError(
-                f"--extractor: cannot use {name}: {str(error).strip().splitlines()[0]} Name an "
-                "image model in safetensors, such as facebook/dinov2-small, or its folder."
-            ) from None
-
-    @torch.no_grad()
-    def __call__(self, slices: Tensor) -> Tensor:
-        pictures = F.interpolate(
-            _in_three_windows(slices), _PRETRAINED_SIZE, mode="bilinear", antialias=True
-        )
-        mean, deviation = _IMAGENET[:, :, None, None]
-        return self._model(pixel_values=(pictures - mean) / deviation).pooler_output.flatten(1)

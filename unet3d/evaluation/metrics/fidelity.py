@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 from scipy.spatial.distance import cdist, pdist
 
 from unet3d.evaluation.metrics import statistics
-from unet3d.evaluation.metrics.descriptors import HISTOGRAM_BINS, PLANES, Descriptors
+from unet3d.evaluation.metrics.descriptors import HISTOGRAM_BINS, Descriptors
+from unet3d.evaluation.metrics.features import PLANES
 from unet3d.evaluation.metrics.metric import Metric
 from unet3d.evaluation.metrics.statistics import Estimate
 from unet3d.structs import Window
@@ -16,11 +18,22 @@ FEWEST_SCANS = 4
 MOST_SCANS = 256
 MOST_COPIES = 0.25  # A model that has more of its samples flagged is copying.
 _COPYING_PENALTY = 100  # Puts it behind every model that is not, however poor.
+_LEAST_TISSUE = 0.0005  # Of a scan's voxels. Less may be noise at the edge of another class.
+_MISSING_BELOW = 0.25
 
 
 def _distance(title: str, estimates: tuple[Estimate, Estimate]) -> Metric:
     estimate, baseline = estimates
     return Metric(title, estimate, "low", baseline, estimate.value > baseline.high)
+
+
+def missing_tissues(real: Descriptors, synthetic: Descriptors) -> np.ndarray:
+    """Return, for each tissue class, whether nine real scans in ten have far more than samples do.
+
+    Bone is so small a part of a scan that a distance over all classes would not miss it.
+    """
+    usual = np.percentile(real["tissues"], 10, axis=0)
+    return (usual > _LEAST_TISSUE) & (synthetic["tissues"].mean(axis=0) < _MISSING_BELOW * usual)
 
 
 def fidelity(
@@ -49,6 +62,8 @@ def fidelity(
         fewest_values = 2 if key == "tissues" else 1  # A narrow window may leave one class.
         if first[key].shape[1] >= fewest_values:
             metrics[key] = _distance(title, statistics.mean_distance(first[key], second[key]))
+    if missing_tissues(real, synthetic).any():
+        metrics["tissues"] = replace(metrics["tissues"], beyond_baseline=True)
     for plane in PLANES:
         estimates = statistics.kid(real[plane], synthetic[plane])
         metrics[f"kid_{plane}"] = _distance(f"KID, {plane}", estimates)

@@ -86,7 +86,7 @@ def _pair_mean(pairs: np.ndarray, first: np.ndarray, second: np.ndarray, own: bo
     return total / np.where(weight > 0, weight, np.nan)
 
 
-def _kernel(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def cubic_kernel(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """KID's cubic kernel for each pair of volumes: the mean over their pairs of slices."""
     width = first.shape[-1]
     products = first.reshape(-1, width) @ second.reshape(-1, width).T / width + 1
@@ -101,8 +101,8 @@ def kid(real: np.ndarray, synthetic: np.ndarray) -> tuple[Estimate, Estimate]:
     mean, deviation = pooled.mean(axis=(0, 1)), pooled.std(axis=(0, 1))
     scale = deviation + 0.1 * deviation.mean() + 1e-9  # A feature may be constant.
     real, synthetic = (real - mean) / scale, (synthetic - mean) / scale
-    among_real, among_synthetic = _kernel(real, real), _kernel(synthetic, synthetic)
-    across = _kernel(real, synthetic)
+    among_real, among_synthetic = cubic_kernel(real, real), cubic_kernel(synthetic, synthetic)
+    across = cubic_kernel(real, synthetic)
 
     def between(first: np.ndarray, second: np.ndarray) -> np.ndarray:
         within = _pair_mean(among_real, first, first, True)

@@ -81,6 +81,11 @@ class MemorisationCheck:
         """A bound, with 95% confidence, on the share of unseen scans that are flagged."""
         return self._rate_at(self._rank) if self.calibration else None
 
+    @property
+    def expected_rate(self) -> float:
+        """The share of unseen scans that are flagged, on average over cohorts of this size."""
+        return self._rank / (len(self.calibration) + 1)
+
     def match(self, scan: Scan) -> Match:
         """Derived volumes could crowd a real one out, so the real ones are also searched alone."""
         found = (
@@ -91,12 +96,18 @@ class MemorisationCheck:
     def flags(self, match: Match) -> bool:
         return self.threshold is not None and match.ratio < self.threshold
 
-    def beyond_chance(self, flagged: int, count: int) -> bool:
-        """Allows for the threshold's own uncertainty, which is large for a small cohort."""
+    def most_by_chance(self, count: int) -> int:
+        """Return how many of `count` unseen scans may be flagged, in all but 1% of evaluations.
+
+        It allows for the threshold's own uncertainty, which is large for a small cohort.
+        """
+        if not self.calibration:
+            return count
         others = len(self.calibration) + 1 - self._rank
-        return others > 0 and bool(
-            stats.betabinom.sf(flagged - 1, count, self._rank, others) < _SURPRISE
-        )
+        return int(stats.betabinom.ppf(1 - _SURPRISE, count, self._rank, others))
+
+    def beyond_chance(self, flagged: int, count: int) -> bool:
+        return flagged > self.most_by_chance(count)
 
     def _match(self, scan: Scan, own_group: str | None, count: int) -> Match | None:
         """Find the nearest of the first `count` training volumes, outside of `own_group`."""

@@ -29,6 +29,25 @@ class Picture:
 
 
 @dataclass(frozen=True)
+class Scrollable:
+    """Volumes that the page's viewer shows one above the other, and scrolls together."""
+
+    caption: str
+    grid: Mapping[str, Any]
+    pack: Callable[[], Sequence[str]]  # Only a page needs it.
+    shows: Sequence[Origin]
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """Text to copy. The page shows it, and it is written to a file with this suffix."""
+
+    title: str
+    suffix: str
+    text: str
+
+
+@dataclass(frozen=True)
 class Section:
     heading: str
     findings: Sequence[str] = ()  # Sentences for the summary at the top of the report.
@@ -36,6 +55,8 @@ class Section:
     tables: Sequence[Table] = ()
     pictures: Sequence[Picture] = ()
     record: Mapping[str, Any] = field(default_factory=dict)  # Its fields of the JSON.
+    scrollables: Sequence[Scrollable] = ()
+    attachments: Sequence[Attachment] = ()
 
 
 @dataclass(frozen=True)
@@ -45,6 +66,11 @@ class Report:
     source: str | Sequence[str] | None = None  # The paths of what was evaluated.
     summary: str = ""
     is_shareable: bool = False  # Then it holds no real scan, name or path.
+    conclusion: str = ""  # One sentence, which comes before all else.
+
+    @property
+    def attachments(self) -> list[Attachment]:
+        return [each for section in self.sections for each in section.attachments]
 
     @property
     def findings(self) -> list[str]:
@@ -57,6 +83,8 @@ class Report:
 
     def __str__(self) -> str:
         parts = [aligned([table.header, *table.rows]) for table in self.summary_tables]
+        if self.conclusion:
+            parts.insert(0, [self.conclusion])
         return "\n\n".join("\n".join(lines) for lines in (*parts, self.findings))
 
     def as_json(self) -> dict[str, Any]:
@@ -67,7 +95,7 @@ class Report:
             record |= section.record
         return scrubbed(record) if self.is_shareable else record
 
-    def _may_show(self, picture: Picture) -> bool:
+    def _may_show(self, picture: Picture | Scrollable) -> bool:
         return not self.is_shareable or all(origin.may_be_shown for origin in picture.shows)
 
     def as_html(self) -> str:
@@ -76,9 +104,12 @@ class Report:
             title += f" of {self.source}"
         for section in self.sections:
             tables = [table for table in section.tables if table.rows]
-            pictures = list(filter(self._may_show, section.pictures))
+            pictures = [each for each in section.pictures if self._may_show(each)]
+            scrollables = [each for each in section.scrollables if self._may_show(each)]
             if tables or pictures:
-                sections.append(replace(section, tables=tables, pictures=pictures))
+                sections.append(
+                    replace(section, tables=tables, pictures=pictures, scrollables=scrollables)
+                )
         return render_page("evaluate", title, report=self, sections=sections)
 
 

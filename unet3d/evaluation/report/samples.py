@@ -6,44 +6,34 @@ from functools import partial
 from typing import Any
 
 from unet3d.data.findings import show_shape
+from unet3d.evaluation.conclusion import conclusion
 from unet3d.evaluation.measure import Measurements
 from unet3d.evaluation.metrics.classifier import FEWEST_PATIENTS
 from unet3d.evaluation.metrics.fidelity import FEWEST_SCANS, quality
-from unet3d.evaluation.metrics.metric import Metric
 from unet3d.evaluation.privacy.shareable import extractor_name, showable
 from unet3d.evaluation.report import charts
 from unet3d.evaluation.report.autoencoder import autoencoder_section
-from unet3d.evaluation.report.pictures import SHOWN, patient_sheet, scan_sheet, side_by_side
+from unet3d.evaluation.report.metrics import metric_record, metric_table
+from unet3d.evaluation.report.pictures import (
+    SHOWN,
+    patient_sheet,
+    scan_sheet,
+    scrollable_pairs,
+    side_by_side,
+)
 from unet3d.evaluation.report.report import Picture, Report, Section, Table, settings_section
+from unet3d.evaluation.report.standard import standard_section
 
 VERDICTS, MEMORISATION = "Verdicts", "Memorisation"  # The headings that a model card treats apart.
 _FEW = 16
 
 
-def _metric_table(heading: str, metrics: Mapping[str, Metric]) -> Table:
-    rows = [
-        [m.title, str(m.estimate), str(m.baseline), "beyond" if m.beyond_baseline else "within"]
-        for m in metrics.values()
-    ]
-    header = [heading, "Samples (95% interval)", "Baseline: real against real", ""]
-    return Table(header, rows, is_summary=True)
-
-
-def _metric_record(metrics: Mapping[str, Metric]) -> dict[str, Any]:
-    return {
-        key: {
-            "title": metric.title,
-            "samples": asdict(metric.estimate),
-            "floor": metric.baseline and asdict(metric.baseline),
-            "beyond_floor": metric.beyond_baseline,
-        }
-        for key, metric in metrics.items()
-    }
-
-
 def _verdicts(found: Measurements) -> Section:
     verdicts = found.verdicts()
-    record = {"verdicts": [asdict(verdict) for verdict in verdicts]}
+    record = {
+        "conclusion": asdict(conclusion(found)),
+        "verdicts": [asdict(verdict) for verdict in verdicts],
+    }
     return Section(VERDICTS, findings=[verdict.text for verdict in verdicts], record=record)
 
 
@@ -89,7 +79,7 @@ def _score_in_words(found: Measurements) -> str:
 def _fidelity(found: Measurements, shareable: bool) -> Section:
     tissues, classifier = found.tissue_shares(), found.classifier
     real, synthetic = tissues["real"], tissues["synthetic"]
-    tables, pictures = [_metric_table("Fidelity", found.fidelity)], []
+    tables, pictures = [metric_table("Fidelity", found.fidelity, found.has_enough)], []
     if found.fidelity:
         rows = [[name, str(real[name]), str(synthetic[name])] for name in real]
         tables.append(Table(["Voxels (%)", "Real", "Samples"], rows))
@@ -101,7 +91,7 @@ def _fidelity(found: Measurements, shareable: bool) -> Section:
     return Section(
         "Fidelity",
         findings=[str(classifier or too_few), _score_in_words(found)],
-        text=f"KID's features: {extractor}.",
+        text=f"KID's features in this table: {extractor}.",
         tables=tables,
         pictures=pictures,
         record={
@@ -109,7 +99,7 @@ def _fidelity(found: Measurements, shareable: bool) -> Section:
             "score": found.scores.get("score"),
             "quality": quality(found.fidelity) if found.fidelity else None,
             "classifier": classifier and classifier.as_json(),
-            "fidelity": _metric_record(found.fidelity),
+            "fidelity": metric_record(found.fidelity),
             "tissue_percent": {
                 side: {name: asdict(share) for name, share in shares.items()}
                 for side, shares in tissues.items()
@@ -126,8 +116,8 @@ def _diversity(found: Measurements) -> Section:
     return Section(
         "Diversity",
         findings=[caveat] if found.evaluated.follows_inputs else [],
-        tables=[_metric_table("Diversity", found.diversity)],
-        record={"diversity": _metric_record(found.diversity)},
+        tables=[metric_table("Diversity", found.diversity, found.has_enough)],
+        record={"diversity": metric_record(found.diversity)},
     )
 
 
@@ -175,9 +165,12 @@ def _memorisation(found: Measurements, shareable: bool) -> Section:
     screen = copies.screen
     finding = "No sample can be flagged: there is no unseen scan to set a threshold with."
     if screen.rate is not None:
+        count = len(copies.matches)
         finding = (
-            f"{len(copies.flagged)} of {len(copies.matches)} samples are flagged as possible "
-            f"copies. Of unseen real scans, at most {screen.rate:.1%} would be."
+            f"{len(copies.flagged)} of {count} samples are flagged as possible copies. By an "
+            f"estimate from {len(screen.calibration)} real scans, about {screen.expected_rate:.0%} "
+            f"of new patients would be flagged too, and chance alone may flag up to "
+            f"{screen.most_by_chance(count)} of {count}."
         )
         if base:
             finding += f" Of the base model's {len(base.matches)} samples, {len(base.flagged)} are."
@@ -191,6 +184,7 @@ def _memorisation(found: Measurements, shareable: bool) -> Section:
     pictures = [Picture(caption, partial(charts.ratios, found), ())]
     samples = {scan.name: scan for scan in found.evaluated.synthetic}
     training = {scan.name: scan for scan in (*real.training, *real.derived)}
+    pairs = []
     for match in copies.matches[:SHOWN]:
         caption = (
             f"{match.name} and {match.nearest}{', flagged' if screen.flags(match) else ''}. "
@@ -198,15 +192,24 @@ def _memorisation(found: Measurements, shareable: bool) -> Section:
         )
         pair = samples[match.name], training[match.nearest]
         pictures.append(side_by_side(caption, *pair, real.geometry))
+        pairs.append((f"{match.name} (above) and {match.nearest} (below).", *pair))
     record = {
         "threshold": screen.threshold,
         "rate": screen.rate,
+        "expected_rate": screen.expected_rate if screen.calibration else None,
         "calibration_scans": len(screen.calibration),
         "flagged": len(copies.flagged),
         "flagged_at_the_base": len(base.flagged) if base else None,
         "matches": [asdict(match) | {"flagged": screen.flags(match)} for match in copies.matches],
     }
-    return Section(MEMORISATION, [finding], text, (), pictures, {"memorisation": record})
+    return Section(
+        MEMORISATION,
+        findings=[finding],
+        text=text,
+        pictures=pictures,
+        record={"memorisation": record},
+        scrollables=scrollable_pairs(pairs, real.geometry),
+    )
 
 
 def _denoising(found: Measurements) -> Section:
@@ -253,13 +256,15 @@ def sample_report(found: Measurements, shareable: bool) -> Report:
         _memorisation(found, shareable),
         _denoising(found),
         settings_section(evaluated.settings, geometry=asdict(geometry), counts=counts),
+        standard_section(found.standard, geometry, shareable),
     ]
     summary = (
         f"{counts['synthetic']} samples against {counts['training']} training and "
         f"{counts['held_out']} held-out scans, at {show_shape(geometry.shape)} within "
         f"{geometry.window[0]:g} to {geometry.window[1]:g} {found.unit}."
     )
-    return Report("Evaluation", sections, evaluated.source, summary, shareable)
+    opening = conclusion(found).text
+    return Report("Evaluation", sections, evaluated.source, summary, shareable, opening)
 
 
 def screen_finding(report: Report) -> str | None:

@@ -28,7 +28,7 @@ from unet3d.jobs.evaluate.samples import follow_inputs, list_samples, recorded_s
 from unet3d.origin import Origin
 from unet3d.runtime.console import say
 from unet3d.runtime.errors import InputError
-from unet3d.structs import Case, Geometry, Kind, Modality, Vocabulary, Window
+from unet3d.structs import Case, Geometry, Kind, Modality, Vocabulary, Volume, Window
 
 _UNSEEN = "held out: "
 
@@ -44,7 +44,7 @@ def _is_in_units(case: Case, modality: Modality, own_grid: bool) -> bool:
 
 def _read_sample(
     case: Case, settings: Preprocessing, geometry: Geometry
-) -> tuple[np.ndarray, np.ndarray | None]:
+) -> tuple[np.ndarray, Volume | None]:
     """Return a sample's voxels and labels. Off the grid, it is prepared as a real scan is.
 
     Its values are not checked, since a poor model's noise must be evaluated too.
@@ -63,7 +63,7 @@ def _read_sample(
         unchecked = replace(settings, hu_slope=1, hu_intercept=0, check_hu=False)
         prepared = preprocess(case, unchecked, is_in_units)
         voxels, mask = prepared.image.voxels, prepared.mask
-    return settings.scale.denormalise(voxels)[0], mask.voxels if mask else None
+    return settings.scale.denormalise(voxels)[0], mask
 
 
 def samples_in(listing: Listing, settings: Preprocessing, geometry: Geometry) -> list[Scan]:
@@ -78,7 +78,14 @@ def samples_in(listing: Listing, settings: Preprocessing, geometry: Geometry) ->
     return list(map(scan, listing.cases))
 
 
-def _require_scans(found: Survey, folder: Path) -> Survey:
+def usable_scans(
+    folder: Path,
+    settings: Preprocessing,
+    cache: Cache,
+    reads: Mapping[str, Kind] = {},
+    optional: Sequence[str] = (),
+) -> Survey:
+    found = survey(folder, settings, cache, reads=reads, optional=optional)
     for finding in found.errors:
         say(f"Skipped: {finding}")
     if not found.cached:
@@ -94,15 +101,10 @@ def cohort_in(
     reads: Mapping[str, Kind] = {},
     optional: Sequence[str] = (),
 ) -> Cohort:
-    def scans_in(folder: Path) -> Survey:
-        return _require_scans(
-            survey(folder, settings, cache, reads=reads, optional=optional), folder
-        )
-
-    found = scans_in(real)
+    found = usable_scans(real, settings, cache, reads, optional)
     training, validation, patients = [*found.cached.values()], [], found.group_names()
     if held_out:
-        unseen = scans_in(held_out)
+        unseen = usable_scans(held_out, settings, cache, reads, optional)
         others = {_UNSEEN + name: each for name, each in unseen.profiles.items()}
         # A held-out scan that is also among the real ones would match itself, and blunt the screen.
         shared = {name for name, first in duplicates(others | found.profiles) if first in others}

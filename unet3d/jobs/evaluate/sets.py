@@ -17,7 +17,7 @@ from unet3d.evaluation.history import History
 from unet3d.evaluation.measure import EvaluationSet
 from unet3d.evaluation.metrics.denoising import TRAINING, VALIDATION, Denoising, measure_denoising
 from unet3d.evaluation.metrics.reconstruction import Reconstruction, measure_reconstruction
-from unet3d.evaluation.scans import Scan, evenly
+from unet3d.evaluation.scans import Scan, evenly, grid_of
 from unet3d.jobs.evaluate.folders import samples_in
 from unet3d.jobs.evaluate.samples import (
     follow_inputs,
@@ -30,6 +30,7 @@ from unet3d.pipeline import VolumePipeline
 from unet3d.pipeline.settings import SamplingSettings
 from unet3d.runtime.console import progress_bar
 from unet3d.runtime.devices import autocast
+from unet3d.runtime.folders import checkpoint_steps
 from unet3d.runtime.limits import require_memory
 from unet3d.structs import Geometry
 from unet3d.training.autoencoding import AutoencoderExport
@@ -66,10 +67,13 @@ def draw_samples(
     samples = []
     with progress_bar("Sampling", count, "volume") as bar:
         for index in range(count):
-            example = plain_batch(cases[index % len(cases)], run.cohort.vocabulary)
+            case = cases[index % len(cases)]
+            example = plain_batch(case, run.cohort.vocabulary)
             with autocast(pipeline.device, precision):
                 placed = pipeline.prepare_like(example, settings, index)
                 (sample,) = pipeline.generate(settings, [placed], [index])
+            if pipeline.denoiser.conditioner.follows_images:
+                sample = replace(sample, affine=grid_of(case))
             samples.append(Scan.of_sample(f"sample_{settings.seed}_{index:04d}", sample))
             bar.update()
     return samples
@@ -161,4 +165,7 @@ def set_of_run(
         settings=weights | {"samples": sampled},
         history=History.read(run.folder),
         base=base,
+        earlier_steps=[
+            step for step in checkpoint_steps(run.folder) if step < (weights["step"] or 0)
+        ],
     )

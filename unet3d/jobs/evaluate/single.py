@@ -1,15 +1,24 @@
 """Evaluate one run, one exported model or one folder of samples."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-from unet3d.evaluation.measure import measure
-from unet3d.evaluation.metrics.features import Extractor, PretrainedFeatures, RandomFeatures
+from unet3d.evaluation.measure import EvaluationSet, measure
+from unet3d.evaluation.metrics.features import Extractor, RandomFeatures
+from unet3d.evaluation.metrics.pretrained import (
+    DEFAULT_NETWORK,
+    PretrainedNetwork,
+    SliceNetwork,
+    UnavailableError,
+    load_network,
+)
 from unet3d.evaluation.report.autoencoder import autoencoder_report
 from unet3d.evaluation.report.lesions import lesion_report
 from unet3d.evaluation.report.pairs import paired_report
 from unet3d.evaluation.report.report import Report
 from unet3d.evaluation.report.samples import sample_report
+from unet3d.evaluation.standard import standard_figures, usable_count
 from unet3d.jobs.evaluate.bare import BareExport
 from unet3d.jobs.evaluate.folders import set_of_folders
 from unet3d.jobs.evaluate.lesions import drawn_lesions, real_lesions, written_lesions
@@ -19,8 +28,11 @@ from unet3d.jobs.finished import FinishedRun, run_folder_of
 from unet3d.jobs.options import ModelOptions
 from unet3d.pipeline import VolumePipeline
 from unet3d.pipeline.lesions import LesionPipeline
+from unet3d.runtime.console import say
 from unet3d.runtime.errors import InputError
 from unet3d.structs import Window
+
+NO_NETWORK = "none"
 
 
 @dataclass(frozen=True)
@@ -36,8 +48,15 @@ class EvaluationOptions(ModelOptions):
     extractor: str | None = None
     shareable: bool = False
 
+    @cached_property
+    def network(self) -> PretrainedNetwork | None:
+        """The one that the user has named."""
+        if self.extractor in (None, NO_NETWORK):
+            return None
+        return load_network(self.extractor, self.hardware()[0])
+
     def features(self) -> Extractor:
-        return PretrainedFeatures(self.extractor) if self.extractor else RandomFeatures()
+        return self.network if isinstance(self.network, SliceNetwork) else RandomFeatures()
 
     def count_for(self, pipeline: VolumePipeline) -> int:
         return self.count or (4 if pipeline.denoiser.conditioner.translates_images else 32)
@@ -51,6 +70,26 @@ class EvaluationOptions(ModelOptions):
         if self.held_out:
             raise InputError("A run has its own held-out scans. Drop --held-out.")
         return FinishedRun(*given, trust_remote_code=self.trust_remote_code)
+
+
+def _report_on_samples(
+    evaluated: EvaluationSet, extractor: Extractor, options: EvaluationOptions
+) -> Report:
+    real, synthetic = evaluated.real_scans, evaluated.synthetic
+    network, missing = options.network, ""
+    if options.extractor is None and usable_count(real, synthetic):
+        say(f"Loading {DEFAULT_NETWORK}, which is downloaded once. `--extractor none` skips it.")
+        try:
+            network = load_network(DEFAULT_NETWORK, options.hardware()[0])
+        except UnavailableError as error:
+            say(f"Warning: {error.cause}.")
+            missing = (
+                "The Fréchet distances, the standard KID, precision, recall, density and coverage "
+                f"are missing, since {DEFAULT_NETWORK} could not be loaded. Without a network, "
+                "copy its folder from another machine, and name that with --extractor."
+            )
+    standard = standard_figures(real, synthetic, evaluated.real.geometry, network, missing)
+    return sample_report(measure(evaluated, extractor, standard), options.shareable)
 
 
 def report_on(run: FinishedRun, pipeline: VolumePipeline, options: EvaluationOptions) -> Report:
@@ -69,7 +108,7 @@ def report_on(run: FinishedRun, pipeline: VolumePipeline, options: EvaluationOpt
         return lesion_report(real, inserted, geometry, str(run.path), measured, options.shareable)
     if not pipeline.denoiser.conditioner.translates_images:
         evaluated = set_of_run(run, pipeline, options.synthetic, count, settings, precision)
-        return sample_report(measure(evaluated, extractor), options.shareable)
+        return _report_on_samples(evaluated, extractor, options)
     if options.synthetic:
         raise InputError("This model is judged on its held-out pairs. Drop --synthetic.")
     count = samples_for_each_pair(pipeline, count)
@@ -88,7 +127,7 @@ def evaluate_one(path: Path | None, options: EvaluationOptions) -> Report:
         assert options.synthetic
         folders, extractor = (options.real, options.held_out, options.synthetic), options.features()
         evaluated = set_of_folders(*folders, options.window, options.modality or "ct")
-        return sample_report(measure(evaluated, extractor), options.shareable)
+        return _report_on_samples(evaluated, extractor, options)
     run = options.open(path)
     if not run.is_autoencoder:
         return report_on(run, run.pipeline(), options)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from unet3d.evaluation.report.samples import is_memorising, screen_finding
-from unet3d.jobs.evaluate.single import EvaluationOptions, report_on
+from unet3d.jobs.evaluate.single import NO_NETWORK, EvaluationOptions, report_on
 from unet3d.jobs.export.card import model_card
 from unet3d.jobs.finished import FinishedRun
 from unet3d.pipeline import VolumePipeline
@@ -18,6 +18,7 @@ from unet3d.training.checkpointer import save_sealed
 class ExportOptions(EvaluationOptions):
     """Named as the flags of `unet3d export` are."""
 
+    extractor: str | None = NO_NETWORK  # An export downloads nothing.
     fp16: bool = False
     license: str | None = None
     anatomy: str | None = None

@@ -7,7 +7,7 @@ from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
-from unet3d.data.geometry.grid import to_ras
+from unet3d.data.geometry.grid import spacing_of, to_ras
 from unet3d.data.sample import Sample
 from unet3d.evaluation.metrics.anatomy import AnatomyCheck, structures_in
 from unet3d.evaluation.privacy.memorisation import MemorisationCheck
@@ -171,7 +171,7 @@ class SamplingJob:
             record["distance_ratio"] = match.ratio
         if self.anatomy is not None and sample.labels is not None:
             labels = self.pipeline.denoiser.conditioner.vocabulary.labels
-            found = structures_in(sample.labels[0], labels, self.pipeline.geometry.spacing)
+            found = structures_in(sample.labels[0], labels, spacing_of(frame.affine))
             faults = self.anatomy.faults(found)
             record |= {"faults": faults, "withheld": bool(faults or record.get("withheld"))}
         return record

@@ -1,0 +1,183 @@
+"""Pretrained networks, whose features the standard figures are computed on."""
+
+import pickle
+import re
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from unet3d.evaluation.metrics.features import SLICES, features_by_plane, in_three_windows
+from unet3d.evaluation.scans import shrunk
+from unet3d.runtime.errors import InputError
+
+DEFAULT_NETWORK = "facebook/dinov2-small"
+_SIDE = 224
+_IMAGENET = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
+_LARGEST_VOLUME = (128, 256, 256)
+# RadImageNet's release holds torchvision's ResNet as a numbered sequence.
+_NUMBERED = {"0": "conv1", "1": "bn1", "4": "layer1", "5": "layer2", "6": "layer3", "7": "layer4"}
+# What a damaged file, or a file of something else, raises.
+_UNREADABLE = (
+    OSError,
+    EOFError,
+    SafetensorError,
+    RuntimeError,
+    ValueError,
+    LookupError,
+    AttributeError,
+    TypeError,
+)
+_FIX = "A file must hold the PyTorch weights of RadImageNet's or MedicalNet's ResNet."
+
+
+class UnavailableError(InputError):
+    """A network could not be loaded."""
+
+    def __init__(self, name: str, error: Exception, fix: str) -> None:
+        lines = str(error).strip().splitlines() or [type(error).__name__]
+        self.cause = f"cannot use {name}: {lines[0].rstrip('.:')}"
+        super().__init__(f"--extractor: {self.cause}. {fix}")
+
+
+class PretrainedNetwork(ABC):
+    name: str  # As the user gave it.
+    family: str  # For the names of figures, as in FD-DINOv2.
+    method: str  # What it is shown, as a sentence.
+
+    @abstractmethod
+    def views(self, volume: Tensor) -> dict[str, np.ndarray]:
+        """From (depth, height, width) in HU to (row, feature) for each view, such as a plane."""
+
+
+class SliceNetwork(PretrainedNetwork):
+    method = (
+        f"It saw up to {SLICES} evenly spaced slices in each plane, resized to {_SIDE} by {_SIDE}, "
+        "with a wide, a soft-tissue and a bone window as its three colours."
+    )
+    device: torch.device
+
+    @abstractmethod
+    def _features(self, pictures: Tensor) -> Tensor:
+        """From (slice, colour, row, column) in [0, 1] to (slice, feature)."""
+
+    @torch.no_grad()
+    def __call__(self, slices: Tensor) -> Tensor:
+        pictures = F.interpolate(in_three_windows(slices), _SIDE, mode="bilinear", antialias=True)
+        return self._features(pictures.to(self.device)).flatten(1).cpu()
+
+    def views(self, volume: Tensor) -> dict[str, np.ndarray]:
+        return features_by_plane(volume, self)
+
+
+class HubNetwork(SliceNetwork):
+    """The pooled output of an image model from the Hugging Face hub or from a folder."""
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        self.name, self.device = name, device
+        try:
+            from transformers import AutoModel
+
+            self._model = AutoModel.from_pretrained(
+                name, use_safetensors=True, trust_remote_code=False, use_kernels=False
+            )
+            self._model.eval().to(device)
+            self(torch.zeros(1, 8, 8))
+        except (OSError, ValueError, TypeError, AttributeError, ImportError) as error:
+            fix = f"Name an image model in safetensors, such as {DEFAULT_NETWORK}, or its folder."
+            raise UnavailableError(name, error, fix) from None
+        kind = self._model.config.model_type
+        self.family = "DINOv2" if kind == "dinov2" else re.sub(r"[\W_]", "", kind)
+
+    def _features(self, pictures: Tensor) -> Tensor:
+        mean, deviation = _IMAGENET[:, :, None, None].to(pictures.device)
+        return self._model(pixel_values=(pictures - mean) / deviation).pooler_output
+
+
+class RadImageNet(SliceNetwork):
+    family = "RadImageNet"
+
+    def __init__(self, name: str, resnet: nn.Module, device: torch.device) -> None:
+        self.name, self.device, self._resnet = name, device, resnet.to(device)
+
+    def _features(self, pictures: Tensor) -> Tensor:
+        return self._resnet(2 * pictures - 1)
+
+
+class MedicalNet(PretrainedNetwork):
+    family = "MedicalNet"
+    method = (
+        f"It saw each volume whole, at up to {' by '.join(map(str, _LARGEST_VOLUME))} voxels, "
+        "scaled to a mean of 0 and a variance of 1."
+    )
+
+    def __init__(self, name: str, resnet: nn.Module, device: torch.device) -> None:
+        self.name, self._device, self._resnet = name, device, resnet.to(device)
+
+    @torch.no_grad()
+    def views(self, volume: Tensor) -> dict[str, np.ndarray]:
+        voxels = torch.from_numpy(shrunk(volume.numpy(), _LARGEST_VOLUME)).to(self._device)
+        scaled = (voxels - voxels.mean()) / (voxels.std() + 1e-6)
+        return {"volumes": self._resnet(scaled[None, None]).cpu().numpy()}
+
+
+def _resnet_weights(path: Path) -> dict[str, Tensor]:
+    """Read a ResNet's weights under torchvision's names, without any head."""
+    if path.suffix == ".safetensors":
+        stored = load_file(path)
+    else:
+        stored = torch.load(path, map_location="cpu", weights_only=True)
+    weights = {}
+    for key, value in dict(stored.get("state_dict", stored)).items():
+        part, _, rest = key.removeprefix("module.").removeprefix("backbone.").partition(".")
+        if (part := _NUMBERED.get(part, part)) in _NUMBERED.values():
+            weights[f"{part}.{rest}"] = value
+    if "conv1.weight" not in weights:
+        raise ValueError("it holds no ResNet")
+    return weights
+
+
+def _resnet_of(weights: dict[str, Tensor]) -> nn.Module:
+    from monai.networks.nets import ResNet
+
+    def blocks_in(layer: int) -> int:
+        return len({key.split(".")[1] for key in weights if key.startswith(f"layer{layer}.")})
+
+    first, layers = weights["conv1.weight"], range(1, 5)
+    resnet = ResNet(
+        block="bottleneck" if "layer1.0.conv3.weight" in weights else "basic",
+        layers=[blocks_in(layer) for layer in layers],
+        block_inplanes=[len(weights[f"layer{layer}.0.conv1.weight"]) for layer in layers],
+        spatial_dims=first.ndim - 2,
+        n_input_channels=first.shape[1],
+        conv1_t_stride=2,
+        shortcut_type="B" if "layer2.0.downsample.0.weight" in weights else "A",
+        feed_forward=False,
+        bias_downsample="layer2.0.downsample.0.bias" in weights,
+    )
+    resnet.load_state_dict(weights)
+    return resnet.eval()
+
+
+def load_network(name: str, device: torch.device) -> PretrainedNetwork:
+    """`name` is that of a model on the hub, a model's folder, or a file with a ResNet's weights."""
+    path = Path(name).expanduser()
+    if not path.is_file():
+        return HubNetwork(name, device)
+    try:
+        weights = _resnet_weights(path)
+        kernels = tuple(weights["conv1.weight"].shape[1:])
+        if kernels == (3, 7, 7):
+            return RadImageNet(name, _resnet_of(weights), device)
+        if kernels == (1, 7, 7, 7):
+            return MedicalNet(name, _resnet_of(weights), device)
+        raise ValueError(f"its first layer's kernels have the shape {kernels}")
+    except pickle.UnpicklingError:  # PyTorch's own message advises loading it unsafely.
+        raise UnavailableError(name, ValueError("it is no file of plain weights"), _FIX) from None
+    except _UNREADABLE as error:
+        raise UnavailableError(name, error, _FIX) from None

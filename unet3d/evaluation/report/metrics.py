@@ -1,0 +1,31 @@
+"""Metrics beside their baselines, as a table and as a record."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from unet3d.evaluation.metrics.metric import Metric
+from unet3d.evaluation.report.report import Table
+
+
+def metric_table(heading: str, metrics: Mapping[str, Metric], has_enough: bool = True) -> Table:
+    """Without enough scans, a baseline is so wide that being within it says nothing."""
+    passed = "within" if has_enough else "too few to tell"
+    rows = [
+        [m.title, str(m.estimate), str(m.baseline), "beyond" if m.beyond_baseline else passed]
+        for m in metrics.values()
+    ]
+    header = [heading, "Samples (95% interval)", "Baseline: real against real", ""]
+    return Table(header, rows, is_summary=True)
+
+
+def metric_record(metrics: Mapping[str, Metric]) -> dict[str, Any]:
+    return {
+        key: {
+            "title": metric.title,
+            "samples": asdict(metric.estimate),
+            "floor": metric.baseline and asdict(metric.baseline),
+            "beyond_floor": metric.beyond_baseline,
+        }
+        for key, metric in metrics.items()
+    }

@@ -1,0 +1,68 @@
+"""Choose the volumes for the standard figures, and compute those that can be."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from unet3d.evaluation.metrics.descriptors import Descriptors, ct_like, stack
+from unet3d.evaluation.metrics.metric import Metric
+from unet3d.evaluation.metrics.pretrained import PretrainedNetwork
+from unet3d.evaluation.metrics.standard import FEWEST, MOST, feature_figures, mean_ms_ssim
+from unet3d.evaluation.scans import Scan, evenly, one_a_patient
+from unet3d.runtime.console import progress_bar
+from unet3d.structs import Geometry
+
+
+@dataclass(frozen=True)
+class StandardFigures:
+    count: int = 0  # Of patients, and of samples.
+    metrics: dict[str, Metric] = field(default_factory=dict)
+    network: PretrainedNetwork | None = None
+    missing: str = ""  # What could not be computed and why, in sentences.
+
+
+def _views_of(
+    scans: Sequence[Scan], geometry: Geometry, network: PretrainedNetwork, side: str
+) -> Descriptors:
+    rows = []
+    with progress_bar(f"Showing {side} scans to {network.family}", len(scans), "scan") as bar:
+        for scan in scans:
+            volume, _ = ct_like(scan.load().astype(np.float32), geometry.window, geometry.modality)
+            rows.append(network.views(torch.from_numpy(volume)))
+            bar.update()
+    return stack(rows)
+
+
+def usable_count(real: Sequence[Scan], synthetic: Sequence[Scan]) -> int:
+    """Return how many volumes of each side the figures take: an even number, or 0 if too few."""
+    count = min(len(one_a_patient(real)), len(synthetic), MOST) // 2 * 2
+    return count if count >= FEWEST else 0
+
+
+def standard_figures(
+    real: Sequence[Scan],
+    synthetic: Sequence[Scan],
+    geometry: Geometry,
+    network: PretrainedNetwork | None,
+    missing: str = "",
+) -> StandardFigures:
+    """Without a `network`, only MS-SSIM is computed, and `missing` says why."""
+    if not (count := usable_count(real, synthetic)):
+        return StandardFigures(
+            missing=f"The standard figures need {FEWEST} patients and as many samples."
+        )
+    real, synthetic = (
+        [scans[at] for at in evenly(len(scans), count)]
+        for scans in (one_a_patient(real), synthetic)
+    )
+    metrics = {}
+    if network is not None:
+        metrics = feature_figures(
+            _views_of(real, geometry, network, "real"),
+            _views_of(synthetic, geometry, network, "synthetic"),
+            network.family,
+        )
+    metrics["ms_ssim"] = mean_ms_ssim(real, synthetic, geometry.window)
+    return StandardFigures(count, metrics, network, missing)

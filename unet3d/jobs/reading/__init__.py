@@ -1,0 +1,1 @@
+"""`unet3d reading`: make a study, and work out its result."""

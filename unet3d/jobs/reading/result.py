@@ -1,0 +1,28 @@
+"""Set the readers' answers against a study's key."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from unet3d.evaluation.reading import KEY
+from unet3d.evaluation.reading.answers import read_answers
+from unet3d.evaluation.reading.key import Key
+from unet3d.evaluation.report.reading import reading_report
+from unet3d.evaluation.report.report import Report
+from unet3d.reports.pages import render_page
+from unet3d.runtime.console import say
+from unet3d.runtime.ownership import Ledger
+
+
+def write_result(study: Path, answers: Sequence[Path]) -> Report:
+    key = Key.read(study / KEY)
+    report, ledger = reading_report(read_answers(answers, key), key), Ledger(study, "reading")
+    texts = {
+        "result.json": json.dumps(report.as_json(), indent=1) + "\n",
+        "result.html": render_page("reading", report.title, "reading-result", report=report),
+    }
+    for name, text in texts.items():
+        path = ledger.spare_name(study / name, replace_own=True)
+        ledger.write_text(path, text)
+        say(f"Wrote {path}.")
+    return report
