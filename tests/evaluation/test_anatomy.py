@@ -8,7 +8,11 @@ import pytest
 from tests.evaluation.test_command import evaluate
 from tests.support.forked import command, train
 from unet3d.data.formats.nifti import write_nifti
-from unet3d.evaluation.metrics.anatomy import AnatomyCheck, structures_in
+from unet3d.data.preparation.cache import Cache
+from unet3d.data.preparation.preprocess import Preprocessing
+from unet3d.evaluation.metrics.anatomy import AnatomyCheck, measure_cases, structures_in
+from unet3d.evaluation.scans import RealScans
+from unet3d.jobs.evaluate.folders import cohort_in
 from unet3d.structs import Volume
 
 LABELS, SPACING = {"background": 0, "gland": 2, "cord": 5, "nodes": 7}, (5, 2, 2)
@@ -73,6 +77,23 @@ def test_the_report_names_the_implausible_cases_of_any_folder(tmp_path):
     page = (tmp_path / "evaluation.html").read_text(encoding="utf-8")
     assert "1 of 2 label maps are plausible, as are 8 of 8" in page
     assert "<b>" not in page
+
+
+def test_scans_that_were_resized_from_different_spacings_keep_their_own_volumes(tmp_path):
+    rng, widths = np.random.default_rng(0), (1, 1, 1, 3, 3)
+    for index, width in enumerate(widths):
+        mask = label_map().repeat(2, axis=2)
+        scan = (rng.normal(0, 50, mask.shape) - 1000 * (np.arange(40) > 32)).astype(np.int16)
+        for folder, voxels in {"imagesTr": scan, "labelsTr": mask}.items():
+            (path := tmp_path / "real" / folder).mkdir(parents=True, exist_ok=True)
+            volume = Volume(voxels[None], np.diag([width, 2, 5, 1]))
+            write_nifti(path / f"c{index}.nii", volume, "")
+    (tmp_path / "real" / "dataset.json").write_text(json.dumps({"labels": LABELS}))
+    settings = Preprocessing(shape=(10, 16, 20), window=(-1000, 1000))
+    cohort = cohort_in(tmp_path / "real", None, settings, Cache(tmp_path / "cache"))
+    found = measure_cases(RealScans.of(cohort, settings).training, LABELS)
+    sizes = [found[f"c{index}.nii"]["gland"].millilitres for index in range(len(widths))]
+    assert sizes == pytest.approx([1.28 * width for width in widths])
 
 
 def test_sampling_drops_implausible_cases_and_records_why(smoke_run, tmp_path):

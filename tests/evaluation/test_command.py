@@ -10,8 +10,10 @@ from tests.support.forked import command, train
 from tests.support.runs import checkpoints, metrics
 from unet3d.data.formats.nifti import write_nifti
 from unet3d.evaluation.metrics.denoising import LINEAR, RAW, TRAINING, VALIDATION
-from unet3d.evaluation.verdicts import training_verdicts, window_verdicts
+from unet3d.evaluation.verdicts import generalisation_gap, training_verdicts, window_verdicts
 from unet3d.structs import Volume
+
+SOUND = {TRAINING: [10, 50], VALIDATION: [11, 52], RAW: [11, 51], LINEAR: [20, 60]}
 
 
 def evaluate(out, *words):
@@ -54,6 +56,10 @@ def test_any_generators_folder_is_judged_and_its_copies_are_named(phantoms, tmp_
     pairs = {(m["name"], m["nearest"]) for m in report["memorisation"]["matches"] if m["flagged"]}
     assert pairs >= {(f"<b>${{x}}{index}.nii.gz", f"scan{index}.nii.gz") for index in range(6)}
     assert report["quality"] < 1.2
+    assert report["conclusion"]["code"] == "copies"
+    # The tests' processes cannot load the default network.
+    assert "facebook/dinov2-small could not be loaded" in report["standard"]["missing"]
+    assert list(report["standard"]["figures"]) == ["ms_ssim"]
     assert "<b>" not in (tmp_path / "evaluation.html").read_text(encoding="utf-8")
 
 
@@ -111,18 +117,31 @@ def test_a_wrong_window_is_named(phantoms, window, wrong):
 
 
 @pytest.mark.parametrize(
-    ("changes", "beyond", "expected"),
+    ("changes", "gap", "beyond", "expected"),
     [
-        ({}, 1, []),
-        ({}, 2, ["undertrained"]),
-        ({LINEAR: [8, 40]}, 1, ["undertrained"]),
-        ({VALIDATION: [11, 90]}, 3, ["overfitting"]),
-        ({RAW: [7, 40]}, 0, ["average-lags"]),
+        ({}, 1, 1, []),
+        ({}, 1, 2, ["undertrained"]),
+        ({LINEAR: [8, 40]}, 1, 1, ["undertrained"]),
+        ({}, 1.8, 3, ["overfitting"]),
+        ({RAW: [7, 40]}, 1, 0, ["average-lags"]),
     ],
 )
-def test_each_verdict_follows_from_its_curve(changes, beyond, expected):
-    sound = {TRAINING: [10, 50], VALIDATION: [11, 52], RAW: [11, 51], LINEAR: [20, 60]}
-    assert [each.code for each in training_verdicts(sound | changes, beyond)] == expected
+def test_each_verdict_follows_from_its_curve(changes, gap, beyond, expected):
+    assert [each.code for each in training_verdicts(SOUND | changes, gap, beyond)] == expected
+
+
+def test_an_earlier_checkpoint_is_advised_only_if_there_is_one():
+    (without,), (with_one,) = (training_verdicts(SOUND, 2, 0, False, s) for s in ([], [10, 20]))
+    assert "checkpoint" not in without.text
+    assert "--checkpoint 20" in with_one.text
+
+
+def test_one_hard_held_out_scan_is_no_overfitting():
+    def gap(training, held_out):
+        return generalisation_gap({TRAINING: [training], VALIDATION: [held_out]})
+
+    assert gap([30, 60, 45], [80]) == 1
+    assert gap([10, 11, 9, 10], [20, 22, 18, 20]) == pytest.approx(2)
 
 
 @pytest.mark.slow

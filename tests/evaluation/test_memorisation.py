@@ -1,3 +1,4 @@
+import copy
 from dataclasses import replace
 from itertools import cycle
 
@@ -55,6 +56,20 @@ def test_planted_copies_are_found_and_unseen_scans_pass_at_the_stated_rate(phant
     assert 0.04 < screen.rate <= 0.05
     assert flagged <= 5
     assert (screen.beyond_chance(flagged, 100), screen.beyond_chance(30, 100)) == (False, True)
+
+
+@pytest.mark.parametrize(("calibrating", "count"), [(9, 9), (30, 16), (59, 32)])
+def test_the_stated_rates_hold_in_simulated_cohorts(screen, calibrating, count):
+    screen = copy.copy(screen)
+    screen.calibration = screen.calibration[:calibrating]
+    ratios = np.random.default_rng(0).random((20_000, calibrating + count))
+    true_rates = ratios[:, :calibrating].min(axis=1)  # Each cohort's threshold.
+    flagged = (ratios[:, calibrating:] < true_rates[:, None]).sum(axis=1)
+    assert screen.threshold == min(match.ratio for match in screen.calibration)
+    assert flagged.mean() / count == pytest.approx(screen.expected_rate, rel=0.05)
+    assert np.mean(true_rates > screen.rate) == pytest.approx(0.05, abs=0.005)
+    most = screen.most_by_chance(count)
+    assert np.mean(flagged > most) < 0.011 < np.mean(flagged >= most)
 
 
 def test_a_blurred_average_is_no_copy(phantoms, screen):

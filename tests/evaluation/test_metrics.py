@@ -1,15 +1,11 @@
-import sys
-
 import numpy as np
 import pytest
-import torch
 from scipy import ndimage
 
 from unet3d.evaluation.metrics import statistics
 from unet3d.evaluation.metrics.descriptors import describe, stack
-from unet3d.evaluation.metrics.features import PretrainedFeatures, RandomFeatures
+from unet3d.evaluation.metrics.features import RandomFeatures
 from unet3d.evaluation.metrics.fidelity import diversity, fidelity
-from unet3d.runtime.errors import InputError
 
 WINDOW = (-1000, 1000)
 
@@ -105,17 +101,3 @@ def test_thin_volumes_and_four_scans_give_finite_metrics(phantoms, shape):
     assert ("continuity" in found) == (shape[0] > 1)
     for each in found.values():
         assert np.isfinite([*vars(each.estimate).values(), *vars(each.baseline).values()]).all()
-
-
-def test_a_pretrained_extractor_is_read_from_a_folder(tmp_path):
-    if "transformers" in sys.modules and sys.modules["transformers"] is None:
-        del sys.modules["transformers"]  # It is hidden only to keep diffusers from importing it.
-    import transformers
-
-    settings = transformers.ResNetConfig(
-        embedding_size=4, hidden_sizes=[6], depths=[1], layer_type="basic"
-    )
-    transformers.ResNetModel(settings).save_pretrained(tmp_path / "model")
-    assert PretrainedFeatures(str(tmp_path / "model"))(torch.zeros(3, 5, 9)).shape == (3, 6)
-    with pytest.raises(InputError, match="--extractor: cannot use"):
-        PretrainedFeatures(str(tmp_path))

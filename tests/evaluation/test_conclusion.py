@@ -1,0 +1,49 @@
+"""The sentence that opens a report."""
+
+import numpy as np
+import pytest
+
+from unet3d.evaluation.conclusion import conclusion
+from unet3d.evaluation.measure import EvaluationSet, measure
+from unet3d.evaluation.metrics.features import RandomFeatures
+from unet3d.evaluation.report.samples import sample_report
+from unet3d.evaluation.scans import RealScans, Scan
+from unet3d.evaluation.standard import StandardFigures
+from unet3d.structs import Geometry
+
+GEOMETRY = Geometry((10, 32, 48), (9.6, 8.0, 8.0), (-1000, 1000))
+
+
+def measured(real, synthetic):
+    real, synthetic = (
+        [Scan.held(f"{side}{at}", each) for at, each in enumerate(volumes)]
+        for side, volumes in (("real", real), ("sample", synthetic))
+    )
+    # Held-out scans alone set the screen's threshold, which is quick.
+    evaluated = EvaluationSet("test", RealScans(GEOMETRY, real[:3], real[3:]), synthetic)
+    return measure(evaluated, RandomFeatures(), StandardFigures())
+
+
+def test_boneless_samples_of_four_scans_are_called_that(phantoms):
+    report = sample_report(measured(phantoms[:4], phantoms[4:10].clip(max=100)), shareable=False)
+    opening = str(report).splitlines()[0]
+    assert opening.startswith("These samples cannot be used, since they lack bone and contrast (0")
+    assert "4 patients and 6 samples are too few" in opening
+    assert report.as_json()["fidelity"]["tissues"]["beyond_floor"]
+    assert " within\n" not in str(report)
+    page = report.as_html()
+    assert page.index("cannot be used") < page.index("samples against")
+
+
+@pytest.mark.parametrize(
+    ("count", "change", "code"),
+    [
+        (4, lambda volumes: volumes, "too-few"),
+        (10, lambda volumes: volumes, "undistinguished"),
+        (10, lambda volumes: volumes[[0] * 10], "unusable"),
+        (10, lambda v: v + np.random.default_rng(0).normal(0, 25, v.shape), "distinguishable"),
+    ],
+)
+def test_each_conclusion_follows_from_its_samples(phantoms, count, change, code):
+    samples = change(phantoms[20 : 20 + count]).clip(*GEOMETRY.window)
+    assert conclusion(measured(phantoms[:count], samples)).code == code
