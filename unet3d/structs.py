@@ -92,6 +92,7 @@ class Structures:
     names: tuple[str, ...]  # As the files spell them.
     values: tuple[int, ...] = ()  # Each name's label in the cohort.
     later_wins: bool = False  # Where two overlap: the higher label, or else the smaller structure.
+    as_tools_write: bool = True  # See `ReadingRules.reads_tools_contours`.
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,8 @@ class Case:
     patient: str | None = None
     split: str | None = None  # training, validation or test
     frames: tuple[tuple[int, int], ...] = ()  # Which file and frame of `slices`, if not all.
+    # Where a file holds several volumes, which one is the scan (`SCAN`) and each of `images`.
+    components: Mapping[str, int] = field(default_factory=dict, hash=False)
     is_read_by_itk: bool = False  # `slices` is a whole folder's series, with no sorting or checks.
     structures: Structures | None = None
     merged: tuple[tuple[int, int], ...] = ()  # Values of its label map, and what they become.
@@ -145,6 +148,7 @@ class Vocabulary:
     ignored: list[int] = field(default_factory=list)  # Mask values that count as background.
     classes: list[str] = field(default_factory=list)
     reads: dict[str, Kind] = field(default_factory=dict)
+    always: list[str] = field(default_factory=list)  # The labels that every training mask holds.
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from unet3d.diffusion.conditions import make_conditioner
 from unet3d.pipeline.inputs.placing import InputPlacer
 from unet3d.pipeline.inputs.prompt import Prompt
 from unet3d.runtime.errors import InputError
-from unet3d.runtime.upgrades import CURRENT_RULES
+from unet3d.runtime.upgrades import CURRENT_RULES, upgrade_split
 from unet3d.structs import Geometry, Vocabulary
 
 
@@ -288,3 +288,55 @@ def test_a_manifest_refuses_another_patients_structure_set(root):
     dicom.export(root, 2)
     (root / "cases.csv").write_text("image,mask\nP1/ct,P0/rs\n")
     assert codes(surveyed(root / "cases.csv")) == ["bad-mask"]
+
+
+def test_interpolated_contours_count_and_whatever_is_skipped_is_named(root):
+    save(root, made := slices())
+    structures = {"GTV": rod(0, 20), "marker": [np.zeros((1, 3))], "wire": rod(30, 5), "new": []}
+    (data,) = structure_set(made, structures)
+    _, wire, _, tumour = (roi.ContourSequence for roi in data.ROIContourSequence)
+    tumour[1].ContourGeometricType = "INTERPOLATED_PLANAR"
+    for contour in wire:
+        contour.ContourGeometricType = "OPEN_PLANAR"
+    save(root, [data], "rs.dcm")
+    assert masks(root)[0]["GTV"].any(axis=(1, 2)).sum() == 4
+    (note,) = listed(root).findings
+    assert note.found.endswith("wire (4 OPEN_PLANAR), marker (1 POINT), new (no contour)")
+
+    # A run that began without them still gets the masks that it was trained on.
+    rules = upgrade_split({"structures": None})["rules"]
+    (case,) = listed(root, StoredSplit({}, {}, [], ["GTV"], rules)).cases
+    assert draw_structures(case.structures, read_scan(case)).voxels.any(axis=(2, 3)).sum() == 3
+
+
+def test_outlines_through_the_centres_of_edge_voxels_keep_those_voxels(root):
+    made, truth = slices(), np.zeros((8, dicom.ROWS, dicom.COLUMNS), bool)
+    outlines = [
+        [(4, 3), (12, 3), (12, 11), (4, 11)],
+        [(7, 6), (9, 6), (9, 8), (7, 8)],  # Around a hole of one voxel.
+        [(20, 3), (22, 5), (20, 7), (18, 5)],
+        [(25, 20), (28, 20)],
+        [(30, 9)],
+    ]
+    rows, columns = np.indices(truth.shape[1:])
+    truth[2] = np.abs(rows - 5) + np.abs(columns - 20) <= 2
+    truth[2, 3:12, 4:13] = truth[2, 20, 25:29] = truth[2, 9, 30] = True
+    truth[2, 7, 8] = False
+    corner = np.array(made[2].ImagePositionPatient, float)
+    contours = [corner + dicom.PIXEL * np.c_[each, np.zeros(len(each))] for each in outlines]
+    (data,) = structure_set(made, {"nodes": contours})
+    data.ROIContourSequence[0].ContourSequence[-1].ContourGeometricType = "CLOSED_PLANAR"
+    save(root, [*made, data])
+    np.testing.assert_array_equal(masks(root)[0]["nodes"], truth)
+
+
+@pytest.mark.parametrize(("inside", "rim"), [(1, 0), (128, 127)])
+def test_a_fractional_segmentation_is_cut_at_half_unless_it_is_binary(root, inside, rim):
+    save(root, made := slices())
+    truth = np.zeros((8, dicom.ROWS, dicom.COLUMNS), np.uint8)
+    truth[2:4, 3:9, 20:31] = 1
+    data = segmentation(made, truth, "FRACTIONAL", ["lesion"])
+    stored = np.where(np.frombuffer(data.PixelData, np.uint8), inside, rim)
+    data.PixelData = stored.astype(np.uint8).tobytes()
+    save(root / "seg", [data])
+    np.testing.assert_array_equal(masks(root)[0]["lesion"], truth)

@@ -14,6 +14,7 @@ from unet3d.runtime.console import printable, say
 from unet3d.runtime.errors import ExitStatus, InputError
 from unet3d.runtime.limits import require_holdable
 from unet3d.runtime.memory import GIB
+from unet3d.runtime.outputs import claim_files
 from unet3d.runtime.ownership import Ledger, is_page_of, require_writable
 
 if TYPE_CHECKING:
@@ -66,6 +67,11 @@ def _ledger(path: Path) -> Ledger:
         return is_page_of("audit", file) or b"# Written by `unet3d audit`" in file.read_bytes()
 
     return Ledger(path.parent, "audit", is_marked)
+
+
+def _write(path: Path, flag: str, text: str) -> None:
+    with claim_files(path.parent, flag, [path.name]):
+        _ledger(path).write_text(path, text)
 
 
 def _check_paths(options: argparse.Namespace) -> None:
@@ -153,7 +159,7 @@ def _write_config(
     if config.inserts_lesions:
         propose = propose_lesion_model
     proposal = propose(audit, config, request)
-    _ledger(options.write_config).write_text(options.write_config, proposal.text)
+    _write(options.write_config, "--write-config", proposal.text)
     words = shlex.join([f"experiment={options.write_config}", *proposal.overrides])
     command = f"accelerate launch -m unet3d.train {words}"
     if proposal.needs_autoencoder:
@@ -239,7 +245,7 @@ def run(options: argparse.Namespace) -> int:
         audit = without_healthy_scans(audit, options.insert)
 
     print(json.dumps(audit.as_json()) if options.json else printable(str(audit)), flush=True)
-    _ledger(options.html).write_text(options.html, page.render(audit))
+    _write(options.html, "--html", page.render(audit))
     say(f"Page: {options.html}. It shows real scans and their names: treat it as patient data.")
     if options.write_config and audit.survey.cached:
         _write_config(options, audit, config, card, is_cascade)

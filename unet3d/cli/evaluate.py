@@ -16,6 +16,7 @@ from unet3d.cli.arguments import (
 from unet3d.runtime.console import printable, say
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.limits import MOST_SAMPLES
+from unet3d.runtime.outputs import claim_files
 from unet3d.runtime.ownership import Ledger, is_page_of, require_writable
 
 _MEASURED = ("source", "settings", "counts", "geometry", "extractor")
@@ -117,12 +118,13 @@ def run(options: argparse.Namespace) -> int:
     figures = found.as_json()
     print(json.dumps(figures) if options.json else printable(str(found)), flush=True)
     html = found.as_html()
-    _keep_other_report(ledger, page, figures)
-    ledger.write_text(page, html)
-    ledger.write_text(record, json.dumps(figures, indent=1) + "\n")
-    for attachment in found.attachments:
-        path = ledger.spare_name(page.with_suffix(attachment.suffix), replace_own=True)
-        ledger.write_text(path, attachment.text)
-        say(f"The standard figures as {attachment.title}: {path}")
+    with claim_files(out, "--out", [stem + each for each in (".html", ".json", ".csv", ".tex")]):
+        _keep_other_report(ledger, page, figures)
+        ledger.write_text(page, html)
+        ledger.write_text(record, json.dumps(figures, indent=1) + "\n")
+        for attachment in found.attachments:
+            path = ledger.spare_name(page.with_suffix(attachment.suffix), replace_own=True)
+            ledger.write_text(path, attachment.text)
+            say(f"The standard figures as {attachment.title}: {path}")
     say(f"Report: {page}")
     return 0

@@ -11,10 +11,10 @@ from unet3d.cli.arguments import (
     user_path,
 )
 from unet3d.runtime.console import say
-from unet3d.runtime.errors import InputError
 from unet3d.runtime.folders import require_utf8
 from unet3d.runtime.limits import MOST_SAMPLES
-from unet3d.runtime.ownership import is_taken, require_writable
+from unet3d.runtime.outputs import require_empty
+from unet3d.runtime.ownership import require_writable
 
 
 def _licence(text: str) -> str:
@@ -44,11 +44,7 @@ def run(options: argparse.Namespace) -> int:
     require_model(options.run)
     require_present(options, "real")
     require_utf8(out := options.out, "--out")
-    if is_taken(out) and not (out.is_dir() and not any(out.iterdir())):
-        held = "".join(f": it holds {each.name}" for each in sorted(out.glob("*"))[:1])
-        raise InputError(
-            f"--out: {out} exists and is not an empty folder{held}. Choose another place."
-        )
+    require_empty(out, "export")
     require_writable(out, "--out")
     from unet3d.jobs.export.job import ExportOptions, export
 

@@ -8,6 +8,7 @@ from unet3d.cli.arguments import at_most, require_model, require_present, requir
 from unet3d.evaluation.reading import KEY, PAGE
 from unet3d.runtime.console import printable
 from unet3d.runtime.errors import InputError
+from unet3d.runtime.outputs import claim_folder
 from unet3d.runtime.ownership import Ledger, is_taken, require_writable
 
 _FOR_MAKING = ("real", "synthetic", "out", "count", "run", "window", "modality", "seed")
@@ -44,13 +45,18 @@ def _make_study(options: argparse.Namespace) -> None:
     require_present(options, "real", "synthetic")
     if options.run:
         require_model(options.run)
+    require_writable(options.out, "--out")
+    with claim_folder(options.out, "--out"):
+        _write_study(options)
+
+
+def _write_study(options: argparse.Namespace) -> None:
     if is_taken(options.out / KEY):
         raise InputError(
             f"--out: {options.out / KEY} exists. Answers are worthless without their key, so it "
             "is never replaced. Choose another place."
         )
     Ledger(options.out, "reading").require(options.out / PAGE, "--out")
-    require_writable(options.out, "--out")
     from unet3d.jobs.reading.sides import sides_as_sampled, sides_as_trained
     from unet3d.jobs.reading.study import write_study
 

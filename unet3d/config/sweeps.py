@@ -81,12 +81,24 @@ def _folder_name(overrides: Sequence[str]) -> str:
     return name if safe == name else f"{safe}-{digest}"
 
 
+def _swept_before(overrides: Sequence[str], swept: set[str]) -> set[str]:
+    """Return the keys that name the jobs in this sweep's folder, where they are given again."""
+    values = {_key(each): each.partition("=")[2] for each in overrides}
+    if values.get("run.dir") in (None, "null"):
+        return set()
+    names = [run.parent.name for run in Path(values["run.dir"]).expanduser().glob("*/config.yaml")]
+    if _folder_name([each for each in overrides if _key(each) in swept]) in names:
+        return set()
+    return {key for key in values for name in names if re.search(f"(^|,){re.escape(key)}=", name)}
+
+
 def sweep_jobs(overrides: Sequence[str], config_dir: Path | None) -> list[SweepJob]:
     """Every job is composed first, so that a mistake in the last costs no training."""
     if mistakes := [each for each in overrides if "=" not in each]:
         load_config(mistakes)  # Which names the first.
     expanded = _expand(overrides)
     swept = {_key(each) for job in expanded for each in set(job) - set(expanded[0])}
+    swept |= _swept_before(expanded[0], swept)
     # The seed chooses who is held out, and runs that differ in that cannot be compared.
     unseeded = [each for each in expanded[0] if _key(each) != "seed" or "seed" not in swept]
     split_seed, jobs = load_config(unseeded, config_dir).split_seed, {}

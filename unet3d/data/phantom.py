@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage
 
-from unet3d.data.formats.nifti import read_descrip, write_nifti
+from unet3d.data.formats.nifti import read_descrip, read_nifti, write_nifti
 from unet3d.data.geometry.grid import centred_affine
 from unet3d.data.intensity import AIR_HU
 from unet3d.runtime.atomic import write_text
@@ -156,6 +156,11 @@ def write_ages(folder: Path, count: int, seed: int) -> Path:
 
 def phantom_ledger(folder: Path) -> Ledger:
     return Ledger(folder, "phantom", lambda path: read_descrip(path).startswith(_MARK))
+
+
+def is_phantom(path: Path, seed: int, shape: Shape) -> bool:
+    is_marked = read_descrip(path).startswith(f"{_MARK} seed={seed} ")
+    return is_marked and read_nifti(path).shape == shape
 
 
 def write_phantoms(folder: Path, indices: list[int], seed: int, shape: Shape) -> Iterator[Path]:

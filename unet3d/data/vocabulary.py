@@ -15,7 +15,7 @@ def names_of(kind: Kind, reads: Mapping[str, Kind]) -> list[str]:
     return [name for name in reads if reads[name] == kind]
 
 
-def show_labels(labels: Mapping[str, int]) -> str:
+def show_labels(labels: Mapping[str, object]) -> str:
     return ", ".join(f"{value} ({name})" for name, value in labels.items())
 
 
@@ -43,7 +43,8 @@ def name_labels(cases: Sequence[CachedCase], named: Mapping[str, int]) -> dict[s
 def _choose(found: dict[str, int], wanted: Sequence[str] | None) -> dict[str, int]:
     if wanted is None:
         return found
-    spellings = {
+    spellings = {f"label_{value}": value for value in found.values()}
+    spellings |= {
         key: value for name, value in found.items() for key in (name.casefold(), str(value))
     }
     for each in wanted:
@@ -76,7 +77,9 @@ def find_vocabulary(
         )
     seen = {value for case in (*training, *others) for value in case.label_values}
     ignored = sorted(seen - set(labels.values())) if wanted else []
-    return Vocabulary(labels, ignored, classes, dict(reads))
+    masks = [case.label_values for case in training if case.label_values]
+    always = [n for n, value in labels.items() if value and all(value in each for each in masks)]
+    return Vocabulary(labels, ignored, classes, dict(reads), always)
 
 
 def require_known(subject: object, values: Iterable[int], vocabulary: Vocabulary) -> None:

@@ -12,6 +12,7 @@ from PIL import Image
 
 from unet3d.data.formats.nifti import write_nifti
 from unet3d.data.geometry.grid import on_grid
+from unet3d.data.geometry.shear import without_shear
 from unet3d.diffusion.anomaly import PASSES, anomaly_map
 from unet3d.jobs.finished import FinishedRun
 from unet3d.jobs.options import ModelOptions
@@ -27,8 +28,8 @@ from unet3d.reports.montage import display_window, save_picture
 from unet3d.runtime.console import OnProgress, aligned, no_progress, progress_bar, say
 from unet3d.runtime.devices import autocast
 from unet3d.runtime.errors import InputError, bullet_list
-from unet3d.runtime.folders import FolderLock
 from unet3d.runtime.formats import read_record, record_text
+from unet3d.runtime.outputs import claim_folder
 from unet3d.runtime.ownership import Ledger, checksum
 from unet3d.runtime.seeding import torch_generator
 from unet3d.structs import MASK
@@ -140,7 +141,7 @@ def map_anomalies(path: Path, inputs: Mapping[str, Any], out: Path, options: Ano
     settings = run.measured(pipeline.unet) | {"size": options.size, "seed": options.seed}
     _check(pipeline, requests)
     with ExitStack() as stack:
-        stack.callback(FolderLock(out.absolute(), "--out").release)
+        stack.enter_context(claim_folder(out, "--out", [_PICTURES]))
         scores = _earlier_scores(out / _SCORES, settings)
         sums = {name: checksum(r.files["scan"]) for name, r in zip(names, requests, strict=True)}
         _require_same_scans(scores, sums, out)
@@ -153,7 +154,9 @@ def map_anomalies(path: Path, inputs: Mapping[str, Any], out: Path, options: Ano
             own = placed.frame.map_on_scan(found[None])
             origin = Origin.generated(placed.images, placed.masks, str(settings["model"]))
             with ledger.writing(out / name) as partial:
-                write_nifti(partial, own, replace(origin, note="anomaly map").mark)
+                write_nifti(
+                    partial, without_shear(own, 0), replace(origin, note="anomaly map").mark
+                )
             save_picture(
                 _picture(pipeline, placed, found), ledger, f"{_PICTURES}/{request.stem}.png"
             )

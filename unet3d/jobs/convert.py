@@ -6,28 +6,35 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from unet3d.config.data import preprocessing, volume_cache
+from unet3d.config.load import with_modality
 from unet3d.config.schema import DataConfig
 from unet3d.data.cohort.survey import Survey, survey
 from unet3d.data.formats.files import stem_of
 from unet3d.data.formats.nifti import write_nifti
 from unet3d.data.formats.volumes import read_volume
 from unet3d.data.geometry.grid import from_ras
-from unet3d.data.geometry.resample import interpolated, resample_labels, without_shear
-from unet3d.data.layouts.decathlon import ORIGINS, ORIGINS_VERSION
+from unet3d.data.geometry.resample import interpolated, resample_labels
+from unet3d.data.geometry.shear import without_shear
+from unet3d.data.layouts.decathlon import list_decathlon
+from unet3d.data.layouts.description import ORIGINS, ORIGINS_VERSION
+from unet3d.data.layouts.listing import Listing
+from unet3d.data.modality import modality_named
 from unet3d.data.preparation.masks import mask_origin
 from unet3d.data.preparation.preprocess import Preprocessing, read_checked, read_masks
 from unet3d.data.vocabulary import find_vocabulary, label_indices, show_labels
+from unet3d.data.writers.folds import FOLDS
 from unet3d.data.writers.nnunet import channel_table
 from unet3d.origin import Origin
 from unet3d.runtime.console import progress_bar, say
 from unet3d.runtime.errors import InputError, bullet_list
-from unet3d.runtime.folders import FolderLock
+from unet3d.runtime.outputs import claim_folder
 from unet3d.runtime.ownership import Ledger, checksum
-from unet3d.structs import MASK, Case, Kind, Vocabulary, Volume
+from unet3d.structs import MASK, Case, Kind, Modality, Vocabulary, Volume
 
 _ENDING = ".nii.gz"
 
@@ -50,9 +57,22 @@ def _identifiers(cases: Sequence[Case]) -> dict[str, Case]:
     return named
 
 
+def _with_every_channel(root: Path, data: DataConfig) -> DataConfig:
+    """Unless the user chose some, take all that dataset.json names, in its order."""
+    if data.channels or not (root / "imagesTr").is_dir():
+        return data
+    names = list_decathlon(root).channels
+    if len(names) < 2:
+        return data
+    named = [each for each in map(modality_named, names) if each]
+    # A first channel whose name says nothing, such as "water", is like the others, or as given.
+    first = modality_named(names[0]) or (Modality.MR if Modality.MR in named else data.modality)
+    return with_modality(replace(data, channels=names), first)
+
+
 def _usable(root: Path, data: DataConfig) -> Survey:
     """Every check runs before a file is written."""
-    found = survey(root, preprocessing(data), volume_cache(data), include_samples=True)
+    found = survey(root, preprocessing(data), volume_cache(data), include_samples=True, whole=True)
     if found.listing.census:
         say(f"DICOM: {found.listing.census}.")
     if (errors := [*map(str, found.errors)]) and (data.on_error == "stop" or not found.cached):
@@ -61,7 +81,7 @@ def _usable(root: Path, data: DataConfig) -> Survey:
             "Mend them, or leave these cases out with data.on_error=skip."
         )
     for finding in found.findings:
-        if finding.code not in ("no-mask", "empty-mask"):  # These speak of training.
+        if finding.code not in ("no-mask", "empty-mask", "regions"):  # These speak of training.
             say(f"{'Skipped' if finding.fatal else 'Note'}: {finding}")
     return found
 
@@ -76,13 +96,14 @@ def _volumes(case: Case, settings: Preprocessing, vocabulary: Vocabulary) -> lis
 
     volumes = [as_written(scan.voxels, stored.origin, settings.modality.air)]
     for name in settings.channels[1:]:
-        channel, air = read_volume(case.images[name], settings.trust), settings.modalities[name].air
+        channel = read_volume(case.images[name], settings.trust, case.components.get(name))
+        air = settings.modalities[name].air
         placed = interpolated(channel, scan.affine, scan.shape, air)
         volumes.append(as_written(placed.voxels, channel.origin, air))
     if vocabulary.labels and (mask := read_masks(case, stored, settings, [])[0]):
         labels = label_indices(resample_labels(mask, scan.affine, scan.shape).voxels, vocabulary)
         volumes.append(as_written(labels, mask_origin(case), None))
-    if not np.array_equal(volumes[0].affine, stored.affine):
+    if volumes[0].shape != stored.shape:
         say(f"{case.name} has a gantry tilt, which ITK cannot read, so its slices were shifted.")
     return volumes
 
@@ -108,12 +129,39 @@ def _require_room(ledger: Ledger, paths: Sequence[Path], overwrite: bool) -> lis
     return sorted(set(present) - set(paths))
 
 
+def _splits(found: Survey) -> dict[str, str | None]:
+    """Return each case's side. One marked scan speaks for all of its patient's."""
+    return {
+        case.name: next((each.split for each in group if each.split), None)
+        for group in found.groups.values()
+        for case in group
+    }
+
+
+def _label_table(listing: Listing, vocabulary: Vocabulary, data: DataConfig) -> dict[str, Any]:
+    """Return the keys of dataset.json that name the labels. Regions stay, unless labels change."""
+    names = list(vocabulary.labels) or ["background"]
+    if not listing.regions or data.labels or data.label_names:
+        return {"labels": {name: index for index, name in enumerate(names)}}
+    indices = {value: index for index, value in enumerate(vocabulary.labels.values())}
+    regions: dict[str, list[int]] = {}
+    for name, values in listing.regions.items():
+        if kept := [indices[value] for value in values if value in indices]:
+            regions[name] = kept
+    # nnU-Net paints the regions in turn, each with the value that no later one covers.
+    painted = [own for name, own in regions.items() if own != [0] and name != "ignore"]
+    order = [min(set(own).difference(*painted[at + 1 :]) or own) for at, own in enumerate(painted)]
+    labels = {name: own if len(own) > 1 else own[0] for name, own in regions.items()}
+    return {"labels": labels, "regions_class_order": order}
+
+
 def _description(
-    found: Survey, cases: Mapping[str, Case], names: Sequence[str], channels: dict[str, str]
+    found: Survey, cases: Mapping[str, Case], labels: dict[str, Any], channels: dict[str, str]
 ) -> str:
     patients = found.group_names()
     origins = {
         identifier: {"patient": patients[case.name].partition(" ")[2], "source": case.name}
+        | ({"split": case.split} if case.split else {})
         # By these, a sample that was made from a source file is traced to its patient.
         | {
             kind: checksum(path)
@@ -124,7 +172,7 @@ def _description(
     }
     description = {
         "channel_names": channels,
-        "labels": {name: index for index, name in enumerate(names or ["background"])},
+        **labels,
         "file_ending": _ENDING,
         "numTraining": len(cases),
         ORIGINS: {"format_version": ORIGINS_VERSION, "cases": origins},
@@ -132,48 +180,73 @@ def _description(
     return json.dumps(description, indent=1) + "\n"
 
 
+def _fold(cases: Mapping[str, Case]) -> dict[str, list[str]]:
+    held_out = [identifier for identifier, case in cases.items() if case.split == "validation"]
+    return {"train": [each for each in cases if each not in held_out], "val": held_out}
+
+
 def convert(root: Path, data: DataConfig, out: Path, overwrite: bool) -> str:
     """Return a summary."""
-    data = replace(data, crop=None, spacing=None)
+    data = _with_every_channel(root, replace(data, crop=None, spacing=None))
     ledger, found = Ledger(out, "convert"), _usable(root, data)
     for case in found.listing.cases:
         for path in (case.image, *case.images.values()):
             if path.resolve().is_relative_to(out.resolve()):
                 raise InputError(f"--out: {out} holds the input {path}. Choose another place.")
-    cases = _identifiers([case for case in found.listing.cases if case.name in found.cached])
+    splits, listing = _splits(found), found.listing
+    usable = [case for case in listing.cases if case.name in found.cached]
+    cases = _identifiers([replace(case, split=splits[case.name]) for case in usable])
     labelled = {name for name, case in found.cached.items() if MASK in case.images}
     vocabulary, reads, cached = Vocabulary(), {MASK: Kind.LABEL_MAP}, [*found.cached.values()]
     if labelled:
-        vocabulary = find_vocabulary(cached, (), reads, found.listing.labels, data.labels)
+        vocabulary = find_vocabulary(cached, (), reads, listing.labels, data.labels)
+        held = {value for case in cached for value in case.label_values}
+        if absent := [
+            name for name, value in listing.labels.items() if value and value not in held
+        ]:
+            say(f"Note: no mask holds {', '.join(absent)}, so the dataset has no such label.")
     # nnU-Net wants a mask for every training case.
     is_test = {
         identifier: case.split == "test" or bool(labelled and case.name not in labelled)
         for identifier, case in cases.items()
     }
-    channels = channel_table(preprocessing(data).modalities)
+    settings = preprocessing(data)
+    settings = replace(settings, structures=tuple(listing.structures or settings.structures))
+    channels = channel_table(settings.modalities)
     paths = {
         i: _paths(out, i, case.name in labelled, is_test[i], len(channels))
         for i, case in cases.items()
     }
-    described = out / "dataset.json"
+    training = {i: case for i, case in cases.items() if not is_test[i]}
+    described, folds, fold = out / "dataset.json", out / FOLDS, _fold(training)
     with ExitStack() as stack:
-        stack.callback(FolderLock(out.absolute(), "--out").release)
+        stack.enter_context(claim_folder(out, "--out", ["images??", "labels??"]))
         wanted = [described, *(path for own in paths.values() for path in own)]
+        if fold["val"]:
+            wanted.append(folds)
         for stale in (*_require_room(ledger, wanted, overwrite), described):
             stale.unlink(missing_ok=True)
+        if ledger.may_write(folds):
+            folds.unlink(missing_ok=True)
         bar = stack.enter_context(progress_bar("Converting", len(cases), "case"))
         for identifier, case in cases.items():
-            volumes = _volumes(case, preprocessing(data), vocabulary)
+            volumes = _volumes(case, settings, vocabulary)
             for path, volume in zip(paths[identifier], volumes, strict=True):
                 with ledger.writing(path) as partial:
                     write_nifti(partial, volume)
             bar.update()
-        training = {i: case for i, case in cases.items() if not is_test[i]}
-        ledger.write_text(described, _description(found, training, [*vocabulary.labels], channels))
+        if fold["val"]:
+            ledger.write_text(folds, json.dumps([fold], indent=1) + "\n")
+        labels = _label_table(listing, vocabulary, data)
+        ledger.write_text(described, _description(found, training, labels, channels))
 
     summary = f"{len(training)} cases are in {out / 'imagesTr'}."
+    if len(channels) > 1:
+        summary += f" Their channels are {', '.join(channels.values())}."
+    if fold["val"]:
+        summary += f" {len(fold['val'])} of them validate, in the one fold of {FOLDS}."
     if others := len(cases) - len(training):
         summary += f" {others} have no mask or are marked test, and are in imagesTs."
     if not labelled:
         return f"{summary} None has a mask, which nnU-Net needs."
-    return f"{summary} Labels: {show_labels({n: at for at, n in enumerate(vocabulary.labels)})}."
+    return f"{summary} Labels: {show_labels(labels['labels'])}."

@@ -1,9 +1,11 @@
 """Writes that either finish or leave the previous contents whole."""
 
 import os
+import re
 import shutil
 import uuid
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -25,15 +27,28 @@ def _discard(partial: Path) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _partial_name(path: Path) -> Path:
+def is_partial(path: Path) -> bool:
+    return bool(re.fullmatch(rf"{re.escape(_PARTIAL)}[0-9a-f]{{12}}(\W.*)?", path.name, re.DOTALL))
+
+
+def _tag(path: Path) -> str:
+    """Return four digits that all partial names of one file share."""
+    if is_partial(path):
+        return path.name.removeprefix(_PARTIAL)[:4]
+    return f"{zlib.crc32(os.fsencode(path.name)) % 2**16:04x}"
+
+
+def partial_name(path: Path) -> Path:
     # Keeps the extensions, which some writers read, and stays short for any `path`.
-    return path.with_name(f"{_PARTIAL}{uuid.uuid4().hex[:12]}{''.join(path.suffixes[-2:])[-20:]}")
+    extensions = "".join(path.suffixes[-2:])[-20:]
+    ending = extensions[extensions.find(".") :] if "." in extensions else ""
+    return path.with_name(f"{_PARTIAL}{_tag(path)}{uuid.uuid4().hex[:8]}{ending}")
 
 
 @contextmanager
 def atomic_file(path: Path, durable: bool = True) -> Iterator[Path]:
     """Yield a path to write, or to make a folder at. It replaces `path` if the block ends well."""
-    partial = _partial_name(path)
+    partial = partial_name(path)
     try:
         yield partial
         for written in (*partial.glob("*"), partial) if durable else ():
@@ -51,7 +66,7 @@ def atomic_file(path: Path, durable: bool = True) -> Iterator[Path]:
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Yield a folder to fill. It appears at `path` whole, or file by file if `path` exists."""
     # Inside an empty one, since that may be a link to another disk, or a mount point.
-    partial = _partial_name(path / "_" if path.is_dir() and not any(path.iterdir()) else path)
+    partial = partial_name(path / "_" if path.is_dir() and not any(path.iterdir()) else path)
     partial.mkdir(parents=True)
     try:
         yield partial
@@ -84,10 +99,12 @@ def write_text(path: Path, text: str, durable: bool = True) -> None:
 
 def remove_folder(path: Path) -> None:
     """Delete a folder so that a kill halfway leaves nothing under its name."""
-    shutil.rmtree(path.rename(_partial_name(path)), ignore_errors=True)
+    shutil.rmtree(path.rename(partial_name(path)), ignore_errors=True)
 
 
-def remove_partials(folder: Path) -> None:
-    """Delete what killed writers left. The caller must be the folder's only writer."""
-    for path in folder.glob(f"{_PARTIAL}*"):
-        _discard(path)
+def remove_partials(folder: Path, names: Sequence[str] | None = None) -> None:
+    """Delete what killed writers left, of any file or of these. No other job may be writing it."""
+    tags = {_tag(folder / name) for name in names or ()}
+    for path in filter(is_partial, folder.glob(f"{_PARTIAL}*")):
+        if names is None or _tag(path) in tags:
+            _discard(path)

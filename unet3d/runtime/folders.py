@@ -17,7 +17,11 @@ from unet3d.runtime.errors import InputError
 from unet3d.runtime.ownership import is_taken
 from unet3d.runtime.placement import under_elastic_launcher
 
-_LOCK, _BOARDS = ".lock", ".watchdog"
+LOCK, _BOARDS = ".lock", ".watchdog"
+
+
+class FolderInUseError(InputError):
+    """Another job holds the lock."""
 
 
 def default_run_dir() -> Path:
@@ -36,26 +40,36 @@ def require_utf8(path: Path, key: str) -> None:
 class FolderLock:
     """The system frees it however the process ends. `key` is the flag or key that named it."""
 
-    def __init__(self, folder: Path, key: str) -> None:
-        self.folder, self._key = folder, key
+    def __init__(self, folder: Path, key: str, name: str = LOCK) -> None:
+        self.folder, self._key, self._path = folder, key, folder / name
         self.created = [each for each in (folder, *folder.parents) if not is_taken(each)]
         while not self._take():
             os.close(self._descriptor)
-        os.ftruncate(self._descriptor, 0)
-        os.write(self._descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
+        with suppress(OSError):  # It only names the holder. A full disk shows at the next write.
+            os.ftruncate(self._descriptor, 0)
+            os.write(self._descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
+
+    def __enter__(self) -> "FolderLock":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.release()
 
     def _take(self) -> bool:
         """Return False if the last holder removed the file in the meantime."""
         folder, key = self.folder, self._key
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            self._descriptor = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+            self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
             raise InputError(
                 f"{key}: cannot write to {folder}: {error.strerror}. Choose another folder."
             ) from None
         holder = os.pread(self._descriptor, 200, 0).decode(errors="replace")
-        problem = f"{folder / _LOCK} is another program's file. Choose another folder."
+        problem, kind = (
+            f"{self._path} is another program's file. Choose another folder.",
+            InputError,
+        )
         if re.fullmatch(r"(process \d+ on \S*)?", holder):
             try:
                 # lockf, not flock: it works over NFS, and forked data workers do not inherit it.
@@ -63,14 +77,17 @@ class FolderLock:
                 return os.fstat(self._descriptor).st_nlink > 0
             except OSError as error:
                 problem = (
-                    f"{folder} is in use by another job ({holder}). Wait for it, stop it, or "
-                    f"choose another {key}."
-                    if error.errno in (errno.EACCES, errno.EAGAIN)
-                    else f"the file system of {folder} cannot lock files ({error.strerror}). "
-                    "Choose another one, or mount it with locking on."
+                    f"the file system of {folder} cannot lock files ({error.strerror}). Choose "
+                    "another one, or mount it with locking on."
                 )
+                if error.errno in (errno.EACCES, errno.EAGAIN):
+                    kind = FolderInUseError
+                    problem = (
+                        f"{folder} is in use by another job ({holder}). Wait for it, stop it, or "
+                        f"choose another {key}."
+                    )
         os.close(self._descriptor)
-        raise InputError(f"{key}: {problem}")
+        raise kind(f"{key}: {problem}")
 
     def _remove_boards(self) -> None:
         for board in self.folder.glob(f"{_BOARDS}/*"):
@@ -87,10 +104,13 @@ class FolderLock:
 
     def release(self) -> None:
         """Also remove the folders that taking it created, if they are still empty."""
-        self._remove_boards()
-        (self.folder / _LOCK).unlink(missing_ok=True)
+        folders = self.created
+        if self._path.name == LOCK:  # Under another lock, the boards may be a running job's.
+            self._remove_boards()
+            folders = [self.folder / _BOARDS, *folders]
+        self._path.unlink(missing_ok=True)
         os.close(self._descriptor)
-        for folder in (self.folder / _BOARDS, *self.created):
+        for folder in folders:
             with suppress(OSError):
                 folder.rmdir()
 

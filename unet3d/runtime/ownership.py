@@ -133,6 +133,13 @@ class Ledger:
                 keep_copy(path)
             self._enter(path, checksum(partial))
 
+    def move_in(self, file: Path, path: Path) -> None:
+        """Like `writing`, for a file that is already written."""
+        self.require(path, "Cannot write")
+        self._enter(path, checksum(file))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file.replace(path)
+
     def adopt(self, path: Path) -> None:
         """Count the file as ours. Only for one of which the caller has kept a copy."""
         self._enter(path, checksum(path))

@@ -21,17 +21,29 @@ class ReadingRules:
     reads_segment_names: bool = True  # Slicer's segments are matched by name.
     sorts_dicom: bool = True  # Series are sorted into stacks. If not, each folder stands alone.
     keeps_corners: bool = True  # A tilted scan is resized with its corners.
+    reads_attributes: bool = True  # Series are split by every dimension, and maps are set aside.
+    reads_tools_contours: bool = True  # As tools write them, and not only as the standard says.
+    knows_datasets: bool = True  # Channels in folders or on a fourth axis, regions, `imagesVa`.
 
 
 CURRENT_RULES = ReadingRules()
-_RULES_OF_0_1 = ReadingRules(
-    pairs_masks=False, reads_segment_names=False, sorts_dicom=False, keeps_corners=False
+_RULES_OF_SPLIT_2 = ReadingRules(
+    reads_attributes=False, reads_tools_contours=False, knows_datasets=False
+)
+_RULES_OF_SPLIT_1 = replace(
+    _RULES_OF_SPLIT_2,
+    pairs_masks=False,
+    reads_segment_names=False,
+    sorts_dicom=False,
+    keeps_corners=False,
 )
 
 
 def upgrade_split(record: Record) -> Record:
-    """Version 1 has no `structures` and other reading rules. Version 2 does not list samples."""
-    rules = CURRENT_RULES if "structures" in record else _RULES_OF_0_1
+    """Version 1 has no `structures`, and version 2 no `samples`. Each has its reading rules."""
+    rules = CURRENT_RULES
+    if "samples" not in record:
+        rules = _RULES_OF_SPLIT_2 if "structures" in record else _RULES_OF_SPLIT_1
     return {"structures": None, "samples": [], **record, "rules": rules}
 
 

@@ -1,5 +1,7 @@
 """A run's checkpoints and exported model: which to write, keep and resume from."""
 
+import os
+import re
 import shutil
 import time
 from collections.abc import Iterator
@@ -8,7 +10,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from unet3d.runtime.atomic import atomic_folder, remove_folder, remove_partials
+from unet3d.runtime.atomic import atomic_folder, remove_folder
 from unet3d.runtime.console import say
 from unet3d.runtime.errors import InputError, ResourceError, bullet_list
 from unet3d.runtime.folders import checkpoint_steps
@@ -26,7 +28,12 @@ def checkpoint_path(run_dir: Path, step: int) -> Path:
 def save_sealed(export: Export, folder: Path) -> None:
     """Save the exported model, with a checksum inside each file of weights."""
     # One file, so that replacing it replaces all the weights at once.
-    export.save_pretrained(str(folder), max_shard_size="1000GB")
+    try:
+        export.save_pretrained(str(folder), max_shard_size="1000GB")
+    except SafetensorError as error:  # It holds the system's error only as text.
+        if not (found := re.search(r"\(os error (\d+)\)", str(error))):
+            raise
+        raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
     for weights in list(folder.rglob("*.safetensors")):
         seal_weights(weights)
 
@@ -50,8 +57,6 @@ class Checkpointer:
 
         Newer checkpoints that are damaged are renamed, not deleted.
         """
-        for folder in (self.run_dir, self.run_dir / "checkpoints"):
-            remove_partials(folder)
         damaged: dict[Path, str] = {}
         for step in reversed(self.steps()):
             self.heartbeat.beat("load", str(self.path(step)))

@@ -14,6 +14,7 @@ from unet3d.data.cohort.labelling import label_cohort
 from unet3d.data.cohort.split import group_cases, split_conflict
 from unet3d.data.cohort.stored import StoredSplit
 from unet3d.data.findings import UnusableError
+from unet3d.data.formats.files import stem_of
 from unet3d.data.layouts import list_cohort
 from unet3d.data.layouts.listing import Listing, note
 from unet3d.data.preparation.cache import Cache, CachedCase
@@ -24,7 +25,7 @@ from unet3d.runtime.console import no_progress, progress_bar
 from unet3d.runtime.limits import BYTES_A_VOXEL
 from unet3d.runtime.memory import available_cores, available_memory
 from unet3d.runtime.upgrades import CURRENT_RULES
-from unet3d.structs import Case, Finding, Kind
+from unet3d.structs import MASK, Case, Finding, Kind
 
 _MOST_THREADS = 16
 _MEMORY_PER_FILE_BYTE = 16  # Decompressed, then as floats.
@@ -32,8 +33,7 @@ _FILL_IN = "Point data.root at a manifest, and fill in its {} column"
 _LACKS = {
     Kind.LABEL_MAP: (
         "needs-mask",
-        "Give it one, or use condition=joint condition.label_head=true, which needs only some. For "
-        "a folder of structures, name them in data.labels",
+        "Give it one, or use condition=joint condition.label_head=true, which needs only some",
     ),
     Kind.CLASS: ("needs-class", f"{_FILL_IN}, or give each class a folder"),
     Kind.NUMBER: ("needs-input", _FILL_IN),
@@ -143,6 +143,17 @@ def _leave_samples_out(listing: Listing, kept: Collection[str]) -> None:
     listing.findings += note("generated", sorted(samples), found, fix, shown=3)
 
 
+def _shared_structures(listing: Listing) -> list[str]:
+    """Return the structures that every folder of masks has a file for."""
+    folders = [case.mask for case in listing.cases if case.mask and case.mask.is_dir()]
+    names = [{stem for file in own.glob("[!.]*") if (stem := stem_of(file))} for own in folders]
+    shared = set.intersection(*names)
+    found, fix = "is a structure that some cases lack", "It is left out"
+    rare = sorted(set.union(*names) - shared)
+    listing.findings += note("missing-structure", rare, found, fix, shown=12)
+    return sorted(shared)
+
+
 def list_labelled(
     root: Path,
     settings: Preprocessing,
@@ -151,14 +162,19 @@ def list_labelled(
     reads: Mapping[str, Kind] = {},
     stored: StoredSplit | None = None,
     include_samples: bool = False,
+    whole: bool = False,
 ) -> tuple[Listing, Preprocessing]:
     """Return the cases with their labels named, and the settings to read them with."""
     rules = stored.rules if stored else CURRENT_RULES
-    listing = list_cohort(root, cache, on_case, reads, rules, settings.modality, settings.channels)
+    chosen = settings.modality, settings.channels
+    listing = list_cohort(root, cache, on_case, reads, rules, *chosen, with_test=whole)
     if not include_samples:
         _leave_samples_out(listing, kept=stored.training if stored else ())
     settings = replace(settings, keeps_corners=rules.keeps_corners)
     if any(case.mask and case.mask.is_dir() for case in listing.cases):
+        if not settings.structures and rules.knows_datasets and (whole or MASK in reads):
+            listing.structures = list((stored and stored.structures) or _shared_structures(listing))
+            settings = replace(settings, structures=tuple(listing.structures))
         listing.labels = {name: value for value, name in enumerate(settings.structures, 1)}
         return listing, settings
     label_cohort(listing, settings, rules, stored.structures if stored else None)
@@ -175,15 +191,17 @@ def survey(
     optional: Sequence[str] = (),
     stored: StoredSplit | None = None,
     include_samples: bool = False,
+    whole: bool = False,
 ) -> Survey:
     """List, check and cache the cases under `root`.
 
     `on_case` gets each file's name before it is read. A run that resumes passes its `stored` split,
-    so that it reads its data as it did at first.
+    so that it reads its data as it did at first. `whole` adds what training may not need: a test
+    set, and every structure in a folder of masks.
     """
     reads = {**reads, **dict.fromkeys(settings.channels[1:], Kind.IMAGE)}
     listing, settings = list_labelled(
-        root, settings, cache, on_case, reads, stored, include_samples
+        root, settings, cache, on_case, reads, stored, include_samples, whole
     )
     settings = replace(
         settings, crop_label=crop_label(settings.crop, listing.labels, listing.cases)
@@ -220,5 +238,5 @@ def survey(
             for case in groups.pop(key):
                 del cached[case.name], profiles[case.name]
                 unusable[case.name] = conflict
-    whole = Survey(listing, cached, profiles, groups, findings, unusable, settings.crop_label)
-    return whole.requiring(reads, optional)
+    checked = Survey(listing, cached, profiles, groups, findings, unusable, settings.crop_label)
+    return checked.requiring(reads, optional)

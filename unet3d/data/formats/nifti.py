@@ -63,6 +63,15 @@ def read_descrip(path: Path) -> str:
         return ""
 
 
+def volume_count(path: Path) -> int:
+    """Return the length of the fourth axis, or 1 if there is none or the file cannot be read."""
+    try:
+        dimensions = _read_header(path)["dim"] if path.is_file() else [3]
+    except (OSError, ValueError, EOFError, igzip_lib.IsalError):  # type: ignore[misc]
+        return 1
+    return int(dimensions[4]) if dimensions[0] == 4 else 1
+
+
 def voxel_file(path: Path) -> Path:
     """The `.img` beside a `.hdr`; any other file holds its own voxels."""
     name = path.name.lower().removesuffix(".gz")
@@ -122,25 +131,26 @@ def _read_bytes(path: Path, offset: int, count: int) -> bytearray:
     return content
 
 
-def _shape(path: Path, header: Any) -> list[int]:
+def _shape(path: Path, header: Any, is_component: bool) -> list[int]:
     dimensions = [int(size) for size in header["dim"]]
     if not 1 <= dimensions[0] <= 7:
         raise UnusableError("unreadable", path, f"claims {dimensions[0]} axes", EXPORT_AGAIN)
     shape = [*dimensions[1 : dimensions[0] + 1], 1, 1][: max(dimensions[0], 3)]
-    check_dimensions(path, shape)
+    check_dimensions(path, shape[:3] if is_component else shape)
     return shape[:3]
 
 
-def _read(path: Path, trust: str) -> Volume:
+def _read(path: Path, trust: str, component: int | None) -> Volume:
     header = _read_header(path)
-    shape, dtype = _shape(path, header), header.get_data_dtype()
+    shape, dtype = _shape(path, header, component is not None), header.get_data_dtype()
     if dtype.kind not in "iuf":
         raise not_scalar(path, header.get_value_label("datatype"))
     affine = _affine(path, header, trust)
     source = voxel_file(path)
     # Some writers leave the offset at 0 in a single file; the voxels still follow the header.
     offset = max(int(header["vox_offset"]), header.single_vox_offset if source == path else 0)
-    content = _read_bytes(source, offset, math.prod(shape) * dtype.itemsize)
+    length = math.prod(shape) * dtype.itemsize
+    content = _read_bytes(source, offset + (component or 0) * length, length)
     voxels = np.frombuffer(content, dtype).reshape(1, *shape[::-1])
     slope, intercept = float(header["scl_slope"]), float(header["scl_inter"])
     intercept = intercept if math.isfinite(intercept) else 0.0
@@ -152,11 +162,14 @@ def _read(path: Path, trust: str) -> Volume:
     return Volume(voxels, affine)
 
 
-def read_nifti(path: Path, trust: str = "auto") -> Volume:
-    """Return the stored values, scaled, on the file's own axes. `trust` picks qform or sform."""
+def read_nifti(path: Path, trust: str = "auto", component: int | None = None) -> Volume:
+    """Return the stored values, scaled, on the file's own axes.
+
+    `trust` picks qform or sform, and `component` one volume along a fourth axis.
+    """
     try:
         with np.errstate(all="ignore"):
-            return _read(path, trust)
+            return _read(path, trust, component)
     except UnusableError:
         raise
     except (EOFError, igzip_lib.IsalError, gzip.BadGzipFile) as error:  # type: ignore[misc]

@@ -12,6 +12,8 @@ from unet3d.runtime.upgrades import upgrade_sample_record
 # `lesion`.
 RECORD_VERSION = 3
 RECORDS, LABELS, CHANNELS = "records", "labels", "channels"  # The folders beside samples.
+SUBFOLDERS = (RECORDS, LABELS, CHANNELS, "uncertainty")
+STRUCTURE_SET = ".rtstruct.dcm"
 _LESION = {"centre_mm", "ml", "contrast", "shape_from"}
 
 
@@ -32,7 +34,7 @@ def record_of(sample: Path) -> dict[str, Any]:
     if folder.name == "imagesTr":
         folder, name = folder.parent, name.removesuffix("_0000")
     elif folder.name in (LABELS, "labelsTr") and (folder.parent / RECORDS).is_dir():
-        folder, name = folder.parent, name.removesuffix(".dcm")
+        folder, name = folder.parent, name.removesuffix(STRUCTURE_SET).removesuffix(".dcm")
     try:
         return read_sample_record(folder / RECORDS / f"{name}.json")
     except NewerFormatError:

@@ -11,7 +11,7 @@ from unet3d.data.formats.files import files_of, reading, stem_of
 from unet3d.data.formats.records import record_of
 from unet3d.origin import Origin
 from unet3d.runtime.upgrades import upgrade_origin
-from unet3d.structs import Case, Volume
+from unet3d.structs import SCAN, Case, Volume
 
 
 def read_mark(path: Path, slices: Sequence[Path] = ()) -> str:
@@ -39,20 +39,20 @@ def read_origin(path: Path, slices: Sequence[Path] = ()) -> Origin:
     return origin_from(read_mark(path, slices), path)
 
 
-def read_volume(path: Path, trust: str = "auto") -> Volume:
+def read_volume(path: Path, trust: str = "auto", component: int | None = None) -> Volume:
     """Return the stored values, scaled as the file says, on the file's own axes."""
     with reading(path):
         files = files_of(path)
         if path.is_dir():
             return read_scan(Case(path.name, path, tuple(files)))
         is_itk = path.suffix.lower() in itk.SUFFIXES
-        volume = itk.read_file(path) if is_itk else nifti.read_nifti(path, trust)
+        volume = itk.read_file(path) if is_itk else nifti.read_nifti(path, trust, component)
     return replace(volume, origin=read_origin(path))
 
 
 def read_scan(case: Case, trust: str = "auto") -> Volume:
     if not case.slices:
-        return read_volume(case.image, trust)
+        return read_volume(case.image, trust, case.components.get(SCAN))
     from unet3d.data.formats.dicom import itk_series, series  # pydicom is slow to import.
 
     with reading(case.image):

@@ -127,32 +127,3 @@ def resample(volume: Volume, affine: np.ndarray, shape: Shape, scale: IntensityS
             f"{scaled.min():.4g} to {scaled.max():.4g}. Keep them within -1 to 1."
         )
     return Volume(scaled[None], affine)
-
-
-def without_shear(volume: Volume, air: int | None) -> Volume:
-    """Take a gantry tilt out of a volume, for tools that know only axes at right angles.
-
-    Each slice moves whole, in its plane, and `air` fills the corners. With None, the volume is a
-    label map. A volume with no tilt is returned as it is.
-    """
-    affine = volume.affine.copy()
-    depth, height, width = volume.shape
-    in_plane = affine[:3, :2]
-    slip = np.linalg.lstsq(in_plane, affine[:3, 2], rcond=None)[0]  # In pixels, for each slice.
-    if np.abs(in_plane @ slip).max() < 1e-4 * np.linalg.norm(affine[:3, 2]):
-        return volume
-    reach = (slip * (depth - 1)).round(2)
-    first = np.floor(np.minimum(reach, 0))
-    added = np.ceil(np.abs(reach)).astype(int)
-    affine[:3, 2] -= in_plane @ slip
-    affine[:3, 3] += in_plane @ first
-    voxels = ndimage.affine_transform(
-        volume.voxels[0],
-        matrix=np.array([[1, 0, 0], [-slip[1], 1, 0], [-slip[0], 0, 1]]),
-        offset=[0, first[1], first[0]],
-        output_shape=(depth, height + added[1], width + added[0]),
-        order=0 if air is None else 1,
-        mode="grid-constant",
-        cval=air or 0,
-    )
-    return Volume(voxels[None], affine, origin=volume.origin)

@@ -27,12 +27,13 @@ def list_cohort(
     rules: ReadingRules = CURRENT_RULES,
     modality: Modality = Modality.CT,
     channels: Sequence[str] = (),
+    with_test: bool = False,
 ) -> Listing:
     """Where there is a choice, the scans are those of `modality`, or of the first of `channels`."""
     if (root / "imagesTr").is_dir():
-        listing = list_decathlon(root, rules, modality, channels)
+        listing = list_decathlon(root, rules, modality, channels, with_test)
     elif root.is_dir():
-        listing = list_folders(root, cache, on_folder, "class" in reads, rules, modality)
+        listing = list_folders(root, cache, on_folder, "class" in reads, rules, modality, channels)
     elif not root.is_file():
         raise InputError(f"{root} is neither a folder nor a file. Point at your scans.")
     elif stem_of(root) is not None:

@@ -1,56 +1,32 @@
 """Medical Segmentation Decathlon and nnU-Net: `imagesTr`, `labelsTr` and `dataset.json`."""
 
-import json
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from unet3d.data.formats.files import stem_of
+from unet3d.data.formats.nifti import volume_count
+from unet3d.data.layouts.description import (
+    declared_values,
+    read_channel_names,
+    read_description,
+    read_labels,
+    read_origins,
+    read_regions,
+    section,
+    unreadable_labels,
+)
 from unet3d.data.layouts.listing import Listing, note, walk
 from unet3d.data.modality import modality_named
-from unet3d.data.vocabulary import distinct_names
+from unet3d.data.vocabulary import show_labels
 from unet3d.runtime.errors import InputError
-from unet3d.runtime.formats import check_version
 from unet3d.runtime.upgrades import CURRENT_RULES, ReadingRules
-from unet3d.structs import Case, Finding, Modality
+from unet3d.structs import SCAN, Case, Finding, Modality
 
-ORIGINS, ORIGINS_VERSION = "unet3d", 1  # Our own section of dataset.json.
 _CHANNEL = re.compile(r"(.+)_(\d{4})")
-
-
-def read_description(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        return {}
-    try:
-        description = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON ({error}). Mend it or remove it.") from None
-    if not isinstance(description, dict):
-        raise InputError(f"{path} is not a JSON object. Mend it or remove it.")
-    return description
-
-
-def _section(description: dict[str, Any], key: str, kind: type) -> Any:
-    return description[key] if isinstance(description.get(key), kind) else kind()
-
-
-def _number(value: object) -> int | None:
-    """3, "3", 3.0 and [3] all stand for 3. A longer list is one of nnU-Net's regions."""
-    text = str(value[0] if isinstance(value, list) and len(value) == 1 else value).strip()
-    found = re.fullmatch(r"(\d{1,5})(\.0*)?", text)
-    return int(found[1]) if found else None
-
-
-def read_labels(description: dict[str, Any]) -> dict[str, int]:
-    """The Decathlon maps numbers to names, and nnU-Net names to numbers."""
-    listed = dict(enumerate(_section(description, "labels", list)))
-    pairs = []
-    for key, value in (listed or _section(description, "labels", dict)).items():
-        name, number = (key, value) if _number(value) is not None else (value, key)
-        if (found := _number(number)) is not None:
-            pairs.append((str(name).strip(), found))
-    return distinct_names(sorted(pairs, key=lambda pair: pair[1]))
+_AMOS_MR = range(501, 601)  # Its dataset.json calls every case CT.
 
 
 def _volumes(folder: Path, findings: list[Finding]) -> dict[Path, str]:
@@ -61,15 +37,6 @@ def _volumes(folder: Path, findings: list[Finding]) -> dict[Path, str]:
         for file in files
         if (stem := stem_of(file)) is not None
     }
-
-
-def _channel_names(description: dict[str, Any]) -> dict[int, str]:
-    table = _section(description, "channel_names", dict) or _section(description, "modality", dict)
-    numbered = {
-        int(key): str(name) for key, name in table.items() if re.fullmatch(r"[0-9]{1,4}", key)
-    }
-    distinct = distinct_names((name, number) for number, name in sorted(numbered.items()))
-    return {number: name for name, number in distinct.items()}
 
 
 def _by_channel(
@@ -100,21 +67,113 @@ def _chosen_channels(
     return [numbers[name.casefold()] for name in wanted] or [numbers.get(modality, next(alike, 0))]
 
 
-def _declared(description: dict[str, Any]) -> set[int] | None:
-    regions = (
-        each for each in _section(description, "labels", dict).values() if type(each) is list
-    )
-    in_regions = {_number(value) for region in regions for value in region}
-    values = {*read_labels(description).values(), *filter(None, in_regions)}
-    return values | {0} if values else None
+@dataclass(frozen=True)
+class _Parts:
+    """Lists a dataset's parts, which are named by how their folders end: Tr, Va and Ts."""
+
+    root: Path
+    description: dict[str, Any]
+    rules: ReadingRules
+    first: int  # The number of the scans' channel.
+    further: dict[str, int]  # Those of the other channels, by their names in the config.
+    listing: Listing
+
+    def _masks(self, part: str) -> dict[str, Path]:
+        files = _volumes(self.root / f"labels{part}", self.listing.findings)
+        if self.rules.reads_segment_names:  # Slicer's files end in .seg.nrrd.
+            return {stem.removesuffix(".seg"): file for file, stem in files.items()}
+        return {stem: file for file, stem in files.items()}
+
+    def _pair_as_listed(self, stems: Sequence[str], masks: dict[str, Path]) -> None:
+        """The Decathlon's list of training cases may pair files whose names differ."""
+        present = {stem.rpartition("/")[2] for stem in stems}
+        for entry in section(self.description, "training", list):
+            image, label = (
+                entry.get(key) if isinstance(entry, dict) else None for key in ("image", "label")
+            )
+            stem = stem_of(Path(image)) if isinstance(image, str) else None
+            if stem is not None and stem not in present:
+                found = "is listed in dataset.json but absent"
+                path, fix = str(self.root / str(image)), "Restore it, or remove its entry"
+                self.listing.findings.append(Finding("missing", path, found, fix))
+            elif stem is not None and isinstance(label, str) and stem_of(Path(label)) in masks:
+                masks.setdefault(stem, masks[str(stem_of(Path(label)))])
+
+    def cases(self, part: str) -> list[Case]:
+        folder, findings = self.root / f"images{part}", self.listing.findings
+        masks, images = self._masks(part), _volumes(folder, findings)
+        names, further = read_channel_names(self.description), {}
+        if images and (by_channel := _by_channel(images, masks, max(names, default=0) + 1)):
+            images, self.listing.channels = by_channel[self.first], [*names.values()]
+            for channel, number in self.further.items():
+                further[channel] = {stem: file for file, stem in by_channel[number].items()}
+        if part == "Tr":
+            self._pair_as_listed(list(images.values()), masks)
+        origins, cases = read_origins(self.root / "dataset.json", self.description), []
+        for file, stem in images.items():
+            own = {channel: files[stem] for channel, files in further.items() if stem in files}
+            patient, split = (origins.get(stem, {}).get(key) for key in ("patient", "split"))
+            name = file.relative_to(folder).as_posix()
+            case = Case(name, file, images=own, patient=patient, split=split)
+            if self.rules.knows_datasets and len(names) > 1 and volume_count(file) == len(names):
+                self.listing.channels = [*names.values()]
+                components = {SCAN: self.first, **self.further}
+                case = replace(
+                    case, images=dict.fromkeys(self.further, file), components=components
+                )
+            cases.append(case.with_mask(masks.get(stem)))
+            if masks and stem not in masks:
+                found, fix = f"has no mask in labels{part}", "It trains without one"
+                findings.append(Finding("no-mask", str(file), found, fix, fatal=False))
+        unused = sorted(set(masks.values()) - {case.mask for case in cases})
+        fix = "Name it as its scan is named, without the channel"
+        findings += note("unused-mask", unused, f"has no scan in images{part}", fix)
+        return cases
 
 
-def read_origins(path: Path, description: dict[str, Any]) -> dict[str, dict[str, str]]:
-    """The `patient` and `source` of each case, as `unet3d convert` recorded them."""
-    own = _section(description, ORIGINS, dict)
-    if own:
-        check_version(path, own.get("format_version"), ORIGINS_VERSION)
-    return {name: each for name, each in _section(own, "cases", dict).items() if type(each) is dict}
+def _add_other_parts(parts: _Parts, with_test: bool) -> None:
+    listing, validation = parts.listing, parts.cases("Va")
+    if validation:
+        listing.cases = [replace(case, split="training") for case in listing.cases]
+    others = [replace(case, split="validation") for case in validation]
+    if with_test:
+        others += [replace(case, split="test") for case in parts.cases("Ts")]
+    elif _volumes(parts.root / "imagesTs", []):
+        found, fix = "is the test set, which is never trained on", "Give it to --held-out"
+        listing.findings += note("test-set", [parts.root / "imagesTs"], found, fix)
+    taken = {case.name for case in listing.cases}
+    for case in others:
+        name = case.image.relative_to(parts.root).as_posix() if case.name in taken else case.name
+        listing.cases.append(replace(case, name=name))
+        taken.add(name)
+
+
+def _part_amos(listing: Listing, modality: Modality) -> None:
+    """AMOS holds CT and MR side by side, and only their numbers tell them apart."""
+    kinds = {}
+    for case in listing.cases:
+        if found := re.match(r"amos_(\d{4})\.", case.image.name):
+            kinds[case.name] = Modality.MR if int(found[1]) in _AMOS_MR else Modality.CT
+    if len(set(kinds.values())) > 1 and modality in kinds.values():
+        others = [name for name, kind in kinds.items() if kind is not modality]
+        listing.cases = [case for case in listing.cases if case.name not in others]
+        listing.modality, other = modality, kinds[others[0]]
+        found_text, fix = (
+            f"is {other.name}, by its number in AMOS",
+            f"data.modality={other} uses it",
+        )
+        listing.findings += note("set-aside", others, found_text, fix)
+
+
+def _notes(path: Path, description: dict[str, Any], listing: Listing) -> list[Finding]:
+    findings = []
+    for key, value in unreadable_labels(description).items():
+        found = f"gives the label {key!r} the value {value!r}"
+        findings += note("bad-label", [path], found, "Give it a whole number")
+    if listing.regions:
+        found = f"names regions, which overlap. A model learns {show_labels(listing.labels)}"
+        findings += note("regions", [path], found, "To learn a whole region, use data.label_names")
+    return findings
 
 
 def list_decathlon(
@@ -122,49 +181,23 @@ def list_decathlon(
     rules: ReadingRules = CURRENT_RULES,
     modality: Modality = Modality.CT,
     channels: Sequence[str] = (),
+    with_test: bool = False,
 ) -> Listing:
-    description = read_description(root / "dataset.json")
-    listing = Listing("Decathlon or nnU-Net", labels=read_labels(description))
-    listing.declared = _declared(description)
-    origins = read_origins(root / "dataset.json", description)
-    for key, value in _section(description, "labels", dict).items():
-        if _number(key) is None and _number(value) is None and not isinstance(value, list):
-            found, fix = f"gives the label {key!r} the value {value!r}", "Give it a whole number"
-            listing.findings.append(
-                Finding("bad-label", str(root / "dataset.json"), found, fix, fatal=False)
-            )
-    masks = {stem: file for file, stem in _volumes(root / "labelsTr", listing.findings).items()}
-    if rules.reads_segment_names:  # Slicer's files end in .seg.nrrd.
-        masks = {stem.removesuffix(".seg"): file for stem, file in masks.items()}
-    images, names = _volumes(root / "imagesTr", listing.findings), _channel_names(description)
-    first, *others = _chosen_channels(root / "dataset.json", names, modality, channels)
-    listing.modality, further = modality_named(names.get(first, "")), {}
-    if by_channel := _by_channel(images, masks, max(names, default=0) + 1):
-        images, listing.channels = by_channel[first], [*names.values()]
-        for channel, number in zip(channels[1:], others, strict=True):
-            further[channel] = {stem: file for file, stem in by_channel[number].items()}
-
-    present = {stem.rpartition("/")[2] for stem in images.values()}
-    for entry in _section(description, "training", list):
-        image, label = (
-            entry.get(key) if isinstance(entry, dict) else None for key in ("image", "label")
-        )
-        stem = stem_of(Path(image)) if isinstance(image, str) else None
-        if stem is not None and stem not in present:
-            found, fix = "is listed in dataset.json but absent", "Restore it, or remove its entry"
-            listing.findings.append(Finding("missing", f"{root / str(image)}", found, fix))
-        elif stem is not None and isinstance(label, str) and stem_of(Path(label)) in masks:
-            masks.setdefault(stem, masks[str(stem_of(Path(label)))])
-
-    for file, stem in images.items():
-        name = file.relative_to(root / "imagesTr").as_posix()
-        own = {channel: files[stem] for channel, files in further.items() if stem in files}
-        case = Case(name, file, images=own, patient=origins.get(stem, {}).get("patient"))
-        listing.cases.append(case.with_mask(masks.get(stem)))
-        if masks and stem not in masks:
-            found, fix = "has no mask in labelsTr", "It trains without one"
-            listing.findings.append(Finding("no-mask", str(file), found, fix, fatal=False))
-    unused = sorted(set(masks.values()) - {case.mask for case in listing.cases})
-    fix = "Name it as its scan is named, without the channel"
-    listing.findings += note("unused-mask", unused, "has no scan in imagesTr", fix)
+    path = root / "dataset.json"
+    description = read_description(path)
+    listing = Listing("Decathlon or nnU-Net", labels=read_labels(description, rules.knows_datasets))
+    listing.declared, listing.regions = declared_values(description), read_regions(description)
+    listing.findings += _notes(path, description, listing)
+    names = read_channel_names(description)
+    first, *others = _chosen_channels(path, names, modality, channels)
+    listing.modality = modality_named(names.get(first, ""))
+    further = dict(zip(channels[1:], others, strict=True))
+    parts = _Parts(root, description, rules, first, further, listing)
+    listing.cases = parts.cases("Tr")
+    if rules.knows_datasets:
+        _add_other_parts(parts, with_test)
+        _part_amos(listing, modality)
+    if not channels and len(listing.channels) > 1:
+        found = f"has the channels {', '.join(listing.channels)}, and only {names[first]} is used"
+        listing.findings += note("unused-channel", [path], found, "Choose with data.channels")
     return listing

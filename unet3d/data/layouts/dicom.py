@@ -7,10 +7,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from unet3d.data.findings import UnusableError
+from unet3d.data.formats.dicom.attributes import Quantity
 from unet3d.data.formats.dicom.headers import Content, Header
+from unet3d.data.formats.files import stem_of
 from unet3d.data.layouts.dicom_index import DicomIndex
 from unet3d.data.layouts.dicom_stacks import Slice, Stacks, grouped
-from unet3d.data.layouts.listing import Listing, note
+from unet3d.data.layouts.listing import Listing, note, walk
+from unet3d.data.preparation.cache import Cache
 from unet3d.runtime.upgrades import CURRENT_RULES, ReadingRules
 from unet3d.structs import Case, Finding, Modality, Structures
 
@@ -91,6 +95,20 @@ def with_structures(case: Case, headers: Mapping[Path, Header]) -> Case:
     return replace(case.with_mask(next(iter(headers))), structures=Structures((*headers,), names))
 
 
+def skipped_contours(headers: Mapping[Path, Header]) -> list[Finding]:
+    files = [file for file, header in headers.items() if header.skipped]
+    named = list(dict.fromkeys(each for file in files for each in headers[file].skipped))
+    shown = ", ".join(named[:20]) + (f" and {len(named) - 20} more" if named[20:] else "")
+    found = f"has contours that enclose nothing, and are skipped: {shown}"
+    return note("skipped-contours", files, found, "To use one, draw it as closed outlines")
+
+
+def _are_twins(headers: Sequence[Header]) -> bool:
+    """One structure set and one segmentation of the same moment, as a sample has."""
+    contents, times = {each.content for each in headers}, {each.made for each in headers}
+    return len(headers) == len(contents) and len(times) == 1 and "" not in times
+
+
 def _attach(index: DicomIndex, stacks: Stacks, used: dict[int, Case]) -> list[Finding]:
     """Give each case in `used` its structure sets and segmentations, the newest first."""
     targets, repeated, borrowed = _structures(index, stacks.found), [], []
@@ -99,11 +117,13 @@ def _attach(index: DicomIndex, stacks: Stacks, used: dict[int, Case]) -> list[Fi
         own = {file: index.headers[file] for file in newest if at in targets[file]}
         used[at], header = with_structures(case, own), stacks.found[at][0].header
         names = [name.casefold() for each in own.values() for name in each.structures]
-        repeated += [case.name] * (len(own) > 1 and len(set(names)) < len(names))
+        if len(own) > 1 and len(set(names)) < len(names) and not _are_twins([*own.values()]):
+            repeated.append(case.name)
         uids = {header.series, *(each.header.instance for each in stacks.found[at])}
         borrowed += [file for file, each in own.items() if uids.isdisjoint(each.references)]
     lost, choose = [file for file in targets if not targets[file]], "Remove the files not to use"
     return [
+        *skipped_contours({f: index.headers[f] for f in targets if targets[f] & used.keys()}),
         *note("unused-mask", lost, "was drawn on no series that is here", "Export its series too"),
         *note(
             "several-masks",
@@ -138,6 +158,10 @@ def _set_aside(index: DicomIndex, stacks: Stacks, listing: Listing) -> None:
     for content, found in _ASIDE.items():
         files = [file for file, header in index.headers.items() if header.content == content]
         listing.findings += note("set-aside", files, found, fix)
+    for own in grouped(stacks.unusable, stacks.quantity_of):
+        quantity, files = stacks.quantity_of(own[0]), list(dict.fromkeys(s.file for s in own))
+        unpack = ". To use it, convert it with dcm2niix" if quantity == Quantity.MOSAIC else ""
+        listing.findings += note("set-aside", files, f"is {quantity}", fix + unpack)
     found = "is not part of a stack of 4 or more parallel slices"
     listing.findings += note("set-aside", stacks.strays, found, fix)
     listing.findings += note("set-aside", stacks.copies, "repeats another file", fix)
@@ -146,6 +170,24 @@ def _set_aside(index: DicomIndex, stacks: Stacks, listing: Listing) -> None:
     found = "begins a stack whose slices alternate between acquisitions"
     fix = "It is read as one scan. If those are phases, export each on its own"
     listing.findings += note("interleaved", stacks.interleaved, found, fix)
+
+
+def _scans_among(cases: dict[int, Case], stacks: Stacks, listing: Listing) -> dict[int, Case]:
+    """Set other quantities aside. An export that holds just one of them must be meant as it is."""
+    groups = grouped(cases, lambda at: stacks.quantity_of(stacks.found[at][0]))
+    kept = {}
+    for own in groups:
+        quantity = stacks.quantity_of(stacks.found[own[0]][0])
+        names, found = [cases[at].name for at in own], f"is {quantity}"
+        if quantity == Quantity.SCAN or len(groups) == 1:
+            kept = {at: cases[at] for at in own}
+        if quantity != Quantity.SCAN and len(groups) == 1:
+            fix = "It is used, since there is no other kind. Check that you mean it"
+            listing.findings += note("other-quantity", names, found, fix)
+        elif quantity != Quantity.SCAN:
+            fix = "It is left out. To use such series, export them alone"
+            listing.findings += note("set-aside", names, found, fix)
+    return kept
 
 
 def _unsorted_cases(root: Path, index: DicomIndex) -> list[Case]:
@@ -172,7 +214,7 @@ def list_dicom(
     if not rules.sorts_dicom:
         return replace(listing, cases=_unsorted_cases(root, index))
     slices = {file: each for file, each in index.headers.items() if each.content == Content.SLICES}
-    stacks = Stacks().sort(slices)
+    stacks = Stacks(rules).sort(slices)
     _set_aside(index, stacks, listing)
     modalities = Counter(stack[0].header.modality for stack in stacks.found)
     chosen = (
@@ -186,6 +228,7 @@ def list_dicom(
     cases = {
         at: _case(root, s) for at, s in enumerate(stacks.found) if s[0].header.modality == chosen
     }
+    cases = _scans_among(cases, stacks, listing)
     used = {at: c for at, c in cases.items() if spoilt.isdisjoint(f.parent for f in c.slices)}
     unsure = [case.name for at, case in cases.items() if at not in used]
     found, fix = "shares a folder with a damaged file, which may be its slice", "It is left out"
@@ -194,10 +237,37 @@ def list_dicom(
     listing.cases = sorted(_numbered(list(used.values())), key=lambda case: case.name)
 
     patients = {header.patient for header in index.headers.values()} - {""}
-    patients -= {own[0].header.patient for own in stacks.found if own[0].header.modality == chosen}
+    patients -= {stacks.found[at][0].header.patient for at in cases}
     found = f"is a patient with no {_SPOKEN.get(chosen, chosen) or wanted.name} series"
     listing.findings += note("no-scan", sorted(patients), found, "Check the export", shown=20)
-    others = Counter({name: count for name, count in modalities.items() if name != chosen})
+    others = modalities - Counter({chosen: len(cases)})
     listing.census = _census(Counter({chosen: len(used)} if used else {}), others, index, wanted)
     listing.modality = next((each for each in Modality if used and each.dicom == chosen), None)
     return listing
+
+
+def series_in(
+    folder: Path,
+    cache: Cache | None = None,
+    rules: ReadingRules = CURRENT_RULES,
+    looks_below: bool = True,
+) -> Listing:
+    """List a folder that the user has named as one scan."""
+    index, problems = DicomIndex(cache), list[Finding]()
+    for place, _, files in walk(folder, problems):
+        index.add([file for file in files if stem_of(file) is None])
+        if not looks_below or (place == folder and any(h.frames for h in index.headers.values())):
+            break  # Folders below a series are not part of it.
+    listing = list_dicom(folder, index, rules)
+    return replace(listing, findings=problems + listing.findings)
+
+
+def only_series(listing: Listing, code: str, subject: object) -> Case:
+    """Return its one series without any contours, or else raise a finding of this `code`."""
+    for problem in (each for each in listing.findings if each.fatal):
+        raise UnusableError(problem.code, problem.subject, problem.found, problem.fix)
+    if len(listing.cases) != 1:
+        aside = "".join(f"; a file {f.found}" for f in listing.findings if f.code == "set-aside")
+        found = f"holds {len(listing.cases)} DICOM series{aside}"
+        raise UnusableError(code, subject, found, "Name a file, or a folder with one series")
+    return replace(listing.cases[0], structures=None)

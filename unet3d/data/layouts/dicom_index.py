@@ -14,7 +14,7 @@ from unet3d.data.preparation.cache import Cache
 from unet3d.runtime.console import no_progress
 from unet3d.structs import Finding
 
-_KEY = "DICOM headers 2"  # Change it with what `Header` holds.
+_KEY = "DICOM headers 3"  # Change it with what `Header` holds.
 
 
 def _entry(file: Path) -> dict[str, Any]:
@@ -31,7 +31,7 @@ def _entry(file: Path) -> dict[str, Any]:
 
 @dataclass
 class DicomIndex:
-    cache: Cache
+    cache: Cache | None
     on_file: Callable[[str], object] = no_progress
     headers: dict[Path, Header] = field(default_factory=dict)
     damaged: dict[Path, Finding] = field(default_factory=dict)
@@ -47,7 +47,10 @@ class DicomIndex:
     def add(self, files: Sequence[Path]) -> "DicomIndex":
         """`files` are those of one folder."""
         present = [file for file in files if os.path.exists(file)]  # noqa: PTH110 - never raises
-        entries = self.cache.remember(present, _KEY, lambda: self._read(present)) if present else []
+        if self.cache and present:
+            entries = self.cache.remember(present, _KEY, lambda: self._read(present))
+        else:
+            entries = self._read(present)
         known = dict(zip(present, entries, strict=True))
         for file in files:
             entry = known.get(file)

@@ -1,21 +1,24 @@
 """Sort slices into the stacks that each make one volume, whatever folders they lie in."""
 
 import filecmp
+import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
+from unet3d.data.formats.dicom.attributes import DIMENSIONS, FIRST_DIMENSIONS, ORDINALS, Quantity
 from unet3d.data.formats.dicom.files import open_dataset, parsing
 from unet3d.data.formats.dicom.headers import Frame, Header
 from unet3d.data.preparation.checks import FEWEST_SLICES
 from unet3d.runtime.errors import InputError
+from unet3d.runtime.upgrades import CURRENT_RULES, ReadingRules
 
 Item = TypeVar("Item")
 
@@ -36,6 +39,9 @@ class Slice:
     @property
     def frame(self) -> Frame:
         return self.header.frames[self.index]
+
+    def turn(self) -> tuple[int, int]:
+        return self.header.number or 0, self.index
 
     @cached_property
     def height(self) -> float:
@@ -61,30 +67,61 @@ def _by_orientation(slices: list[Slice]) -> list[list[Slice]]:
     return groups
 
 
-def _by_turn(slices: list[Slice]) -> list[list[Slice]]:
-    """For whole passes that no tag names: the n-th slice at each position belongs to the n-th."""
-
-    def turn(each: Slice) -> tuple[int, int]:
-        return each.header.number or 0, each.index
-
-    columns = [sorted(each, key=turn) for each in grouped(slices, lambda each: each.height)]
-    counts = {count for each in columns for count in (len(each), len(set(map(turn, each))))}
-    return [list(phase) for phase in zip(*columns, strict=True)] if len(counts) == 1 else [slices]
+def _by_dimension(slices: list[Slice], name: str) -> list[list[Slice]]:
+    return grouped(slices, lambda each: each.frame.dimensions.get(name))
 
 
-def _phases(slices: list[Slice]) -> list[list[Slice]]:
-    """Tags count only where positions repeat: step-and-shoot has an acquisition for each step."""
+def _in_turn(slices: list[Slice], key: Callable[[Slice], Any]) -> list[list[Slice]]:
+    """Give the n-th slice at each position to the n-th pass. Return none if that is unclear."""
+    columns = [sorted(each, key=key) for each in grouped(slices, lambda each: each.height)]
+    counts = {count for each in columns for count in (len(each), len(set(map(key, each))))}
+    return [list(each) for each in zip(*columns, strict=True)] if len(counts) == 1 else []
+
+
+def _is_orderly(passes: list[list[Slice]]) -> bool:
+    """Whether the passes follow one another in the files' order, or take regular turns."""
+    ordered = sorted((each for own in passes for each in own), key=Slice.turn)
+    places = {each: at for at, each in enumerate(ordered)}
+    table = np.array([[places[each] for each in own] for own in passes])
+    steps = np.diff(table, axis=0)
+    return bool((steps == steps[:, :1]).all() or (table[1:].min(1) > table[:-1].max(1)).all())
+
+
+def _moment(each: Slice, names: Sequence[str]) -> tuple[float, ...]:
+    text = " ".join(each.frame.dimensions.get(name, "") for name in names)
+    return tuple(map(float, re.findall(r"-?\d+(?:\.\d+)?", text)))
+
+
+def _by_order(slices: list[Slice]) -> list[list[Slice]]:
+    """For passes that no attribute names. Return none if their order may mix two volumes."""
+    columns = grouped(slices, lambda each: each.height)
+    differing = [
+        name for name in DIMENSIONS if any(len(_by_dimension(own, name)) > 1 for own in columns)
+    ]
+    if not set(differing) <= set(ORDINALS):
+        return []
+    if by_time := _in_turn(slices, lambda each: _moment(each, differing)):
+        return by_time
+    by_number = _in_turn(slices, Slice.turn)
+    return by_number if by_number and _is_orderly(by_number) else []
+
+
+def _phases(slices: list[Slice], rules: ReadingRules) -> list[list[Slice]]:
+    """Split where positions repeat, and only there: step-and-shoot has an acquisition a step."""
     if (passes := _passes(slices)) == 1:
         return [slices]
     folders = grouped(slices, lambda each: each.file.parent)
     if len(folders) > 1 and min(len({s.height for s in own}) for own in folders) >= FEWEST_SLICES:
-        return [phase for own in folders for phase in _phases(own)]
-    slices = sorted(slices, key=lambda each: (each.header.number or 0, each.index))
-    for tag in range(len(slices[0].frame.phase)):
-        phases = grouped(slices, lambda each, tag=tag: each.frame.phase[tag])  # type: ignore[misc]
-        if len(phases) == passes and all(_passes(phase) == 1 for phase in phases):
-            return phases
-    return _by_turn(slices)
+        return [phase for own in folders for phase in _phases(own, rules)]
+    slices = sorted(slices, key=Slice.turn)
+    for name in DIMENSIONS if rules.reads_attributes else FIRST_DIMENSIONS:
+        groups = _by_dimension(slices, name)
+        # The groups must lie over one another, and not side by side as slabs do.
+        is_split = len(groups) > 1 and sum(map(_passes, groups)) == passes
+        if is_split and (rules.reads_attributes or len(groups) == passes):
+            return [phase for group in groups for phase in _phases(group, rules)]
+    ordered = _by_order(slices) if rules.reads_attributes else _in_turn(slices, Slice.turn)
+    return ordered or [slices]  # Reading it then says that its positions repeat.
 
 
 def _is_copy(file: Path, other: Path) -> bool:
@@ -95,7 +132,8 @@ def _is_copy(file: Path, other: Path) -> bool:
 
 
 def _is_interleaved(stack: list[Slice]) -> bool:
-    turns = [each.frame.phase[0] for each in sorted(stack, key=lambda each: each.height)]
+    upward = sorted(stack, key=lambda each: each.height)
+    turns = [each.frame.dimensions.get("AcquisitionNumber") for each in upward]
     return len(list(groupby(turns))) > 2 * len(set(turns))
 
 
@@ -103,7 +141,9 @@ def _is_interleaved(stack: list[Slice]) -> bool:
 class Stacks:
     """`found` holds the volumes. The other lists hold files that are in none, or were odd."""
 
+    rules: ReadingRules = CURRENT_RULES
     found: list[list[Slice]] = field(default_factory=list)
+    unusable: list[Slice] = field(default_factory=list)  # By their `quantity`.
     copies: list[Path] = field(default_factory=list)
     strays: list[Path] = field(default_factory=list)
     joined: list[Path] = field(default_factory=list)  # The first of a stack with many series UIDs.
@@ -120,6 +160,9 @@ class Stacks:
             self.copies += copies
             yield from (file for file in alike if file not in copies)
 
+    def quantity_of(self, each: Slice) -> Quantity:
+        return Quantity(each.frame.quantity) if self.rules.reads_attributes else Quantity.SCAN
+
     def _series(self, slices: list[Slice]) -> Iterator[list[Slice]]:
         def study(each: Slice) -> Hashable:
             return each.header.patient, each.header.study, each.header.modality
@@ -129,9 +172,10 @@ class Stacks:
 
         def neighbours(each: Slice) -> Hashable:
             header = each.header
-            return study(each), header.frame_of_reference, header.series_number, each.file.parent
+            place = header.frame_of_reference, header.series_number, each.file.parent
+            return study(each), place, self.quantity_of(each)
 
-        groups = grouped(slices, series)
+        groups = grouped(slices, lambda each: (series(each), self.quantity_of(each)))
         yield from (group for group in groups if len(group) > 1)
         # Some anonymisers give every slice a series UID of its own.
         for group in grouped((group[0] for group in groups if len(group) == 1), neighbours):
@@ -144,14 +188,16 @@ class Stacks:
             for file in sorted(self._originals(headers))
             for index in range(len(headers[file].frames))
         ]
-        for series in self._series(slices):
+        self.unusable = [each for each in slices if not self.quantity_of(each).is_usable]
+        for series in self._series([each for each in slices if self.quantity_of(each).is_usable]):
             if not all(each.frame.is_placed for each in series):
-                if len(series) > 1 or not series[0].frame.phase:  # The latter has many frames.
+                if len(series) > 1 or series[0].frame.stands_for_many:
                     self.found.append(series)  # Reading it says what is wrong.
                 else:
                     self.strays.append(series[0].file)
                 continue
-            for stack in (phase for own in _by_orientation(series) for phase in _phases(own)):
+            parallel = _by_orientation(series)
+            for stack in (phase for own in parallel for phase in _phases(own, self.rules)):
                 if len({each.height for each in stack}) >= FEWEST_SLICES:
                     self.found.append(stack)
                     if _is_interleaved(stack):

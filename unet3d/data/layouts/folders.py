@@ -10,16 +10,18 @@ from unet3d.data.findings import UnusableError
 from unet3d.data.formats.dicom.files import is_dicom
 from unet3d.data.formats.files import files_of, reading, stem_of
 from unet3d.data.formats.records import LABELS
+from unet3d.data.layouts.contrasts import Study, join_contrasts, studies_in
 from unet3d.data.layouts.dicom import list_dicom
 from unet3d.data.layouts.dicom_index import DicomIndex
 from unet3d.data.layouts.listing import Listing, note, walk
-from unet3d.data.layouts.pairing import name_patients, paired
+from unet3d.data.layouts.pairing import is_mask, name_patients, paired
 from unet3d.data.preparation.cache import Cache
 from unet3d.runtime.upgrades import CURRENT_RULES, ReadingRules
 from unet3d.structs import Case, Finding, Modality
 
 _STRUCTURES = "segmentations"
-_MASK_NAME = re.compile(r"(^|[\W_])(seg|segmentation|mask|labels?|gt)($|[\W_])", re.IGNORECASE)
+# KiTS keeps each annotator's masks beside the merged one. In 2021, that was their majority's.
+_DRAFTS, _MAJORITY = ("instances", "segmentations", "raw"), "aggregated_MAJ_seg"
 # What lies beside scans as a matter of course, and is plainly no patient.
 _PAPERWORK = {".txt", ".md", ".json", ".csv", ".tsv", ".yaml", ".yml", ".html", ".ini", ".db"}
 
@@ -44,13 +46,9 @@ def _companions(volumes: Sequence[Path]) -> set[Path]:
     return found
 
 
-def _is_mask(file: Path) -> bool:
-    return bool(_MASK_NAME.search(stem_of(file) or ""))
-
-
 def _with_series_masks(cases: list[Case]) -> list[Case]:
     """The only mask in a folder belongs to the only series in or below that folder."""
-    loose = [case for case in cases if not (case.slices or case.mask) and _is_mask(case.image)]
+    loose = [case for case in cases if not (case.slices or case.mask) and is_mask(case.image)]
     for mask in loose:
         folder = mask.image.parent
         series = [case for case in cases if case.slices and case.image.is_relative_to(folder)]
@@ -64,7 +62,7 @@ def _with_series_masks(cases: list[Case]) -> list[Case]:
 
 def _volume_cases(root: Path, folder: Path, subfolders: list[str], files: list[Path]) -> list[Case]:
     """It takes the subfolders that hold this folder's masks out of `subfolders`."""
-    masks = list(filter(_is_mask, files))
+    masks = list(filter(is_mask, files))
     images, mask = list(files), None
     if len(files) == 1 and _STRUCTURES in subfolders:
         mask = folder / _STRUCTURES
@@ -77,6 +75,29 @@ def _volume_cases(root: Path, folder: Path, subfolders: list[str], files: list[P
     return [
         Case(each.relative_to(root).as_posix(), each).with_mask(beside.get(each, mask))
         for each in images
+    ]
+
+
+def _without_drafts(
+    folder: Path, subfolders: list[str], files: list[Path], drafts: list[Path]
+) -> list[Path]:
+    """Move what lies beside a KiTS case's scan and its merged mask to `drafts`."""
+    stems = {stem_of(file): file for file in files}
+    mask = stems.get("segmentation") or stems.get(_MAJORITY)
+    if "imaging" not in stems or mask is None:
+        return files
+    for name in (each for each in _DRAFTS if each in subfolders):
+        subfolders.remove(name)
+        drafts.append(folder / name)
+    drafts += [file for file in files if file != mask and is_mask(file)]
+    return [file for file in files if file == mask or not is_mask(file)]
+
+
+def _study_cases(root: Path, studies: Sequence[Study]) -> list[Case]:
+    return [
+        Case(file.relative_to(root).as_posix(), file).with_mask(study.mask)
+        for study in studies
+        for file in study.contrasts.values()
     ]
 
 
@@ -94,13 +115,22 @@ def list_folders(
     classes: bool = False,
     rules: ReadingRules = CURRENT_RULES,
     modality: Modality = Modality.CT,
+    channels: Sequence[str] = (),
 ) -> Listing:
     """With `classes`, each top-level folder is one."""
     listing, index = Listing("folders"), DicomIndex(cache, on_file)
+    studies, drafts = list[Study](), list[Path]()
     for folder, subfolders, files in walk(root, listing.findings):
         on_file(str(folder))
         volumes = [file for file in files if stem_of(file) is not None]
-        cases, orphans = _volume_cases(root, folder, subfolders, volumes), _orphans(files)
+        singles, own, orphans = volumes, [], _orphans(files)
+        if rules.knows_datasets:
+            singles = _without_drafts(folder, subfolders, volumes, drafts)
+            own = studies_in(root, singles)
+            taken = {file for study in own for file in (*study.contrasts.values(), study.mask)}
+            singles = [file for file in singles if file not in taken]
+        studies += own
+        cases = _volume_cases(root, folder, subfolders, singles) + _study_cases(root, own)
         if any(case.mask and case.mask.parent == folder for case in cases):
             listing.layout = "one folder a case"
         listing.cases += cases
@@ -110,7 +140,7 @@ def list_folders(
     if rules.pairs_masks:
         listing.cases = paired(listing.cases)
     if index.headers or index.damaged:
-        has_scans = not all(_is_mask(case.image) for case in listing.cases)
+        has_scans = not all(is_mask(case.image) for case in listing.cases)
         dicom = list_dicom(root, index, rules, modality, beside_scans=has_scans)
         listing.layout = listing.layout if has_scans else dicom.layout
         listing.cases += dicom.cases
@@ -120,6 +150,9 @@ def list_folders(
         listing.census, listing.modality = dicom.census, dicom.modality
     if listing.cases or listing.findings:
         listing.findings += _unread(index.others)
-    studies = {c.name: index.headers[c.slices[0]].study for c in listing.cases if c.slices}
-    name_patients(root, listing, studies, classes)
+    found = "holds masks from before they were merged"
+    listing.findings += note("set-aside", drafts, found, "The merged mask is used")
+    study_uids = {c.name: index.headers[c.slices[0]].study for c in listing.cases if c.slices}
+    name_patients(root, listing, study_uids, classes)
+    join_contrasts(listing, studies, modality, channels)
     return listing

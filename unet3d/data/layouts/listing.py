@@ -21,7 +21,8 @@ class Listing:
     structures: list[str] | None = None  # The labels, if masks are made of named structures.
     declared: set[int] | None = None  # The label values that dataset.json allows.
     modality: Modality | None = None  # What DICOM tags or dataset.json say of the scans.
-    channels: list[str] = field(default_factory=list)  # All that dataset.json names.
+    channels: list[str] = field(default_factory=list)  # All that every case has.
+    regions: dict[str, list[int]] = field(default_factory=dict)  # Each with its label values.
     generated: set[str] = field(default_factory=set)  # The cases that a model made, used or not.
 
 

@@ -13,9 +13,8 @@ from pathlib import Path
 
 from unet3d.data.findings import UnusableError
 from unet3d.data.formats.files import stem_of
-from unet3d.data.layouts.dicom import list_dicom
-from unet3d.data.layouts.dicom_index import DicomIndex
-from unet3d.data.layouts.listing import Listing, walk
+from unet3d.data.layouts.dicom import only_series, series_in
+from unet3d.data.layouts.listing import Listing
 from unet3d.data.layouts.table import heading_of, read_table
 from unet3d.data.numbers import parse_number
 from unet3d.data.preparation.cache import Cache
@@ -114,19 +113,9 @@ def _inputs(
 
 def _series(folder: Path, written: str, where: str, cache: Cache, rules: ReadingRules) -> Case:
     """Its mask is whatever the row names, and not a structure set that lies beside it."""
-    index, problems = DicomIndex(cache), list[Finding]()
     is_stray = not written.strip(" ./\\~")  # Such a cell must not start a search of the whole disk.
-    for place, _, files in walk(folder, problems):
-        index.add([file for file in files if stem_of(file) is None])
-        if is_stray or (place == folder and any(h.frames for h in index.headers.values())):
-            break  # Folders below a series are not part of it.
-    listing = list_dicom(folder, index, rules)
-    for problem in (each for each in (*problems, *listing.findings) if each.fatal):
-        raise UnusableError(problem.code, problem.subject, problem.found, problem.fix)
-    if len(listing.cases) != 1:
-        found = f"{written!r} holds {len(listing.cases)} DICOM series"
-        raise UnusableError("bad-row", where, found, "Name a file, or a folder with one series")
-    return replace(listing.cases[0], structures=None)
+    listing = series_in(folder, cache, rules, looks_below=not is_stray)
+    return only_series(listing, "bad-row", f"{where}: {written!r}")
 
 
 def _case(

@@ -12,10 +12,15 @@ from unet3d.structs import Case
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_]+")
 _MASK_WORD = re.compile(r"(seg|segm|segmentation|mask|label|labelmap|lbl|gt|annotation)s?")
+_MASK_NAME = re.compile(r"(^|[\W_])(segm?|segmentation|mask|labels?|gt)($|[\W_])", re.IGNORECASE)
 _IMAGE_WORD = re.compile(r"(image|img|im|imaging|volume|vol|scan|ct|data)s?")
 _PERSON = re.compile(r"(person|patient|subject|case|pat|pt|sub|id|p)[\W_]?\d+", re.IGNORECASE)
 _BIDS_SUBJECT = re.compile(r"(?:^|/)(sub-[a-zA-Z0-9]+)[_/]")
 _RESAMPLED = re.compile(r"_(Tilt|Eq|Crop)_\d+(?=[._])")  # As dcm2niix names its second copies.
+
+
+def is_mask(file: Path) -> bool:
+    return bool(_MASK_NAME.search(stem_of(file) or ""))
 
 
 def _stem(case: Case) -> str:

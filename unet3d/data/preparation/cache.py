@@ -136,7 +136,9 @@ class Cache:
                 key["framing"] = 2
             drawn = case.structures and astuple(case.structures)[1:]
             indexed = bool(case.slices) and not case.is_read_by_itk
-            own = {"frames": case.frames, "drawn": drawn, "merged": case.merged, "indexed": indexed}
+            own: dict[str, object] = {"frames": case.frames, "drawn": drawn}
+            own |= {"merged": case.merged, "indexed": indexed}
+            own["components"] = dict(case.components)
             return self._record_path(files, key | {name: v for name, v in own.items() if v})
 
     def find(self, case: Case, path: Path) -> tuple[CachedCase, Profile] | None:

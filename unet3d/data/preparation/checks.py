@@ -69,11 +69,21 @@ def _has_tissue_near_1024(values: np.ndarray) -> bool:
     return peak > 0.08 and peak > 3 * _share(values, 400, 700) + 3 * _share(values, 1400, 1700)
 
 
+def _is_mostly_air(values: np.ndarray) -> bool:
+    """As masked lungs or a small specimen are. A mask's fill may have any value."""
+    fills = values.min(), 0
+    return any(
+        _share(each, -1100, -400) > 0.7 and _share(each, -np.inf, -1100) < 0.005
+        for each in (values, values[~np.isin(values, fills)])
+    )
+
+
 def looks_like_hu(values: np.ndarray) -> bool:
-    """CT has air or fat, which are negative, and a body that is mostly soft tissue."""
+    """CT has air or fat, which are negative, and is mostly soft tissue or nearly all air."""
     has_negatives = _share(values, -np.inf, -500) > 0.005 or _share(values, -200, -30) > 0.01
     soft_share = _share(values[values > -500], -200, 300)
-    return has_negatives and soft_share > 0.35 and not _has_tissue_near_1024(values)
+    is_plausible = soft_share > 0.35 or _is_mostly_air(values)
+    return has_negatives and is_plausible and not _has_tissue_near_1024(values)
 
 
 def _looks_like_labels(voxels: np.ndarray) -> bool:

@@ -60,9 +60,10 @@ def mask_files(case: Case, names: Sequence[str]) -> list[Path]:
 
 
 def mask_origin(case: Case) -> Origin:
-    """Return the origin of a case's labels. Labels from several files count as a patient's."""
+    """Return the origin of a case's labels. Labels of several origins count as a patient's."""
     files = case.structures.files if case.structures else [case.mask]
-    return read_origin(files[0]) if len(files) == 1 and files[0] else Origin()
+    first, *others = (read_origin(file) if file else Origin() for file in files)
+    return first if all(other == first for other in others) else Origin()
 
 
 def merge_structures(structures: Iterator[Volume]) -> Volume:
@@ -75,10 +76,12 @@ def merge_structures(structures: Iterator[Volume]) -> Volume:
     return Volume(labels, merged.affine)
 
 
-def _structures_in(file: Path, names: Sequence[str], scan: Volume) -> Iterator[tuple[str, Volume]]:
+def _structures_in(
+    file: Path, names: Sequence[str], scan: Volume, as_tools_write: bool
+) -> Iterator[tuple[str, Volume]]:
     with reading(file):
         if stem_of(file) is None:
-            yield from contours.read_structures(file, names, scan)
+            yield from contours.read_structures(file, names, scan, as_tools_write)
         else:
             yield from slicer.read_structures(file, names)
 
@@ -90,7 +93,7 @@ def draw_structures(own: Structures, scan: Volume) -> Volume:
     wanted = own.names
     for file in own.files:  # The first that has a structure gives it.
         found = set()
-        for name, structure in _structures_in(file, wanted, scan):
+        for name, structure in _structures_in(file, wanted, scan, own.as_tools_write):
             found.add(name.casefold())
             check_grid(file, structure)
             # Contours that were filled on the scan's own grid had points, even if it is empty.

@@ -245,7 +245,7 @@ def preprocess(case: Case, settings: Preprocessing, is_in_units: bool = False) -
     images, digests = {}, ""
     for name, path in case.images.items():
         if name != MASK:
-            image = read_volume(path, trust=settings.trust)
+            image = read_volume(path, settings.trust, case.components.get(name))
             images[name] = in_units(name, path, image, settings)
             digests += _digest(image)
     source = images.get(SOURCE)

@@ -7,6 +7,8 @@ from pathlib import Path
 from unet3d.data.sample import Sample
 from unet3d.structs import Modality, Vocabulary, Window
 
+LABEL_ROLES = ("labels", "structure set")
+
 
 class Writer(ABC):
     """It only names and fills files. The job keeps the records, and refuses to overwrite."""

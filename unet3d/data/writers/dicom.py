@@ -1,4 +1,4 @@
-"""A series for each channel of a sample, with its labels as a DICOM segmentation.
+"""A series for each channel of a sample, with its labels as a segmentation and a structure set.
 
 Every tag is made here, so none can be a patient's.
 """
@@ -18,15 +18,17 @@ from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.valuerep import format_number_as_ds
 
 from unet3d.data.formats.itk import LPS_TO_RAS
-from unet3d.data.formats.records import LABELS
+from unet3d.data.formats.records import LABELS, STRUCTURE_SET
 from unet3d.data.geometry.grid import to_ras
 from unet3d.data.sample import Sample
 from unet3d.data.writers.base import Writer
 from unet3d.data.writers.nifti import plain_paths
+from unet3d.data.writers.structure_set import structure_set
 from unet3d.runtime.errors import InputError
 from unet3d.structs import Modality, Volume
 
 _MAKER = "unet3d"
+_FEWEST_LEVELS = 250
 _SLICE_NAME = "slice_{:04d}.dcm"
 _KNOWN_TO_BE_UNKNOWN = (
     *("PatientBirthDate", "PatientSex", "ReferringPhysicianName", "AccessionNumber"),
@@ -51,7 +53,6 @@ _TAGS: dict[Modality, dict[str, object]] = {
         "SequenceVariant": "NONE",
         **dict.fromkeys(("ScanOptions", "MRAcquisitionType", "RepetitionTime", "EchoTime")),
         "EchoTrainLength": None,
-        "RescaleType": "US",  # Unspecified.
     },
     Modality.PET: {
         "SOPClassUID": uid.PositronEmissionTomographyImageStorage,
@@ -109,14 +110,34 @@ def _shared_tags(sample: Sample) -> dict[str, object]:
     }
 
 
+def _rescaled(voxels: np.ndarray) -> tuple[np.ndarray, dict[str, object]]:
+    """Return the values to store, and the tags that turn them back."""
+    is_whole = np.array_equal(voxels, voxels.clip(-(2**15), 2**15 - 1).round())
+    (slope,) = _decimals(1 if is_whole else max(np.abs(voxels).max() / 32_000, 1e-7))
+    tags = {"RescaleSlope": slope, "RescaleIntercept": 0}
+    return np.rint(voxels / float(slope)).astype("<i2"), tags
+
+
+def _rounded(voxels: np.ndarray) -> tuple[np.ndarray, dict[str, object]]:
+    """Like `_rescaled`, for MR, which has no slope in the standard. Viewers show what is stored.
+
+    Its unit is arbitrary, so values that whole numbers cannot hold are scaled by a power of ten.
+    """
+    kind = np.dtype("<u2" if voxels.min() >= 0 else "<i2")
+    peak, factor = float(np.abs(voxels).max()), 1.0
+    if peak > np.iinfo(kind).max or (peak < _FEWEST_LEVELS and (voxels % 1).any()):
+        factor = 10.0 ** np.floor(np.log10(np.iinfo(kind).max / peak))
+    note = {} if factor == 1 else {"DerivationDescription": f"Multiplied by {factor:g}"}
+    return np.rint(voxels.astype(float) * factor).astype(kind), {**note}
+
+
 def _slices(volume: Volume, modality: Modality, shared: dict[str, object]) -> list[Dataset]:
     voxels, affine = _as_a_scanner_would(volume)
     spacing = np.linalg.norm(affine[:3, :2], axis=0)
     along_row, along_column = (affine[:3, :2] / spacing).T
     if abs(along_row @ along_column) > 1e-3:
         raise InputError("DICOM cannot hold slices that are sheared in plane. Use --format plain.")
-    is_whole = np.array_equal(voxels, voxels.clip(-(2**15), 2**15 - 1).round())
-    (slope,) = _decimals(1 if is_whole else max(np.abs(voxels).max() / 32_000, 1e-7))
+    stored, scaling = _rounded(voxels) if modality is Modality.MR else _rescaled(voxels)
     tags = {
         **shared,
         **_TAGS[modality],
@@ -125,16 +146,15 @@ def _slices(volume: Volume, modality: Modality, shared: dict[str, object]) -> li
         "ImageOrientationPatient": _decimals([along_row, along_column]),
         "PixelSpacing": _decimals(spacing[::-1]),
         "SliceThickness": _decimals(abs(affine[:3, 2] @ np.cross(along_row, along_column)))[0],
-        "RescaleSlope": slope,
-        "RescaleIntercept": 0,
+        **scaling,
     }
     slices = []
-    for index, plane in enumerate(voxels):
+    for index, plane in enumerate(stored):
         data = Dataset()
         data.file_meta = FileMetaDataset()
         for keyword, value in tags.items():
             setattr(data, keyword, value)
-        data.set_pixel_data(np.rint(plane / float(slope)).astype("<i2"), "MONOCHROME2", 16)
+        data.set_pixel_data(plane, "MONOCHROME2", 16)
         data.SOPInstanceUID, data.InstanceNumber = _new_uid(), index + 1
         data.ImagePositionPatient = _decimals((affine @ [0, 0, index, 1])[:3])
         if modality is Modality.PET:
@@ -172,6 +192,8 @@ def _segmentation(slices: list[Dataset], labels: np.ndarray, names: Mapping[str,
         device_serial_number="none",
         series_description=slices[0].SeriesDescription,
     )
+    segmentation.ContentDate = slices[0].ContentDate
+    segmentation.ContentTime = slices[0].ContentTime
     segmentation.SpecificCharacterSet = slices[0].SpecificCharacterSet
     segmentation.ImageComments = slices[0].ImageComments  # The mark of its origin.
     return segmentation
@@ -184,7 +206,10 @@ def _label(name: str) -> str:
 
 class DicomWriter(Writer):
     def paths(self, name: str, suffix: str) -> dict[str, Path]:
-        return plain_paths(self, name) | {"labels": self.folder / LABELS / f"{name}.dcm"}
+        return plain_paths(self, name) | {
+            "labels": self.folder / LABELS / f"{name}.dcm",
+            "structure set": self.folder / LABELS / f"{name}{STRUCTURE_SET}",
+        }
 
     def write(self, paths: Mapping[str, Path], sample: Sample) -> None:
         study, series = _shared_tags(sample), []
@@ -200,3 +225,6 @@ class DicomWriter(Writer):
             labels = _as_a_scanner_would(Volume(sample.labels, sample.affine))[0]
             segmentation = _segmentation(series[0], labels, self.vocabulary.labels)
             pydicom.dcmwrite(paths["labels"], segmentation, enforce_file_format=True)
+            names = {value: _label(name) for name, value in self.vocabulary.labels.items() if value}
+            contours = structure_set(series[0], labels, names)
+            pydicom.dcmwrite(paths["structure set"], contours, enforce_file_format=True)

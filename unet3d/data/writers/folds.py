@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,13 +14,13 @@ import numpy as np
 from unet3d.data.formats.files import stem_of
 from unet3d.data.formats.records import record_of
 from unet3d.data.formats.volumes import read_origin
-from unet3d.data.layouts.decathlon import read_description, read_origins
+from unet3d.data.layouts.description import read_description, read_origins
 from unet3d.runtime.errors import InputError
-from unet3d.runtime.ownership import Ledger, checksum
+from unet3d.runtime.ownership import Ledger, checksum, matches
 
-NAME = "splits_final.json"
+FOLDS = "splits_final.json"
 _HOME = "nnUNet_preprocessed"
-_FOLDS, _SEED = 5, 12345  # nnU-Net's own, so that its default folds are a fair baseline.
+_COUNT, _SEED = 5, 12345  # nnU-Net's own, so that its default folds are a fair baseline.
 
 
 def _identifier(name: str) -> str:
@@ -115,7 +116,7 @@ def _users_folds(path: Path, real: Collection[str]) -> list[tuple[list[str], lis
 def _new_folds(patients: dict[str, str]) -> list[tuple[list[str], list[str]]]:
     people = list(dict.fromkeys(patients.values()))
     order = np.random.RandomState(_SEED).permutation(len(people))
-    held = ({people[at] for at in part} for part in np.array_split(order, min(_FOLDS, len(people))))
+    held = ({people[at] for at in part} for part in np.array_split(order, min(_COUNT, len(people))))
     return [
         (
             [c for c in patients if patients[c] not in own],
@@ -147,16 +148,48 @@ def _warning(dataset: _Dataset, validated: list[set[str]], learnt: Collection[st
 
 
 def _home(folder: Path) -> Path:
-    return Path(os.environ.get(_HOME, f"${_HOME}"), folder.resolve().name, NAME)
+    return Path(os.environ.get(_HOME, f"${_HOME}"), folder.resolve().name, FOLDS)
+
+
+def _is_ours(path: Path) -> bool:
+    return any(Ledger(path.parent, verb).may_write(path) for verb in ("sample", "convert"))
 
 
 def _real_folds(dataset: _Dataset) -> tuple[list[tuple[list[str], list[str]]], Path | None]:
-    """Return the user's own folds and their file, or else new folds and None."""
-    beside = dataset.folder / NAME
-    theirs = _home(dataset.folder) if Ledger(dataset.folder, "sample").may_write(beside) else beside
-    if theirs.is_file():
-        return _users_folds(theirs, dataset.patients), theirs
-    return _new_folds(dataset.patients), None
+    """Return the user's own folds and their file, or else new folds and None.
+
+    Our own last file still holds their folds, after they have moved theirs away.
+    """
+    beside, home, patients = dataset.folder / FOLDS, _home(dataset.folder), dataset.patients
+    if not _is_ours(beside):
+        return _users_folds(beside, patients), beside
+    is_our_copy = matches(home, *Ledger(dataset.folder, "sample").checksums(beside))
+    if home.is_file() and not is_our_copy:
+        return _users_folds(home, patients), home
+    if beside.is_file():
+        folds = _users_folds(beside, patients)
+        known = {case for fold in folds for side in fold for case in side}
+        if known and folds != _new_folds({c: patients[c] for c in patients if c in known}):
+            return folds, beside
+    return _new_folds(patients), None
+
+
+def _advice(written: Path) -> str:
+    """nnU-Net's planner copies the dataset's folds, and fails if it has a copy that differs."""
+    beside, home, commands = written.with_name(FOLDS), _home(written.parent), []
+    if written != beside:
+        commands.append(shlex.join(["mv", "--backup=numbered", str(written), str(beside)]))
+    if _HOME not in os.environ:
+        quoted = f'"${_HOME}"/' + shlex.quote(f"{home.parent.name}/{FOLDS}")
+        commands.append(f"[ ! -e {quoted} ] || mv --backup=numbered {quoted} {quoted}.old")
+    elif home.exists() and not matches(home, checksum(written)):
+        commands.append(shlex.join(["mv", "--backup=numbered", str(home), f"{home}.old"]))
+    advice = (
+        f"{written} has folds that never validate on samples. nnU-Net takes them when it plans."
+    )
+    if commands:
+        advice += " So that it takes these, and no older ones, run this before you plan:\n  "
+    return advice + "\n  ".join(commands)
 
 
 def sides_in_fold(folder: Path, fold: int) -> dict[str, str]:
@@ -181,20 +214,23 @@ def sides_in_fold(folder: Path, fold: int) -> dict[str, str]:
 
 def write_folds(folder: Path, learnt_from: Collection[str] | None) -> Iterator[str]:
     """Yield what to tell the user. Their own folds, if they have any, are kept and added to."""
-    dataset, ledger, path = _Dataset(folder), Ledger(folder, "sample"), folder / NAME
+    dataset, ledger, path = _Dataset(folder), Ledger(folder, "sample"), folder / FOLDS
     patients = dataset.patients
     if len(set(patients.values())) < 2:
         yield f"{folder} has too few real patients for folds: nnU-Net would validate on samples."
         return
-    home, (real, theirs) = _home(folder), _real_folds(dataset)
+    real, theirs = _real_folds(dataset)
     if added := sorted(patients.keys() - {case for fold in real for side in fold for case in side}):
         yield f"Warning: {theirs} has {len(added)} real cases in no fold, such as {added[0]}."
     validated = [{patients[case] for case in val} for _, val in real]
     folds = [{"train": train + dataset.samples_apart_from(val), "val": val} for train, val in real]
+    if _is_ours(path) and not ledger.may_write(path):  # It is from `unet3d convert`.
+        ledger.adopt(path)
     path = ledger.spare_name(path, replace_own=True)
     ledger.write_text(path, json.dumps(folds, indent=1) + "\n")
-    kept = f" It adds the samples to the folds of {theirs}." if theirs else ""
-    yield f"Copy {path} to {home} before you train, or nnU-Net will validate on samples.{kept}"
+    if theirs:
+        yield f"The samples are added to the folds of {theirs}."
+    yield _advice(path)
     if strangers := sum(None in own for own in dataset.sample_sources.values()):
         yield (
             f"Warning: {strangers} samples were made from files that are not in this dataset, and "

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from unet3d.data.formats.volumes import read_origin
-from unet3d.data.layouts.decathlon import read_description, read_labels
+from unet3d.data.layouts.description import read_description, read_labels
 from unet3d.data.modality import modality_named
 from unet3d.data.sample import Sample
 from unet3d.data.vocabulary import label_indices

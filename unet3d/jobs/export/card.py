@@ -10,6 +10,7 @@ from unet3d.data.cohort.stored import read_split
 from unet3d.evaluation.report.pairs import CAUTION
 from unet3d.evaluation.report.report import Report
 from unet3d.evaluation.report.samples import MEMORISATION, VERDICTS, is_memorising, screen_finding
+from unet3d.jobs.export.licences import licence_fields
 from unet3d.jobs.export.usage import Usage
 from unet3d.jobs.finished import FinishedRun
 from unet3d.pipeline import VolumePipeline
@@ -68,7 +69,7 @@ def model_card(
 ) -> str:
     geometry, conditioner = pipeline.geometry, pipeline.denoiser.conditioner
     tags = ["unet3d", "diffusion", "3d", "medical", geometry.modality.value]
-    metadata = ModelCardData(license=licence, library_name="unet3d", tags=tags)
+    metadata = ModelCardData(library_name="unet3d", tags=tags, **licence_fields(licence))
     return render_markdown(
         "card",
         metadata=metadata.to_yaml(),

@@ -6,11 +6,13 @@ from pathlib import Path
 from unet3d.evaluation.report.samples import is_memorising, screen_finding
 from unet3d.jobs.evaluate.single import NO_NETWORK, EvaluationOptions, report_on
 from unet3d.jobs.export.card import model_card
+from unet3d.jobs.export.licences import HUB_LICENCES
 from unet3d.jobs.finished import FinishedRun
 from unet3d.pipeline import VolumePipeline
-from unet3d.pipeline.export import forget_paths
-from unet3d.runtime.atomic import atomic_folder, write_text
+from unet3d.pipeline.export import INDEX, forget_paths
+from unet3d.runtime.atomic import write_text
 from unet3d.runtime.errors import InputError
+from unet3d.runtime.outputs import new_folder
 from unet3d.training.checkpointer import save_sealed
 
 
@@ -36,7 +38,12 @@ def _halve(pipeline: VolumePipeline) -> None:
 
 
 def export(path: Path, out: Path, options: ExportOptions) -> str:
-    """Return a summary. `out` appears whole, or not at all."""
+    """Return a summary. `out` must be empty, and stay so until the model is whole."""
+    with new_folder(out, "export", last=INDEX) as staged:
+        return _export(path, staged, out, options)
+
+
+def _export(path: Path, staged: Path, out: Path, options: ExportOptions) -> str:
     trusted = options.trust_remote_code
     run = FinishedRun(path, options.checkpoint, options.real, trust_remote_code=trusted)
     pipeline = run.pipeline()
@@ -49,13 +56,12 @@ def export(path: Path, out: Path, options: ExportOptions) -> str:
             raise InputError(f"{error}\nOr export without figures, by --no-evaluation.") from None
     if options.fp16:
         _halve(pipeline)
-    with atomic_folder(out) as partial:
-        save_sealed(pipeline, partial)
-        forget_paths(partial)
-        written = FinishedRun(partial, trust_remote_code=trusted).pipeline()
-        report = None if options.no_evaluation else report_on(run, written, options)
-        described = (options.license, options.anatomy, options.fp16)
-        write_text(partial / "README.md", model_card(run, written, report, *described))
+    save_sealed(pipeline, staged)
+    forget_paths(staged)
+    written = FinishedRun(staged, trust_remote_code=trusted).pipeline()
+    report = None if options.no_evaluation else report_on(run, written, options)
+    described = (options.license, options.anatomy, options.fp16)
+    write_text(staged / "README.md", model_card(run, written, report, *described))
     step = written.config["step"]
     lines = [f"Exported {f'step {step:,}' if step else 'the model'} to {out}. Read its README.md."]
     if report and (screened := screen_finding(report)):
@@ -68,4 +74,9 @@ def export(path: Path, out: Path, options: ExportOptions) -> str:
         lines.append("Warning: the model holds the outlines of its patients' lesions.")
     if options.license is None:
         lines.append("No licence is named, so others may not use it. Name one with --license.")
+    elif options.license not in HUB_LICENCES:
+        lines.append(
+            f"{options.license} is not among the licences that the hub is known to take, so the "
+            "card calls it `other`. Add its text as the file LICENSE."
+        )
     return "\n".join(lines)

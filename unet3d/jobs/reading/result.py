@@ -11,6 +11,7 @@ from unet3d.evaluation.report.reading import reading_report
 from unet3d.evaluation.report.report import Report
 from unet3d.reports.pages import render_page
 from unet3d.runtime.console import say
+from unet3d.runtime.outputs import claim_files
 from unet3d.runtime.ownership import Ledger
 
 
@@ -21,8 +22,9 @@ def write_result(study: Path, answers: Sequence[Path]) -> Report:
         "result.json": json.dumps(report.as_json(), indent=1) + "\n",
         "result.html": render_page("reading", report.title, "reading-result", report=report),
     }
-    for name, text in texts.items():
-        path = ledger.spare_name(study / name, replace_own=True)
-        ledger.write_text(path, text)
-        say(f"Wrote {path}.")
+    with claim_files(study, "STUDY", list(texts)):
+        for name, text in texts.items():
+            path = ledger.spare_name(study / name, replace_own=True)
+            ledger.write_text(path, text)
+            say(f"Wrote {path}.")
     return report

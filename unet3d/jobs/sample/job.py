@@ -28,6 +28,7 @@ from unet3d.pipeline.inputs.placing import PlacedInputs
 from unet3d.pipeline.inputs.reading import checked_scan, open_image
 from unet3d.pipeline.settings import SamplingSettings
 from unet3d.reports.montage import display_window
+from unet3d.runtime.atomic import remove_partials
 from unet3d.runtime.console import OnProgress, progress_bar, say
 from unet3d.runtime.devices import autocast
 from unet3d.runtime.digests import weights_digest
@@ -199,7 +200,13 @@ class SamplingJob:
         for request, inputs, sample in zip(batch, placed, samples, strict=True):
             self.heartbeat.beat("write", str(self.records.scan_path(request)))
             record = self._record(request, inputs.frame, sample)
-            self.records.write(request, inputs.restore(sample), record)
+            restored = inputs.restore(sample)
+            square = restored.without_shear()
+            if square.shape != restored.shape:
+                say(
+                    f"{request.stem} has a gantry tilt, which ITK misreads. Its slices are shifted."
+                )
+            self.records.write(request, square, record)
 
     def run(self, requests: Sequence[SampleRequest], group: Group) -> str:
         """Return a summary."""
@@ -224,6 +231,8 @@ class SamplingJob:
     @explained()
     def _open(self, requests: Sequence[SampleRequest]) -> None:
         self.records.require_room(requests)
+        for folder in self.records.subfolders(requests[0]):
+            remove_partials(folder)
         self.records.writer.open(self.pipeline.geometry.window)
         if self.pipeline.config["trained_on"] == "phantoms":
             say("This model was trained on procedural phantoms, not on real scans.")

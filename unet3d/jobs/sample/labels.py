@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from unet3d.data.formats.records import record_of
-from unet3d.data.layouts.decathlon import read_description, read_labels
+from unet3d.data.layouts.description import read_description, read_labels
 from unet3d.data.preparation.masks import as_labels, label_values
 from unet3d.data.vocabulary import distinct_names, label_named, show_labels
 from unet3d.jobs.sample.requests import SampleRequest

@@ -9,7 +9,7 @@ from typing import Any
 from unet3d.data.formats.records import RECORD_VERSION, RECORDS, read_sample_record
 from unet3d.data.formats.volumes import read_origin
 from unet3d.data.sample import Sample
-from unet3d.data.writers.base import Writer
+from unet3d.data.writers.base import LABEL_ROLES, Writer
 from unet3d.data.writers.nifti import NiftiWriter
 from unet3d.data.writers.nnunet import NnunetWriter
 from unet3d.jobs.sample.requests import SampleRequest
@@ -47,9 +47,13 @@ class SampleRecords:
 
     def paths(self, request: SampleRequest) -> dict[str, Path]:
         paths = self.writer.paths(request.stem, request.suffix)
-        return {
-            role: path for role, path in paths.items() if role != "labels" or request.has_labels
-        }
+        if request.has_labels:
+            return paths
+        return {role: path for role, path in paths.items() if role not in LABEL_ROLES}
+
+    def subfolders(self, request: SampleRequest) -> set[Path]:
+        """Return the folders that the writer fills."""
+        return {path.parent for path in self.writer.paths(request.stem, request.suffix).values()}
 
     def scan_path(self, request: SampleRequest) -> Path:
         return next(iter(self.paths(request).values()))
@@ -185,5 +189,6 @@ class SampleRecords:
             for path in (*wanted, *self._present(request, self._read(request, overwrite=True))):
                 if path.resolve() in inputs:
                     raise InputError(
-                        f"{path} is an input, which is never replaced. Choose another --out."
+                        f"{path} is an input, which is never replaced. Choose another --out, or "
+                        "give the samples names of their own with --count 2."
                     )

@@ -1,15 +1,21 @@
 """Which samples a command asks for: each one's name, noise and prompt."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from unet3d.data.formats.dicom.files import is_dicom
 from unet3d.data.formats.files import stem_of
+from unet3d.data.formats.records import RECORDS, SUBFOLDERS
 from unet3d.data.formats.volumes import read_origin
+from unet3d.data.writers.base import Writer
+from unet3d.data.writers.dicom import DicomWriter
+from unet3d.data.writers.nnunet import NnunetWriter
 from unet3d.pipeline.inputs.prompt import Prompt
 from unet3d.runtime.errors import InputError, bullet_list
 from unet3d.runtime.limits import MOST_SAMPLES
 from unet3d.runtime.seeding import derive_seed
-from unet3d.structs import MASK, SOURCE
+from unet3d.structs import MASK, SCAN, SOURCE
 
 _DEFAULT_COUNT = 4
 _FLAGS = {MASK: "--masks", "scan": "--scans", "region": "--regions", SOURCE: "--sources"}
@@ -28,6 +34,13 @@ class SampleRequest:
         return {name: path for name, path in self.prompt.inputs.items() if isinstance(path, Path)}
 
 
+def _series(path: Path) -> dict[str, Path]:
+    """Return the folder if it holds DICOM files, or else those of its subfolders that do."""
+    folders = [path] if any(map(is_dicom, path.glob("[!.]*"))) else sorted(path.glob("[!.]*/"))
+    series = [each.resolve() for each in folders if any(map(is_dicom, each.glob("[!.]*")))]
+    return {each.name: each for each in series}
+
+
 def _volumes(flag: str, path: Path) -> dict[str, Path]:
     if not path.exists():
         raise InputError(f"{flag}: {path} does not exist. Give a folder or one file.")
@@ -37,6 +50,8 @@ def _volumes(flag: str, path: Path) -> dict[str, Path]:
             if stem in found:
                 raise InputError(f"{flag}: {found[stem]} and {file} have one name. Remove one.")
             found[stem] = file
+    if not found and path.is_dir() and flag in (_FLAGS[SCAN], _FLAGS[SOURCE]):
+        found = _series(path)
     if not found:
         raise InputError(f"{flag}: {path} holds no NIfTI, NRRD or MetaImage file of its own.")
     return found
@@ -90,3 +105,31 @@ def list_requests(asked: Prompt, count: int | None, seed: int, out: Path) -> lis
         for stem, file in leaders.items()
         for ending in endings
     ]
+
+
+def _is_first_channel(file: Path) -> bool:
+    """Whether its name ends in nnU-Net's channel, and not in a number that counts cases."""
+    if not (stem_of(file) or "").endswith("_0000"):
+        return False
+    folder = file.absolute().parent
+    if folder.name.startswith("images"):
+        return not (folder.with_name(folder.name.replace("images", "labels")) / file.name).exists()
+    stems = filter(None, map(stem_of, folder.glob("[!.]*")))
+    return all(stem.endswith("_0000") for stem in stems) and not read_origin(file).is_sample
+
+
+def _name_for(writer: Writer, request: SampleRequest) -> str:
+    stem, lead = request.stem, request.files.get(SCAN) or request.files.get(SOURCE)
+    if isinstance(writer, DicomWriter) and stem.casefold() in SUBFOLDERS:
+        return f"{stem}_series"  # A series is a folder, and would take that one's place.
+    # An earlier release's sample keeps its name, so that it is not made a second time.
+    is_made = (writer.folder / RECORDS / f"{stem}.json").exists()
+    if isinstance(writer, NnunetWriter) and lead and _is_first_channel(lead) and not is_made:
+        case = (stem_of(lead) or "").removesuffix("_0000")
+        return case + stem.removeprefix(f"{case}_0000")
+    return stem
+
+
+def named_for(writer: Writer, requests: Sequence[SampleRequest]) -> list[SampleRequest]:
+    """Change the names that do not suit a format. Each sample keeps its noise."""
+    return [replace(request, stem=_name_for(writer, request)) for request in requests]

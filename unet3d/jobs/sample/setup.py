@@ -9,22 +9,23 @@ import torch
 
 from unet3d.checks.doctor.convolutions import require_convolutions
 from unet3d.config.writers import make_writer
+from unet3d.data.formats.records import SUBFOLDERS
 from unet3d.data.numbers import parse_number
 from unet3d.diffusion.conditions.base import Conditioner
 from unet3d.jobs.finished import FinishedRun
 from unet3d.jobs.sample.job import SamplingJob
 from unet3d.jobs.sample.labels import with_labels
 from unet3d.jobs.sample.records import SampleRecords
-from unet3d.jobs.sample.requests import SampleRequest, list_requests
+from unet3d.jobs.sample.requests import SampleRequest, list_requests, named_for
 from unet3d.models.kernels import switch
 from unet3d.pipeline import VolumePipeline
 from unet3d.pipeline.inputs.prompt import Prompt
 from unet3d.pipeline.lesions import LesionPipeline
 from unet3d.runtime.devices import DTYPES, capability_of, choose_device, choose_precision
 from unet3d.runtime.errors import InputError, explained
-from unet3d.runtime.folders import FolderLock
 from unet3d.runtime.group import Group
 from unet3d.runtime.heartbeat import Heartbeat
+from unet3d.runtime.outputs import claim_folder
 from unet3d.runtime.watchdog.client import Watchdog
 from unet3d.structs import Kind
 
@@ -117,6 +118,7 @@ def _make_job(
     requests, vocabulary = with_labels(requests, pipeline.placer, heartbeat)
     _check_options(options, pipeline, requests)
     writer = make_writer(options.format, options.out, vocabulary)
+    requests = named_for(writer, requests)
     cases = trained.training_cases
     writer.learnt_from = None if cases is None else list(cases)
     writer.is_clipped = not isinstance(pipeline, LesionPipeline)
@@ -157,8 +159,7 @@ def run_sampling(
 
         @explained()
         def take_folder() -> str:
-            lock = FolderLock(options.out.absolute(), "--out")
-            stack.callback(lock.release)
+            lock = stack.enter_context(claim_folder(options.out, "--out", SUBFOLDERS))
             return str(lock.new_board())
 
         watchdog.attach(None, Path(group.on_main(take_folder)))

@@ -10,6 +10,7 @@ from unet3d.jobs.train.run_files import require_run_or_room
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.folders import FolderLock, default_run_dir
 from unet3d.runtime.group import Group
+from unet3d.runtime.outputs import claim_folder
 from unet3d.runtime.watchdog.board import wait_for
 from unet3d.runtime.watchdog.client import Watchdog
 from unet3d.training.checkpointer import Checkpointer
@@ -41,7 +42,7 @@ def open_run_folder(config: Config, group: Group, watchdog: Watchdog) -> RunFold
         require_run_or_room(folder := folder.absolute())
         if (folder / "config.yaml").exists():
             read_stored(folder / "config.yaml")  # A later release's run is left alone.
-        lock = FolderLock(folder, "run.dir")
+        lock = claim_folder(folder, "run.dir", ["checkpoints", "samples", "model"])
         return str(folder), str(lock.new_board())
 
     run_dir, board = map(Path, group.on_main(take))

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,8 +30,8 @@ from unet3d.jobs.utility.folders import ScanReader, labelled_cases, surveyed
 from unet3d.pipeline.lesions import LesionPipeline
 from unet3d.runtime.console import progress_bar, say
 from unet3d.runtime.errors import InputError
-from unet3d.runtime.folders import FolderLock
 from unet3d.runtime.formats import read_record, record_text
+from unet3d.runtime.outputs import claim_folder
 from unet3d.runtime.ownership import Ledger
 
 FORMAT_VERSION = 1
@@ -170,8 +169,7 @@ def measure_utility(options: UtilityOptions, data: DataConfig) -> Report:
 
     path, ledger = options.out / RESULTS, Ledger(options.out, "utility")
     scores: dict[str, np.ndarray] = {}
-    with ExitStack() as stack:
-        stack.callback(FolderLock(options.out.absolute(), "--out").release)
+    with claim_folder(options.out, "--out"):
         results = _earlier_arms(path, settings, arms)
         record = {"settings": settings, "arms": results}
         for name, arm in arms.items():

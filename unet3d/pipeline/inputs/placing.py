@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from unet3d.data.geometry.grid import centred_affine, to_ras
+from unet3d.data.geometry.grid import centred_affine, spacing_of, to_ras
 from unet3d.data.geometry.resample import resample_labels
 from unet3d.data.numbers import parse_number
 from unet3d.data.preparation import checks, masks
 from unet3d.data.preparation.preprocess import Preprocessing, in_units, place_image
 from unet3d.data.sample import Sample
 from unet3d.data.stream.augment import deform
-from unet3d.data.vocabulary import class_index, label_indices, require_known
+from unet3d.data.vocabulary import class_index, label_indices, require_known, show_labels
 from unet3d.diffusion.conditions.base import Conditioner
 from unet3d.origin import Origin
 from unet3d.pipeline.inputs.frame import Frame, batch_of_one
@@ -26,6 +26,7 @@ from unet3d.runtime.errors import InputError
 from unet3d.structs import MASK, REGION, SCAN, SOURCE, Geometry, Kind, Tensors, Volume
 
 _LABEL_MAPS = (MASK, REGION, OWN_MASK)
+_MUCH_COARSER = 1.9  # One stage of a cascade doubles the resolution.
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,10 @@ class InputPlacer:
                 tensors[name] = self._image_on(frame, name, image)
 
         notices = frame.notices + self.segment_notices(images)
+        if MASK in label_maps and MASK in self.conditioner.needs:
+            notices += self._lacking_labels(images[MASK].subject, label_maps[MASK])
+        if isinstance(frame, ScanFrame):
+            notices += self._resolution_notices(frame, next(iter(images.values())))
         mask_origins = [images[name].volume.origin for name in label_maps]
         own_labels = None
         if self.keeps_labels(prompt):
@@ -145,6 +150,29 @@ class InputPlacer:
         if unknown := [segment for each in images.values() for segment in each.unknown_segments]:
             return [f"The model has no label for {', '.join(unknown)}: it is background."]
         return []
+
+    def _lacking_labels(self, subject: object, mask: Volume) -> list[str]:
+        vocabulary, present = self.conditioner.vocabulary, masks.label_values(mask)
+        always = {
+            name: value for name, value in vocabulary.labels.items() if name in vocabulary.always
+        }
+        if lacking := {name: value for name, value in always.items() if value not in present}:
+            return [
+                f"{subject} lacks {show_labels(lacking)}, which every training mask has. The model "
+                "has never seen such a mask, so add the label."
+            ]
+        return []
+
+    def _resolution_notices(self, frame: ScanFrame, first: Input) -> list[str]:
+        own, model = spacing_of(to_ras(first.volume).affine), spacing_of(frame.affine)
+        if max(np.divide(model, own)) < _MUCH_COARSER:
+            return []
+        sizes = " x ".join(f"{each:.2g}" for each in self.geometry.spacing[::-1])
+        return [
+            f"The model's voxels, of about {sizes} mm, are much larger than its inputs', so "
+            "what it draws is interpolated, and has no finer detail. For that, train a cascade: "
+            "`unet3d audit --cascade`."
+        ]
 
     def _label_notices(self, frame: ScanFrame, own_labels: Volume | None) -> list[str]:
         """Warn of each way in which a changed scan may not fit its labels."""

@@ -13,8 +13,9 @@ from unet3d.data.formats import itk, slicer
 from unet3d.data.formats.files import reading, stem_of
 from unet3d.data.formats.nifti import from_nibabel
 from unet3d.data.formats.records import labels_path_of
-from unet3d.data.formats.volumes import read_origin, read_volume
+from unet3d.data.formats.volumes import read_origin, read_scan, read_volume
 from unet3d.data.geometry.grid import on_grid, to_ras
+from unet3d.data.layouts.dicom import only_series, series_in
 from unet3d.data.modality import Units
 from unet3d.data.preparation import checks, masks
 from unet3d.data.preparation.preprocess import Preprocessing, as_declared
@@ -47,9 +48,15 @@ def _from_array(subject: str, array: object, geometry: Geometry) -> Volume:
     return on_grid(voxels.reshape(1, *geometry.shape), geometry)
 
 
+def _read_path(path: Path, trust: str) -> Volume:
+    if not path.is_dir():
+        return read_volume(path, trust=trust)
+    return read_scan(only_series(series_in(path), "not-3d", path))
+
+
 def open_image(name: str, image: Image, geometry: Geometry, trust: str) -> Input:
     if isinstance(image, str | os.PathLike):
-        return Input(image, read_volume(Path(image).expanduser(), trust=trust))
+        return Input(image, _read_path(Path(image).expanduser(), trust))
     subject = f"The {name}"
     if isinstance(image, Volume):
         if image.voxels.ndim != 4:

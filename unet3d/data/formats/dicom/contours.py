@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import nibabel as nib
 import numpy as np
@@ -12,6 +13,7 @@ from scipy import ndimage
 from unet3d.data.findings import UnusableError, check_dimensions
 from unet3d.data.formats.dicom.files import open_dataset, parsing
 from unet3d.data.formats.dicom.headers import (
+    INTERPOLATED,
     Frame,
     closed_contours,
     frames_of,
@@ -25,6 +27,7 @@ from unet3d.structs import Volume
 
 _SEGMENT = "SegmentIdentificationSequence"
 _THICKEST_MM = 10.5
+_ON_CENTRE = 0.03  # Of a pixel. It allows for points that were rounded to 0.01 mm.
 _FLAT = 0.2  # Of a slice's step. Points that differ by less in depth lie in one plane.
 
 
@@ -42,6 +45,27 @@ def fill(polygons: Sequence[np.ndarray], shape: Sequence[int]) -> np.ndarray:
     crossings = np.zeros((height, width + 1), np.uint8)
     np.add.at(crossings, (row, np.ceil(x + (row - y) * run / rise).clip(0, width).astype(int)), 1)
     return crossings.cumsum(axis=1, dtype=np.uint8)[:, :-1] % 2 == 1
+
+
+def _fill_with_outline(polygons: Sequence[np.ndarray], shape: Sequence[int]) -> np.ndarray:
+    """Like `fill`, for corners that are pixels' centres. The pixels on the outline count too."""
+    corners = [np.rint(polygon).astype(int) for polygon in polygons]
+    inside, starts = fill(corners, shape), np.concatenate(corners)
+    edges = np.concatenate([np.roll(each, -1, axis=0) for each in corners]) - starts
+    counts = np.maximum(np.gcd(*edges.T), 1)  # Of the centres on an edge, without its end.
+    for step in range(min(counts.max(), 2 * max(shape))):
+        columns, rows = (starts + edges // counts[:, None] * step)[step < counts].T
+        is_in_slice = (rows >= 0) & (rows < shape[0]) & (columns >= 0) & (columns < shape[1])
+        inside[rows[is_in_slice], columns[is_in_slice]] = True
+    return inside
+
+
+def _runs_through_centres(contours: Sequence[np.ndarray], scan: Volume) -> bool:
+    """Tools that trace a mask, as rt-utils does, join the centres of its edge voxels."""
+    polygons = _in_voxels(contours, scan.affine)
+    corners = np.concatenate(polygons)[:, :2]
+    is_flat = all(np.ptp(each[:, 2]) < _FLAT for each in polygons)
+    return is_flat and bool(np.abs(corners - np.rint(corners)).max() < _ON_CENTRE)
 
 
 def _in_voxels(contours: Sequence[np.ndarray], affine: np.ndarray) -> list[np.ndarray]:
@@ -99,7 +123,7 @@ def _grid_along(contours: Sequence[np.ndarray], step: float) -> tuple[np.ndarray
 
 
 def _structure(
-    path: Path, contours: Sequence[np.ndarray], scan: Volume, is_its_own: bool
+    path: Path, contours: Sequence[np.ndarray], scan: Volume, is_its_own: bool, is_traced: bool
 ) -> Volume:
     affine, shape, spacing = scan.affine, list(scan.shape), spacing_of(scan.affine)
     is_oblique = max(np.ptp(each[:, 2]) for each in _in_voxels(contours, affine)) >= _FLAT
@@ -115,7 +139,8 @@ def _structure(
         planes = _planes(depths, scan, is_its_own)
 
     def draw(places: np.ndarray) -> np.ndarray:
-        return fill([polygons[at][:, :2] for at in places], shape[1:])
+        filler = _fill_with_outline if is_traced else fill
+        return filler([polygons[at][:, :2] for at in places], shape[1:])
 
     return Volume(_stacked(depths, planes, shape, draw), affine)
 
@@ -128,14 +153,23 @@ def _points(contour: Dataset) -> np.ndarray:
 
 
 def _contoured(
-    path: Path, data: Dataset, names: dict[int, str], scan: Volume, is_its_own: bool
+    path: Path,
+    data: Dataset,
+    names: dict[int, str],
+    scan: Volume,
+    is_its_own: bool,
+    as_tools_write: bool,
 ) -> Iterator[tuple[str, Volume]]:
     contours = defaultdict(list)
-    for number, contour in closed_contours(data):
-        if number in names and len(points := _points(contour)) >= 3:
+    for number, kind, contour in closed_contours(data):
+        is_read = number in names and (as_tools_write or kind != INTERPOLATED)
+        if is_read and len(points := _points(contour)):
             contours[number].append(points)
     for number, own in contours.items():
-        yield names[number], _structure(path, own, scan, is_its_own)
+        is_traced = as_tools_write and _runs_through_centres(own, scan)
+        # One or two points enclose nothing, but a traced voxel or row has no more.
+        if drawn := [points for points in own if is_traced or len(points) >= 3]:
+            yield names[number], _structure(path, drawn, scan, is_its_own, is_traced)
 
 
 def _into_scan(frame: Frame, scan: Volume) -> np.ndarray:
@@ -164,35 +198,49 @@ def _on_slices(
     )
 
 
+def _full_value(segmentation: Any, as_tools_write: bool) -> int:
+    """Return the stored value of a voxel that lies wholly, or surely, in a segment."""
+    stated = segmentation.get("MaximumFractionalValue") or 1
+    if not as_tools_write:
+        return stated
+    if segmentation.SegmentationType != "FRACTIONAL":
+        return 1
+    # Some viewers save a binary mask as 0 and 1, and still state a maximum of 255.
+    numbers = range(1, int(segmentation.NumberOfFrames) + 1)
+    return stated if any(segmentation.get_stored_frame(n).max() > 1 for n in numbers) else 1
+
+
 def _segmented(
-    data: Dataset, names: dict[int, str], scan: Volume, is_its_own: bool
+    data: Dataset, names: dict[int, str], scan: Volume, is_its_own: bool, as_tools_write: bool
 ) -> Iterator[tuple[str, Volume]]:
     from highdicom.seg import Segmentation  # Slow to import.
 
     segmentation = Segmentation.from_dataset(data, copy=False)
     matrices = [_into_scan(frame, scan) for frame in frames_of(data)]
     is_oblique = np.abs(matrices[0][2, :2]) @ (data.Columns, data.Rows) >= _FLAT
-    half = (data.get("MaximumFractionalValue") or 1) / 2  # It may hold probabilities.
+    half = _full_value(segmentation, as_tools_write) / 2
+    is_label_map = data.SegmentationType == "LABELMAP"
     shared = data.SharedFunctionalGroupsSequence[0]
     for number, name in names.items():
         if is_oblique:
-            volume = segmentation.get_volume(segment_numbers=[number])
-            inside = (volume.array[..., 0] >= 0.5).astype(np.uint8)
+            volume = segmentation.get_volume(segment_numbers=[number], rescale_fractional=False)
+            inside = (volume.array[..., 0] >= half).astype(np.uint8)
             yield name, Volume(inside[None], LPS_TO_RAS @ volume.affine[:, [2, 1, 0, 3]])
             continue
         frames = []
         for at, group in enumerate(data.PerFrameFunctionalGroupsSequence):
-            told = group.get(_SEGMENT) or shared.get(_SEGMENT)  # A label map's frames have none.
-            if not told or told[0].ReferencedSegmentNumber == number:
+            told = group.get(_SEGMENT) or shared.get(_SEGMENT)
+            if is_label_map or not told or told[0].ReferencedSegmentNumber == number:
                 values = segmentation.get_stored_frame(at + 1)
-                if (marked := values >= half if told else values == number).any():
+                marked = values == number if is_label_map or not told else values >= half
+                if marked.any():
                     frames.append((marked.view(np.uint8), matrices[at]))
         if frames:
             yield name, _on_slices(frames, scan, is_its_own)
 
 
 def read_structures(
-    path: Path, wanted: Collection[str], scan: Volume
+    path: Path, wanted: Collection[str], scan: Volume, as_tools_write: bool
 ) -> Iterator[tuple[str, Volume]]:
     """Each structure's name and binary mask. `scan` is on its file's own axes."""
     with parsing(path):
@@ -205,6 +253,6 @@ def read_structures(
                 found = "was drawn on another series than its scan, in another frame of reference"
                 raise UnusableError("bad-mask", path, found, "Name this scan's own")
         if "SegmentSequence" in data:
-            yield from _segmented(data, names, scan, is_its_own)
+            yield from _segmented(data, names, scan, is_its_own, as_tools_write)
         else:
-            yield from _contoured(path, data, names, scan, is_its_own)
+            yield from _contoured(path, data, names, scan, is_its_own, as_tools_write)

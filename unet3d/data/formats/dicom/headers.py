@@ -5,6 +5,7 @@ A classic file is one frame and an enhanced file many, so every later check serv
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
@@ -14,6 +15,9 @@ from pydicom import uid
 from pydicom.dataset import Dataset
 from pydicom.multival import MultiValue
 
+from unet3d.data.formats.dicom.attributes import OTHER_UNITS, FrameAttributes, Quantity, within
+
+INTERPOLATED = "INTERPOLATED_PLANAR"  # Not in the standard, but planning systems write it.
 _CT_CLASSES = (
     uid.CTImageStorage,
     uid.EnhancedCTImageStorage,
@@ -22,20 +26,6 @@ _CT_CLASSES = (
 _ROIS, _COLOURS = "StructureSetROISequence", "PhotometricInterpretation"
 _DATED = ("StructureSet", "Content")
 _PROJECTIONS = re.compile(r"\b(MIP|MINIP|MIN IP|PROJECTION IMAGE)\b")
-_OTHER_UNITS = ("MGML", "Z_EFF", "ED", "EDW", "PCT")  # Of dual-energy maps.
-# The tags by which a scanner tells passes through the same positions apart, the likeliest first.
-_PHASE_TAGS = {
-    "AcquisitionNumber": "FrameContentSequence",
-    "FrameAcquisitionNumber": "FrameContentSequence",
-    "TemporalPositionIdentifier": "FrameContentSequence",
-    "TemporalPositionIndex": "FrameContentSequence",
-    "StackID": "FrameContentSequence",
-    "NominalPercentageOfCardiacPhase": "CardiacSynchronizationSequence",
-    "TriggerTime": "CardiacSynchronizationSequence",
-    "EchoNumbers": "MREchoSequence",
-    "ImageType": "CTImageFrameTypeSequence",
-    "ConvolutionKernel": "CTReconstructionSequence",
-}
 
 
 class Content(StrEnum):
@@ -56,7 +46,9 @@ class Frame:
     orientation: list[float] | None  # The directions of a row and of a column.
     pixel_spacing: list[float] | None  # Between rows, and between columns.
     rescale: list[float] | None  # Slope and intercept.
-    phase: list[str]  # The value of each of `_PHASE_TAGS`.
+    dimensions: dict[str, str] = field(default_factory=dict)  # What may tell volumes apart.
+    quantity: str = Quantity.SCAN.value
+    stands_for_many: bool = False  # Its file has several frames, and places none.
 
     @property
     def is_placed(self) -> bool:
@@ -77,6 +69,7 @@ class Header:
     size: list[int] = field(default_factory=list)  # Rows and columns.
     frames: list[Frame] = field(default_factory=list)
     structures: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)  # Contours that enclose nothing, in words.
     made: str = ""  # When the structures were drawn, in a form that sorts.
     references: list[str] = field(default_factory=list)  # The series and images drawn on.
 
@@ -99,18 +92,16 @@ def _numbers(value: Any, count: int) -> list[float] | None:
 
 
 def _frame(data: Dataset, groups: list[Dataset]) -> Frame:
-    def value(sequence: str, tag: str) -> Any:
-        holders = [*(item for group in groups for item in group.get(sequence) or ()), data]
-        return next((each.get(tag) for each in holders if tag in each), None)
+    attributes = FrameAttributes(data, groups)
 
     def numbers(sequence: str, tag: str, count: int) -> list[float] | None:
         try:
-            return _numbers(value(sequence, tag), count)
+            return _numbers(attributes.value(tag, sequence), count)
         except ValueError:  # Text where a number belongs.
             return None
 
     slope, intercept = (
-        _numbers(value("PixelValueTransformationSequence", tag), 1)
+        _numbers(attributes.value(tag, "PixelValueTransformationSequence"), 1)
         for tag in ("RescaleSlope", "RescaleIntercept")
     )
     return Frame(
@@ -118,7 +109,8 @@ def _frame(data: Dataset, groups: list[Dataset]) -> Frame:
         numbers("PlaneOrientationSequence", "ImageOrientationPatient", 6),
         numbers("PixelMeasuresSequence", "PixelSpacing", 2),
         [(slope or [1])[0] or 1, (intercept or [0])[0]] if slope or intercept else None,
-        [str(value(sequence, tag) or "") for tag, sequence in _PHASE_TAGS.items()],
+        attributes.dimensions(),
+        attributes.quantity().value,
     )
 
 
@@ -126,50 +118,68 @@ def frames_of(data: Dataset) -> list[Frame]:
     shared = list(data.get("SharedFunctionalGroupsSequence") or ())
     if own := data.get("PerFrameFunctionalGroupsSequence"):
         return [_frame(data, [group, *shared]) for group in own]
-    if int(data.get("NumberOfFrames") or 1) > 1:  # Nothing says where each of them lies.
-        return [Frame(None, None, None, None, [])]
+    if int(data.get("NumberOfFrames") or 1) > 1:
+        return [Frame(None, None, None, None, stands_for_many=True)]
     return [_frame(data, shared)]
-
-
-def _within(data: Dataset, *sequences: str) -> Iterator[Dataset]:
-    """The items at the end of a path of nested sequences."""
-    for item in data.get(sequences[0]) or ():
-        yield from _within(item, *sequences[1:]) if sequences[1:] else [item]
 
 
 def structure_names(data: Dataset) -> dict[int, str]:
     """Of a structure set or a segmentation, by their numbers in the file."""
-    rois = ((each.ROINumber, each.get("ROIName")) for each in _within(data, _ROIS))
-    segments = _within(data, "SegmentSequence")
+    rois = ((each.ROINumber, each.get("ROIName")) for each in within(data, _ROIS))
+    segments = within(data, "SegmentSequence")
     named = [*rois, *((n, s.get("SegmentLabel")) for s in segments if (n := s.SegmentNumber))]
-    return {int(number): str(name or "").strip() or f"structure_{number}" for number, name in named}
+    names = {int(n): str(name or "").strip() or f"structure_{n}" for n, name in named}
+    if data.get("SegmentationType") == "LABELMAP":  # Its background may have any number.
+        names.pop(data.get("PixelPaddingValue"), None)
+    return names
 
 
-def closed_contours(data: Dataset) -> Iterator[tuple[int, Dataset]]:
-    """Each with its structure's number. Points and open lines enclose nothing."""
-    for roi in _within(data, "ROIContourSequence"):
-        for contour in _within(roi, "ContourSequence"):
-            if _text(contour, "ContourGeometricType").upper().startswith("CLOSED"):
-                yield int(roi.ReferencedROINumber), contour
+def _contours(data: Dataset) -> Iterator[tuple[int, str, Dataset]]:
+    for roi in within(data, "ROIContourSequence"):
+        for contour in within(roi, "ContourSequence"):
+            kind = _text(contour, "ContourGeometricType").upper()
+            yield int(roi.ReferencedROINumber), kind, contour
+
+
+def _is_closed(kind: str) -> bool:
+    return kind.startswith("CLOSED") or kind == INTERPOLATED
+
+
+def closed_contours(data: Dataset) -> list[tuple[int, str, Dataset]]:
+    """Return each with its structure's number and its type. Points and open lines are not."""
+    return [(number, kind, each) for number, kind, each in _contours(data) if _is_closed(kind)]
+
+
+def _skipped(data: Dataset, names: dict[int, str]) -> list[str]:
+    kinds = Counter((number, kind) for number, kind, _ in _contours(data))
+    found = [
+        f"{names.get(number, number)} ({count} {kind or 'of no type'})"
+        for (number, kind), count in kinds.items()
+        if not (_is_closed(kind) and number in names)
+    ]
+    drawn = {number for number, _ in kinds}
+    return found + [f"{name} (no contour)" for n, name in names.items() if n not in drawn]
 
 
 def _drawn(data: Dataset, content: Content) -> dict[str, Any]:
     names, frame = structure_names(data), _text(data, "FrameOfReferenceUID")
+    skipped = []
     if content == Content.STRUCTURE_SET:
         path = ("RTReferencedStudySequence", "RTReferencedSeriesSequence")
-        series = list(_within(data, "ReferencedFrameOfReferenceSequence", *path))
-        contours = list(closed_contours(data))
-        images = [image for _, each in contours for image in _within(each, "ContourImageSequence")]
-        names = {number: names[number] for number, _ in contours if number in names}
-        frames = (_text(each, "ReferencedFrameOfReferenceUID") for each in _within(data, _ROIS))
+        series = list(within(data, "ReferencedFrameOfReferenceSequence", *path))
+        contours, skipped = closed_contours(data), _skipped(data, names)
+        images = [image for *_, each in contours for image in within(each, "ContourImageSequence")]
+        names = {number: names[number] for number, *_ in contours if number in names}
+        frames = (_text(each, "ReferencedFrameOfReferenceUID") for each in within(data, _ROIS))
         frame = next(filter(None, frames), frame)
     else:
-        series = list(_within(data, "ReferencedSeriesSequence"))
-        images = list(_within(data, "ReferencedSeriesSequence", "ReferencedInstanceSequence"))
+        series = list(within(data, "ReferencedSeriesSequence"))
+        images = list(within(data, "ReferencedSeriesSequence", "ReferencedInstanceSequence"))
     references = {_text(each, "SeriesInstanceUID") for each in series}
     references |= {_text(each, "ReferencedSOPInstanceUID") for each in images}
     return {
         "structures": list(dict.fromkeys(names.values())),
+        "skipped": skipped,
         "references": sorted(references - {""}),
         "frame_of_reference": frame,
         "made": max(_text(data, f"{kind}Date") + _text(data, f"{kind}Time") for kind in _DATED),
@@ -190,7 +200,7 @@ def _content(data: Dataset, storage: uid.UID, frames: list[Frame]) -> Content:
         return Content.OTHER
     if "LOCALIZER" in _text(data, "ImageType").upper():
         return Content.SCOUT
-    if _PROJECTIONS.search(_text(data, "ImageType")) or _text(data, "RescaleType") in _OTHER_UNITS:
+    if _PROJECTIONS.search(_text(data, "ImageType")) or _text(data, "RescaleType") in OTHER_UNITS:
         return Content.DERIVED
     is_grey = data.get("SamplesPerPixel", 1) == 1 and "PALETTE" not in _text(data, _COLOURS)
     # A CT slice without its position is an error to report, and no screenshot.
