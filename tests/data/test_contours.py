@@ -339,4 +339,4 @@ def test_a_fractional_segmentation_is_cut_at_half_unless_it_is_binary(root, insi
     stored = np.where(np.frombuffer(data.PixelData, np.uint8), inside, rim)
     data.PixelData = stored.astype(np.uint8).tobytes()
     save(root / "seg", [data])
-    np.testing.assert_array_equal(masks(root)[0]["lesion"], truth)
+    np.testing.assert_array_equal(masks(root)[0]["lesion"], truth > 0)

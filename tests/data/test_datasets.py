@@ -9,8 +9,8 @@ import pytest
 
 from tests.support import scans
 from tests.support.scans import SETTINGS, as_mr, codes, save, surveyed
+from unet3d.config.data import preprocessing
 from unet3d.config.load import load_config
-from unet3d.data.intensity import IntensityScale
 from unet3d.data.preparation.checks import looks_like_hu
 from unet3d.jobs.convert import convert
 from unet3d.structs import Modality
@@ -67,7 +67,7 @@ def test_the_decathlons_fourth_axis_holds_channels(root):
     images = ("imagesTr/a_0000", "imagesTr/a_0001", "imagesTs/b_0000", "imagesTs/b_0001")
     assert_same(found, {name: mr(at) for at, name in enumerate(images)} | {"labelsTr/a": MASK})
 
-    settings = replace(SETTINGS, intensity=IntensityScale((0, 1200), Modality.MR))
+    settings = preprocessing(load_config(["data.modality=mr", "data.shape=[7,16,20]"]).data)
     first, second = (surveyed(root, replace(settings, channels=[name])) for name in ("T2", "ADC"))
     assert first.cached["a.nii.gz"].digest != second.cached["a.nii.gz"].digest
     assert codes(surveyed(root, settings)) == ["test-set", "unused-channel"]
@@ -85,7 +85,7 @@ def test_brats_has_a_file_for_each_contrast(root, folder, joint, contrasts):
         start = f"{name}/{name.rpartition('/')[2]}{joint}"
         files = {start + each: mr(4 * study + at) for at, each in enumerate(contrasts)}
         write(root, files | {f"{start}seg": MASK})
-    settings = replace(SETTINGS, intensity=IntensityScale((0, 1200), Modality.MR))
+    settings = preprocessing(load_config(["data.modality=mr", "data.shape=[7,16,20]"]).data)
     apart = surveyed(root, settings)
     assert (len(apart.cached), len(apart.groups)) == (12, 2 if joint == "-" else 3)
     assert all(case.label_values == [0, 1, 2, 3] for case in apart.cached.values())

@@ -35,7 +35,7 @@ def test_decathlon(tmp_path):
     assert pairs(found) == {"p_0000.nii.gz": "p_0000.nii.gz", "p_0001.nii.gz": None}
     assert (found.listing.labels, codes(found)) == (
         {"prostate": 6},
-        ["missing", "no-mask", "undeclared-label"],
+        ["missing", "no-mask", "test-set", "undeclared-label"],
     )
 
 
@@ -47,7 +47,8 @@ def test_nnunet_takes_the_ct_channel(tmp_path):
     (root / "dataset.json").write_text(json.dumps(description))
     found = surveyed(root)
     assert pairs(found) == {"a_0001.nii.gz": "a.nii.gz"}
-    assert (found.listing.labels, codes(found)) == ({"gland": 6}, ["undeclared-label"])
+    assert found.listing.labels == {"all_rest": 1, "all_rest_2": 2, "gland": 6}
+    assert codes(found) == ["regions", "undeclared-label", "unused-channel"]
 
 
 def test_one_folder_a_case(tmp_path):

@@ -1,6 +1,7 @@
 """The pipeline: prepare the inputs, denoise, and decode."""
 
 import copy
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -297,6 +298,8 @@ class VolumePipeline(DiffusionPipeline):
                 int(torch.randint(2**62, (), generator=g, device=g.device)) for g in generators
             ]
         placed = [self.prepare(prompt, settings, draw) for draw in draws]
+        for notice in placed[0].notices:
+            warnings.warn(notice, stacklevel=2)
 
         # 3. Denoise, and decode to HU or RU.
         if latents is not None:

@@ -36,10 +36,10 @@ def _parts(file: Path) -> tuple[str, str]:
 def studies_in(root: Path, files: Sequence[Path]) -> list[Study]:
     """`files` are the volumes of one folder."""
     groups: dict[str, dict[str, Path]] = defaultdict(dict)
-    masks = list(filter(is_mask, files))
+    masks = [file for file in files if is_mask(Path(f"{_parts(file)[1]}.nii"))]
     for file in files:
         prefix, last = _parts(file)
-        if modality_named(last) and file not in masks:
+        if modality_named(last) and not is_mask(file):
             groups[prefix][last] = file
     studies = []
     for prefix, contrasts in groups.items():
