@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support import scans
-from tests.support.scans import SETTINGS, as_mr, codes, save, surveyed
+from tests.support.scans import as_mr, codes, save, surveyed
 from unet3d.config.data import preprocessing
 from unet3d.config.load import load_config
 from unet3d.data.preparation.checks import looks_like_hu

@@ -6,15 +6,19 @@ import numpy as np
 import pydicom
 import pytest
 import SimpleITK as sitk
+from matplotlib.path import Path as Polygon
 
 from tests.support import runs, scans
 from tests.support.forked import command
 from unet3d import DicomWriter, Sample, Vocabulary
 from unet3d.data.formats.volumes import read_origin
 from unet3d.data.geometry.grid import to_ras
+from unet3d.data.layouts import list_cohort
+from unet3d.data.preparation.cache import Cache
+from unet3d.data.preparation.masks import mask_origin
 from unet3d.jobs.sample.views import read_back
 from unet3d.origin import DERIVED, SYNTHETIC
-from unet3d.structs import Volume
+from unet3d.structs import Modality, Volume
 
 NAMES = {"background": 0, "Blase ü": 5, "prostate\\gland": 6, "absent": 9}
 
@@ -64,9 +68,9 @@ def test_it_is_marked_where_a_viewer_looks_and_has_fresh_uids(tmp_path):
 @pytest.mark.skipif(not shutil.which("dciodvfy"), reason="needs dciodvfy, of dicom3tools")
 def test_the_validator_finds_no_error(tmp_path):
     paths = written(tmp_path)[1]
-    for file in (paths["scan"] / "slice_0001.dcm", paths["labels"]):
+    for file in (paths["scan"] / "slice_0001.dcm", paths["labels"], paths["structure set"]):
         said = subprocess.run(["dciodvfy", file], capture_output=True, text=True).stderr
-        assert "CTImage" in said or "Segmentation" in said
+        assert any(kind in said for kind in ("CTImage", "Segmentation", "RTStructureSet"))
         assert "Error" not in said, said
 
 
@@ -89,3 +93,49 @@ def test_a_series_is_resumed_evaluated_and_never_replaced_once_changed(smoke_run
     before = runs.contents(out / "sample_0_0001")
     command(*sample, "--overwrite").require(2, "has been changed since")
     assert runs.contents(out / "sample_0_0001") == before
+
+
+def test_the_structure_set_outlines_the_labels_and_is_read_back_without_a_note(tmp_path):
+    sample, paths = written(tmp_path / "out", scans.ORIENTATIONS[13])
+    files = sitk.ImageSeriesReader.GetGDCMSeriesFileNames(paths["scan"])
+    image, data = sitk.ReadImage(files), pydicom.dcmread(paths["structure set"])
+    assert [roi.ROIName for roi in data.StructureSetROISequence][::2] == ["Blase ü", "absent"]
+    drawn = np.zeros(image.GetSize()[::-1], int)
+    centres = np.indices(drawn.shape[1:])[::-1].reshape(2, -1).T
+    for value, roi in zip((5, 6), data.ROIContourSequence, strict=False):
+        for contour in roi.ContourSequence:
+            points = np.reshape(contour.ContourData, (-1, 3)).tolist()
+            indices = np.array([*map(image.TransformPhysicalPointToContinuousIndex, points)])
+            inside = Polygon(indices[:, :2]).contains_points(centres).reshape(drawn.shape[1:])
+            drawn[round(indices[0, 2])] ^= value * inside
+    labels = to_ras(Volume(sample.labels, sample.affine)).voxels[0]
+    np.testing.assert_array_equal(drawn[:, ::-1, ::-1], labels)
+    listing = list_cohort(tmp_path / "out", Cache(tmp_path / "cache"))
+    assert "several-masks" not in [finding.code for finding in listing.findings]
+    assert mask_origin(listing.cases[0]).is_sample
+
+
+@pytest.mark.skipif(not shutil.which("plastimatch"), reason="needs plastimatch")
+def test_plastimatch_reads_the_structure_set_with_its_holes(tmp_path):
+    values, labels, affine = scans.scan()
+    sample = Sample(values.T[None], affine, (labels == 2).T[None].astype(np.uint8))
+    writer = DicomWriter(tmp_path, Vocabulary({"background": 0, "muscle": 1}))
+    (tmp_path / "labels").mkdir()
+    writer.write(paths := writer.paths("a", ""), sample)
+    inputs = "--input", paths["structure set"], "--referenced-ct", paths["scan"]
+    options = "--xor-contours", "--output-prefix", tmp_path / "masks"
+    subprocess.run(["plastimatch", "convert", *inputs, *options], check=True, capture_output=True)
+    mask = sitk.DICOMOrient(sitk.ReadImage(tmp_path / "masks" / "muscle.mha"), "RAS")
+    np.testing.assert_array_equal(sitk.GetArrayFromImage(mask), sample.labels[0])
+
+
+@pytest.mark.parametrize(("peak", "factor"), [(1200, 1), (50_000, 1), (1, 10_000), (1e6, 0.01)])
+def test_mr_is_right_in_a_viewer_that_shows_the_stored_values(tmp_path, peak, factor):
+    values, _, affine = scans.scan()
+    voxels = peak * scans.as_mr(values).T[None]
+    writer = DicomWriter(tmp_path, Vocabulary())
+    writer.channels = {"T1": Modality.MR}
+    writer.write(paths := writer.paths("a", ""), Sample(voxels, affine))
+    data = pydicom.dcmread(paths["scan"] / "slice_0004.dcm")
+    assert "RescaleSlope" not in data
+    assert data.pixel_array == pytest.approx(factor * voxels[0, 3, ::-1, ::-1], abs=0.51)

@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -55,7 +57,7 @@ def test_no_sample_is_validated_on_or_trains_beside_its_patients_validation(data
         assert set(fold["train"]) == {case for case in behind if behind[case] not in held}
     (seen,) = (at for at, fold in enumerate(folds) if "c0" in fold["val"])
     assert f"patients (1 of {len(folds[seen]['val']) // 2} in fold {seen})" in said
-    assert "prepared/Dataset001_A/splits_final.json" in said
+    assert "mv " not in said  # nnU-Net has no older copy.
 
 
 @pytest.mark.parametrize("place", ["Dataset001_A", "prepared/Dataset001_A"])
@@ -77,3 +79,56 @@ def test_only_samples_that_are_traced_to_training_patients_may_train_a_folds_gen
     samples = {name[:-12] for name in sides if "_s000" in name}
     assert samples == {f"{case}_s000" for case in PATIENTS.keys() - held_out}
     assert "free_0000.nii.gz" not in sides  # Its mark does not say whether it follows a patient.
+
+
+def plan_as_nnunet_does(dataset, copy):
+    """Its planner takes the dataset's folds, unless it has some. Those must then be the same."""
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    if (own := dataset / copy.name).exists() and not copy.exists():
+        shutil.copy(own, copy)
+    assert not own.exists() or json.loads(own.read_text()) == json.loads(copy.read_text())
+
+
+def plan_with_nnunet(dataset, copy):
+    description = json.loads((dataset / "dataset.json").read_text())
+    description |= {"channel_names": {"0": "CT"}, "file_ending": ".nii.gz"}
+    description |= {"labels": {"background": 0, "a": 32}}
+    description["numTraining"] = len(list(dataset.glob("labelsTr/*")))
+    (dataset / "dataset.json").write_text(json.dumps(description))
+    folders = {"nnUNet_raw": str(dataset.parent), "nnUNet_results": str(dataset.parent / "results")}
+    words = ["nnUNetv2_plan_and_preprocess", "-d", "1", "--no_pp", "-npfp", "1"]
+    subprocess.run(words, env=os.environ | folders, check=True)
+
+
+WITH_NNUNET = pytest.param(
+    plan_with_nnunet,
+    marks=[
+        pytest.mark.slow,
+        pytest.mark.skipif(
+            not shutil.which("nnUNetv2_plan_and_preprocess"), reason="needs nnU-Net"
+        ),
+    ],
+)
+
+
+@pytest.mark.parametrize("plan", [plan_as_nnunet_does, WITH_NNUNET])
+@pytest.mark.parametrize("place", [None, "Dataset001_A", "prepared/Dataset001_A"])
+def test_our_advice_lets_nnunet_plan_again_after_more_samples(dataset, monkeypatch, place, plan):
+    copy = dataset.parent / "prepared" / dataset.name / "splits_final.json"
+    text = json.dumps([{"train": [*PATIENTS][2:], "val": ["c0", "c1"]}])
+    if place:
+        (own := dataset.parent / place / copy.name).parent.mkdir(parents=True, exist_ok=True)
+        own.write_text(text)
+    for name in ("first", "second"):
+        add(dataset, name)
+        with monkeypatch.context() as patched:
+            if name == "second":  # As in a shell that is not set up for nnU-Net.
+                patched.delenv("nnUNet_preprocessed")
+            (advice,) = (line for line in write_folds(dataset, None) if "when it plans" in line)
+        subprocess.run(["bash", "-ec", advice.partition("\n")[2]], check=True)
+        plan(dataset, copy)
+        folds = json.loads(copy.read_text())
+        assert all(name in fold["train"] for fold in folds)
+        assert [fold["val"] for fold in folds] == [["c0", "c1"]] if place else len(folds) == 5
+    if place:
+        assert text in [path.read_text() for path in own.parent.glob("splits_final*")]

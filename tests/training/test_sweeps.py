@@ -91,3 +91,16 @@ def test_tensorboard_gets_the_settings_and_each_figure(tmp_path):
     assert b"train.lr" in settings
     assert str(tmp_path).encode() not in settings
     assert json.loads((tmp_path / "model" / "model_index.json").read_text())["step"] == 4
+
+
+def test_a_part_of_a_sweep_finds_its_own_job(tmp_path):
+    def jobs(seeds):
+        return sweep_jobs([*SMOKE, f"seed={seeds}", f"run.dir={tmp_path}"], None)
+
+    assert [job.name for job in jobs("1")] == ["job"]
+    whole = jobs("0,1")
+    for job in whole:
+        (tmp_path / job.name).mkdir()
+        (tmp_path / job.name / "config.yaml").touch()
+    assert jobs("1") == whole[1:]
+    assert [(job.name, job.config.data.split_seed) for job in jobs("2")] == [("seed=2", 0)]

@@ -14,6 +14,7 @@ from unet3d.runtime.errors import InputError
 from unet3d.runtime.folders import LOCK, FolderInUseError, FolderLock
 from unet3d.runtime.ownership import LEDGER, Ledger, is_taken
 
+REPORTS_LOCK = f"{LOCK}-reports"
 PATIENCE_SECONDS = 30.0  # For a job that only has to write a few files.
 
 
@@ -36,7 +37,7 @@ def claim_files(folder: Path, key: str, names: Sequence[str]) -> FolderLock:
     deadline = time.monotonic() + PATIENCE_SECONDS
     while True:
         try:
-            lock = FolderLock(folder.absolute(), key, f"{LOCK}-reports")
+            lock = FolderLock(folder.absolute(), key, REPORTS_LOCK)
         except FolderInUseError:
             if time.monotonic() > deadline:
                 raise
@@ -51,7 +52,7 @@ def _files_in(folder: Path) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
         if path.is_dir() and not path.is_symlink() and not is_partial(path) and any(path.iterdir()):
             yield from _files_in(path)
-        elif not is_partial(path) and path.name not in (LOCK, LEDGER):
+        elif not is_partial(path) and path.name not in (LOCK, REPORTS_LOCK, LEDGER):
             yield path
 
 

@@ -65,7 +65,9 @@ def join_contrasts(
     owners = {file: (study, name) for study in studies for name, file in study.contrasts.items()}
     kinds = {modality_named(name) for _, name in owners.values()}
     has_channels = bool(channels) and any(study.file_of(channels[0]) for study in studies)
-    if all(case.image in owners for case in listing.cases):
+    # Among other scans, a file of the wrong modality is likelier a mistake, and stays to be named.
+    is_pure = all(case.image in owners for case in listing.cases)
+    if is_pure:
         listing.layout = "a file for each contrast"
         listing.modality = next(iter(kinds)) if len(kinds) == 1 else None
         if len({tuple(study.contrasts) for study in studies}) == 1:
@@ -80,7 +82,8 @@ def join_contrasts(
             files = {name: file for name in channels if (file := study.file_of(name))}
             is_scan = case.image == files.pop(channels[0], None)
         else:
-            files, is_scan = {}, modality not in kinds or modality_named(contrast) is modality
+            is_other = is_pure and modality in kinds and modality_named(contrast) is not modality
+            files, is_scan = {}, not is_other
         if is_scan:
             images = {**case.images, **files}
             listing.cases.append(replace(case, images=images, patient=_patient(study, case)))

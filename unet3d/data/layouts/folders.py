@@ -60,20 +60,27 @@ def _with_series_masks(cases: list[Case]) -> list[Case]:
     return cases
 
 
-def _volume_cases(root: Path, folder: Path, subfolders: list[str], files: list[Path]) -> list[Case]:
+def _volume_cases(
+    root: Path, folder: Path, subfolders: list[str], files: list[Path], studies: Sequence[Study]
+) -> list[Case]:
     """It takes the subfolders that hold this folder's masks out of `subfolders`."""
+    taken = {file for study in studies for file in (*study.contrasts.values(), study.mask)}
     masks = list(filter(is_mask, files))
-    images, mask = list(files), None
+    images, mask = [file for file in files if file not in taken], None
     if len(files) == 1 and _STRUCTURES in subfolders:
         mask = folder / _STRUCTURES
         subfolders.remove(_STRUCTURES)
     elif len(files) == 2 and len(masks) == 1 and folder != root:
         images.remove(mask := masks[0])
+    own = {file: study.mask for study in studies for file in study.contrasts.values()}
+    images = sorted([*images, *own])
     beside = {each: path for each in images if (path := folder / LABELS / each.name).is_file()}
     if beside and LABELS in subfolders:
         subfolders.remove(LABELS)
     return [
-        Case(each.relative_to(root).as_posix(), each).with_mask(beside.get(each, mask))
+        Case(each.relative_to(root).as_posix(), each).with_mask(
+            beside.get(each) or own.get(each, mask)
+        )
         for each in images
     ]
 
@@ -91,14 +98,6 @@ def _without_drafts(
         drafts.append(folder / name)
     drafts += [file for file in files if file != mask and is_mask(file)]
     return [file for file in files if file == mask or not is_mask(file)]
-
-
-def _study_cases(root: Path, studies: Sequence[Study]) -> list[Case]:
-    return [
-        Case(file.relative_to(root).as_posix(), file).with_mask(study.mask)
-        for study in studies
-        for file in study.contrasts.values()
-    ]
 
 
 def _unread(files: Sequence[Path]) -> list[Finding]:
@@ -123,14 +122,12 @@ def list_folders(
     for folder, subfolders, files in walk(root, listing.findings):
         on_file(str(folder))
         volumes = [file for file in files if stem_of(file) is not None]
-        singles, own, orphans = volumes, [], _orphans(files)
+        used, own, orphans = volumes, [], _orphans(files)
         if rules.knows_datasets:
-            singles = _without_drafts(folder, subfolders, volumes, drafts)
-            own = studies_in(root, singles)
-            taken = {file for study in own for file in (*study.contrasts.values(), study.mask)}
-            singles = [file for file in singles if file not in taken]
+            used = _without_drafts(folder, subfolders, volumes, drafts)
+            own = studies_in(root, used)
         studies += own
-        cases = _volume_cases(root, folder, subfolders, singles) + _study_cases(root, own)
+        cases = _volume_cases(root, folder, subfolders, used, own)
         if any(case.mask and case.mask.parent == folder for case in cases):
             listing.layout = "one folder a case"
         listing.cases += cases
