@@ -47,6 +47,7 @@ def test_a_tilted_sample_is_saved_so_that_itk_and_nibabel_agree(tmp_path, orient
     assert by_itk == pytest.approx(centre(saved.get_fdata() == 2, saved.affine), abs=0.01)
     assert by_itk == pytest.approx(expected, abs=1.5)  # A voxel is 8 mm wide.
     assert nib.load(tmp_path / "a.nii").shape == saved.shape
+    assert values.shape[2] in saved.shape  # No slice is blended with another.
 
 
 def test_every_format_takes_a_tilt_out_and_odd_masks_are_warned_of(trained, labelled, tmp_path):

@@ -151,13 +151,30 @@ def test_totalsegmentator_gives_all_its_structures_by_name(root, capsys):
 
 def test_regions_keep_their_names_and_their_order(root):
     regions = {"background": 0, "kidney": [1, 2, 3], "masses": [2, 3], "tumor": 2}
-    write(root, {"imagesTr/a_0000": ct(0), "labelsTr/a": MASK}, labels=regions)
+    write(
+        root,
+        {"imagesTr/a_0000": ct(0), "labelsTr/a": MASK},
+        labels=regions,
+        regions_class_order=[1, 3, 2],
+    )
+    (root / "splits_final.json").write_text('[{"train": ["a"], "val": ["gone"]}]')
     found = surveyed(root)
     assert found.listing.labels == {"background": 0, "kidney_rest": 1, "tumor": 2, "masses_rest": 3}
     assert codes(found) == ["regions"]
     description, files = converted(root)
     assert (description["labels"], description["regions_class_order"]) == (regions, [1, 3, 2])
     np.testing.assert_array_equal(files["labelsTr/a"], MASK)
+    folds = json.loads((root.parent / "dataset" / "splits_final.json").read_text())
+    assert folds == [{"train": ["a"], "val": []}]
+
+
+def test_numbered_scans_are_no_contrasts_and_a_mask_stays_with_its_namesake(root):
+    write(root / "flat", {f"ct00{index}": ct(index) for index in range(3)})
+    found = surveyed(root / "flat")
+    assert (len(found.groups), found.listing.channels) == (3, [])
+    write(root / "pairs" / "p1", {"ct": ct(0), "cbct": ct(1), "ct_seg": MASK})
+    masked = {case.name: bool(case.mask) for case in surveyed(root / "pairs").listing.cases}
+    assert masked == {"p1/cbct.nii.gz": False, "p1/ct.nii.gz": True}
 
 
 def test_a_dataset_of_ct_and_pet_is_converted_whole(root):

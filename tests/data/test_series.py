@@ -87,6 +87,21 @@ def test_order_alone_is_trusted_only_if_it_is_orderly(tmp_path):
     assert len(listed(tmp_path / "jumbled", rules=OLDER_RULES).cases) == 2
 
 
+def test_numbers_outrank_times_at_midnight_and_regular_turns_get_a_note(tmp_path):
+    made = passes({}, {}, {}, jumbled=False)
+    for at, data in enumerate(made):
+        data.AcquisitionTime = f"2359{48 + at}" if at < 12 else f"0000{at:02d}"
+        data.FlipAngle = 10 + at / 100
+    save(tmp_path / "midnight", made)
+    assert offsets(listed(tmp_path / "midnight")) == [0, 100, 200]
+    made = passes({}, {})
+    for at, data in enumerate(made):
+        data.InstanceNumber = 1 + at % 8 * 2 + at // 8
+    save(tmp_path / "turns", made)
+    listing = listed(tmp_path / "turns")
+    assert (offsets(listing), [each.code for each in listing.findings]) == ([0, 100], ["by-order"])
+
+
 def typed(*words):
     return {"ImageType": ["ORIGINAL", "PRIMARY", *words]}
 
@@ -100,6 +115,7 @@ def typed(*words):
         (Modality.MR, typed("M", "ND", "MOSAIC"), "Siemens mosaic"),
         (Modality.PET, {"CorrectedImage": ["DECY", "NORM"]}, "without attenuation correction"),
         (Modality.CT, typed("AXIAL", "MAT_SPECIFIC"), "material map"),
+        (Modality.CT, {"RescaleType": "100ug/cm3"}, "material map"),
     ],
 )
 def test_another_quantity_is_set_aside_with_its_cause(tmp_path, modality, tags, cause):
@@ -114,6 +130,15 @@ def test_an_export_of_one_other_quantity_is_used_with_a_note(tmp_path):
     save(tmp_path / "a", slices(Modality="PT", CorrectedImage=["DECY"]))
     listing = listed(tmp_path / "a", modality=Modality.PET)
     assert (offsets(listing), [f.code for f in listing.findings]) == ([0], ["other-quantity"])
+    (tmp_path / "cases.csv").write_text("image\na\n")
+    assert [each.code for each in listed(tmp_path / "cases.csv").findings] == ["other-quantity"]
+
+
+def test_contours_on_a_map_that_is_set_aside_are_named(tmp_path):
+    adc = slices(series="adc", Modality="MR", **typed("ADC"))
+    drawn = dicom.structure_set(adc, {"GTV": dicom.rod(0, 9)})
+    save(tmp_path / "a", slices(Modality="MR") + adc + drawn)
+    assert [each.code for each in listed(tmp_path / "a").findings] == ["set-aside", "unused-mask"]
 
 
 @pytest.mark.parametrize(

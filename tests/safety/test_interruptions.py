@@ -138,7 +138,8 @@ def test_a_report_leaves_the_work_of_a_running_job_alone(tmp_path):
     with outputs.claim_folder(tmp_path, "run.dir") as training:
         board, checkpoint = training.new_board(), tmp_path / ".partial-0123456789ab"
         checkpoint.touch()
-        outputs.claim_files(tmp_path, "--out", ["evaluation.html"]).release()
+        with outputs.claim_files(tmp_path, "--out", ["evaluation.html"]):
+            pass
         assert (board.exists(), checkpoint.exists()) == (True, True)
     (mine := tmp_path / ".partial-notes.txt").touch()
     outputs.claim_folder(tmp_path, "--out").release()

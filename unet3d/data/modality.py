@@ -54,6 +54,11 @@ def modality_named(name: str) -> Modality | None:
     return None
 
 
+def is_contrast(word: str) -> bool:
+    """Whether the whole word names a kind of image, as t1ce does and ct001 does not."""
+    return any(re.fullmatch(words, word, re.IGNORECASE) for words in _WORDS.values())
+
+
 def channel_modalities(names: Sequence[str], first: Modality) -> dict[str, Modality]:
     """The scan's own channel, and then the others. One whose name says nothing is like it."""
     further = {name: modality_named(name) or first for name in names[1:]}

@@ -27,7 +27,7 @@ from unet3d.data.modality import modality_named
 from unet3d.data.preparation.masks import mask_origin
 from unet3d.data.preparation.preprocess import Preprocessing, read_checked, read_masks
 from unet3d.data.vocabulary import find_vocabulary, label_indices, show_labels
-from unet3d.data.writers.folds import FOLDS
+from unet3d.data.writers.folds import FOLDS, identifier_of, read_folds
 from unet3d.data.writers.nnunet import channel_table
 from unet3d.origin import Origin
 from unet3d.runtime.console import progress_bar, say
@@ -129,13 +129,10 @@ def _require_room(ledger: Ledger, paths: Sequence[Path], overwrite: bool) -> lis
     return sorted(set(present) - set(paths))
 
 
-def _splits(found: Survey) -> dict[str, str | None]:
-    """Return each case's side. One marked scan speaks for all of its patient's."""
-    return {
-        case.name: next((each.split for each in group if each.split), None)
-        for group in found.groups.values()
-        for case in group
-    }
+def _with_sides(cases: Sequence[Case]) -> list[Case]:
+    """One scan that is marked with a side speaks for all of its patient's."""
+    sides = {case.patient: case.split for case in cases if case.patient and case.split}
+    return [replace(case, split=case.split or sides.get(case.patient or "")) for case in cases]
 
 
 def _label_table(listing: Listing, vocabulary: Vocabulary, data: DataConfig) -> dict[str, Any]:
@@ -148,11 +145,14 @@ def _label_table(listing: Listing, vocabulary: Vocabulary, data: DataConfig) -> 
     for name, values in listing.regions.items():
         if kept := [indices[value] for value in values if value in indices]:
             regions[name] = kept
-    # nnU-Net paints the regions in turn, each with the value that no later one covers.
-    painted = [own for name, own in regions.items() if own != [0] and name != "ignore"]
-    order = [min(set(own).difference(*painted[at + 1 :]) or own) for at, own in enumerate(painted)]
+    painted = [name for name, values in listing.regions.items() if values != [0]]
+    order = [
+        indices.get(value, regions[name][0])
+        for name, value in zip(painted, listing.region_order, strict=False)
+        if name in regions
+    ]
     labels = {name: own if len(own) > 1 else own[0] for name, own in regions.items()}
-    return {"labels": labels, "regions_class_order": order}
+    return {"labels": labels, "regions_class_order": order} if order else {"labels": labels}
 
 
 def _description(
@@ -180,9 +180,17 @@ def _description(
     return json.dumps(description, indent=1) + "\n"
 
 
-def _fold(cases: Mapping[str, Case]) -> dict[str, list[str]]:
+def _folds(root: Path, cases: Mapping[str, Case]) -> list[dict[str, list[str]]]:
+    """Return the source's own folds, or else one for the cases that are marked to validate."""
+    if (root / "imagesTr").is_dir() and (root / FOLDS).is_file():
+        renamed = {identifier_of(case.name): identifier for identifier, case in cases.items()}
+        return [
+            {"train": [renamed[each] for each in train], "val": [renamed[each] for each in val]}
+            for train, val in read_folds(root / FOLDS, renamed)
+        ]
     held_out = [identifier for identifier, case in cases.items() if case.split == "validation"]
-    return {"train": [each for each in cases if each not in held_out], "val": held_out}
+    training = [identifier for identifier in cases if identifier not in held_out]
+    return [{"train": training, "val": held_out}] if held_out else []
 
 
 def convert(root: Path, data: DataConfig, out: Path, overwrite: bool) -> str:
@@ -193,9 +201,9 @@ def convert(root: Path, data: DataConfig, out: Path, overwrite: bool) -> str:
         for path in (case.image, *case.images.values()):
             if path.resolve().is_relative_to(out.resolve()):
                 raise InputError(f"--out: {out} holds the input {path}. Choose another place.")
-    splits, listing = _splits(found), found.listing
+    listing = found.listing
     usable = [case for case in listing.cases if case.name in found.cached]
-    cases = _identifiers([replace(case, split=splits[case.name]) for case in usable])
+    cases = _identifiers(_with_sides(usable))
     labelled = {name for name, case in found.cached.items() if MASK in case.images}
     vocabulary, reads, cached = Vocabulary(), {MASK: Kind.LABEL_MAP}, [*found.cached.values()]
     if labelled:
@@ -218,16 +226,16 @@ def convert(root: Path, data: DataConfig, out: Path, overwrite: bool) -> str:
         for i, case in cases.items()
     }
     training = {i: case for i, case in cases.items() if not is_test[i]}
-    described, folds, fold = out / "dataset.json", out / FOLDS, _fold(training)
+    described, folds_path, folds = out / "dataset.json", out / FOLDS, _folds(root, training)
     with ExitStack() as stack:
         stack.enter_context(claim_folder(out, "--out", ["images??", "labels??"]))
         wanted = [described, *(path for own in paths.values() for path in own)]
-        if fold["val"]:
-            wanted.append(folds)
+        if folds:
+            wanted.append(folds_path)
         for stale in (*_require_room(ledger, wanted, overwrite), described):
             stale.unlink(missing_ok=True)
-        if ledger.may_write(folds):
-            folds.unlink(missing_ok=True)
+        if ledger.may_write(folds_path):
+            folds_path.unlink(missing_ok=True)
         bar = stack.enter_context(progress_bar("Converting", len(cases), "case"))
         for identifier, case in cases.items():
             volumes = _volumes(case, settings, vocabulary)
@@ -235,16 +243,19 @@ def convert(root: Path, data: DataConfig, out: Path, overwrite: bool) -> str:
                 with ledger.writing(path) as partial:
                     write_nifti(partial, volume)
             bar.update()
-        if fold["val"]:
-            ledger.write_text(folds, json.dumps([fold], indent=1) + "\n")
+        if folds:
+            ledger.write_text(folds_path, json.dumps(folds, indent=1) + "\n")
         labels = _label_table(listing, vocabulary, data)
         ledger.write_text(described, _description(found, training, labels, channels))
 
     summary = f"{len(training)} cases are in {out / 'imagesTr'}."
     if len(channels) > 1:
         summary += f" Their channels are {', '.join(channels.values())}."
-    if fold["val"]:
-        summary += f" {len(fold['val'])} of them validate, in the one fold of {FOLDS}."
+    if folds:
+        summary += f" {FOLDS} says which of them validate."
+    if len(listing.channels) > 1 and not data.channels:
+        joined = ",".join(listing.channels)
+        summary += f" Each contrast is a case of its own. data.channels=[{joined}] joins them."
     if others := len(cases) - len(training):
         summary += f" {others} have no mask or are marked test, and are in imagesTs."
     if not labelled:

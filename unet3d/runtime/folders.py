@@ -20,6 +20,10 @@ from unet3d.runtime.placement import under_elastic_launcher
 LOCK, _BOARDS = ".lock", ".watchdog"
 
 
+class NoLocksError(InputError):
+    """The file system cannot lock files."""
+
+
 class FolderInUseError(InputError):
     """Another job holds the lock."""
 
@@ -80,6 +84,7 @@ class FolderLock:
                     f"the file system of {folder} cannot lock files ({error.strerror}). Choose "
                     "another one, or mount it with locking on."
                 )
+                kind = NoLocksError
                 if error.errno in (errno.EACCES, errno.EAGAIN):
                     kind = FolderInUseError
                     problem = (

@@ -6,12 +6,12 @@ replaced (`ownership.py`).
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from unet3d.runtime.atomic import atomic_folder, is_partial, partial_name, remove_partials
 from unet3d.runtime.errors import InputError
-from unet3d.runtime.folders import LOCK, FolderInUseError, FolderLock
+from unet3d.runtime.folders import LOCK, FolderInUseError, FolderLock, NoLocksError
 from unet3d.runtime.ownership import LEDGER, Ledger, is_taken
 
 REPORTS_LOCK = f"{LOCK}-reports"
@@ -29,7 +29,7 @@ def claim_folder(folder: Path, key: str, subfolders: Sequence[str] = ()) -> Fold
     return lock
 
 
-def claim_files(folder: Path, key: str, names: Sequence[str]) -> FolderLock:
+def claim_files(folder: Path, key: str, names: Sequence[str]) -> AbstractContextManager[object]:
     """Like `claim_folder`, for reports. Their folder may be shared, as with a run that trains.
 
     Take it only once the work is done. It waits for another job's reports, so that none is lost.
@@ -38,6 +38,9 @@ def claim_files(folder: Path, key: str, names: Sequence[str]) -> FolderLock:
     while True:
         try:
             lock = FolderLock(folder.absolute(), key, REPORTS_LOCK)
+        except NoLocksError:  # A report that is lost is worse than two that race.
+            (folder / REPORTS_LOCK).unlink(missing_ok=True)
+            return nullcontext()
         except FolderInUseError:
             if time.monotonic() > deadline:
                 raise

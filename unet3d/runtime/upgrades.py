@@ -40,9 +40,9 @@ _RULES_OF_SPLIT_1 = replace(
 
 
 def upgrade_split(record: Record) -> Record:
-    """Version 1 has no `structures`, and version 2 no `samples`. Each has its reading rules."""
+    """Version 1 has no `structures`, and version 2 no `samples` or `reading_rules`."""
     rules = CURRENT_RULES
-    if "samples" not in record:
+    if "reading_rules" not in record:
         rules = _RULES_OF_SPLIT_2 if "structures" in record else _RULES_OF_SPLIT_1
     return {"structures": None, "samples": [], **record, "rules": rules}
 

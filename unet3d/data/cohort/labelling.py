@@ -30,7 +30,7 @@ def _label_of(name: str, spellings: Spellings) -> str:
     return name
 
 
-def _opened(case: Case, takes_slicer: bool, findings: list[Finding]) -> Case:
+def _opened(case: Case, takes_slicer: bool, rules: ReadingRules, findings: list[Finding]) -> Case:
     """A mask that a layout found by its file name may turn out to hold named structures."""
     if case.structures or not case.mask or not case.mask.is_file():
         return case
@@ -42,7 +42,7 @@ def _opened(case: Case, takes_slicer: bool, findings: list[Finding]) -> Case:
                 found = "is neither a label map nor DICOM with closed contours or segments"
                 raise UnusableError("bad-mask", case.mask, found, "Name the scan's mask")
             findings += skipped_contours({case.mask: header})
-            return with_structures(case, {case.mask: header})
+            return with_structures(case, {case.mask: header}, rules)
         names = [name for name, _, _ in slicer.segments_of(case.mask)] if takes_slicer else []
     return replace(case, structures=Structures((case.mask,), (*names,))) if names else case
 
@@ -111,7 +111,7 @@ def label_cohort(
     listed, listing.cases = listing.cases, []
     for case in listed:
         try:
-            listing.cases.append(_opened(case, takes_slicer, listing.findings))
+            listing.cases.append(_opened(case, takes_slicer, rules, listing.findings))
         except UnusableError as error:
             listing.findings.append(error.finding)
     drawn = [case.structures for case in listing.cases if case.structures]

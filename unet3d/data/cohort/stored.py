@@ -9,7 +9,8 @@ from unet3d.runtime.errors import InputError
 from unet3d.runtime.formats import read_record, record_text
 from unet3d.runtime.upgrades import ReadingRules, upgrade_split
 
-# Version 2 reads DICOM with its contours, and names their labels. Version 3 lists samples.
+# Version 2 reads DICOM with its contours, and names their labels. Version 3 lists samples, and
+# has newer reading rules.
 FORMAT_VERSION = 3
 SPLIT = "split.json"
 
@@ -31,6 +32,7 @@ def split_text(cohort: Cohort) -> str:
     record = {
         **cohort.digests(),
         "skipped": list(cohort.skipped),
+        "reading_rules": FORMAT_VERSION,
         "structures": cohort.structures,
         "samples": [case.name for case in cohort.training if case.is_generated],
     }

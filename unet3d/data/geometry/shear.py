@@ -39,7 +39,10 @@ def without_shear(volume: Volume, air: float | None) -> Volume:
     """Return the volume on axes at right angles, or as it is if it has those.
 
     Each slice moves whole, in its plane, and `air` fills the corners. With None, the volume is a
-    label map. A file's slices usually lie along its last axis, and otherwise along its coarsest.
+    label map.
     """
-    coarser = int(np.linalg.norm(volume.affine[:3, :2], axis=0).argmax())
-    return _squared(_squared(volume, 2, air), coarser, air)
+    spacing = np.linalg.norm(volume.affine[:3, :3], axis=0)
+    # Pixels are square, so the slices lie along the axis that differs, or else along the last.
+    square = [axis for axis in (2, 0, 1) if np.isclose(*np.delete(spacing, axis), rtol=0.02)]
+    across = square[0] if square else int(spacing.argmax())
+    return _squared(_squared(volume, across, air), (across + 2) % 3, air)

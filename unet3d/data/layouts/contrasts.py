@@ -9,7 +9,7 @@ from pathlib import Path
 from unet3d.data.formats.files import stem_of
 from unet3d.data.layouts.listing import Listing, note
 from unet3d.data.layouts.pairing import is_mask
-from unet3d.data.modality import modality_named
+from unet3d.data.modality import is_contrast, modality_named
 from unet3d.structs import Case, Modality
 
 _BRATS_PATIENT = re.compile(r"(BraTS-[A-Za-z-]+-\d{5})-\d{3}")  # Then comes the time point.
@@ -39,12 +39,14 @@ def studies_in(root: Path, files: Sequence[Path]) -> list[Study]:
     masks = [file for file in files if is_mask(Path(f"{_parts(file)[1]}.nii"))]
     for file in files:
         prefix, last = _parts(file)
-        if modality_named(last) and not is_mask(file):
+        if is_contrast(last) and not is_mask(file):
             groups[prefix][last] = file
     studies = []
     for prefix, contrasts in groups.items():
         is_alone = len(contrasts) + len(masks) == len(files)
         own = masks if is_alone else [mask for mask in masks if _parts(mask)[0] == prefix]
+        # One that is named after a single contrast is that one's alone.
+        own = [mask for mask in own if _parts(mask)[0] not in map(stem_of, contrasts.values())]
         if len(contrasts) > 1:
             name = (files[0].parent.relative_to(root) / prefix).as_posix()
             studies.append(Study(name, contrasts, own[0] if len(own) == 1 else None))
@@ -67,7 +69,8 @@ def join_contrasts(
     has_channels = bool(channels) and any(study.file_of(channels[0]) for study in studies)
     # Among other scans, a file of the wrong modality is likelier a mistake, and stays to be named.
     is_pure = all(case.image in owners for case in listing.cases)
-    if is_pure:
+    may_be_visits = {name.casefold() for _, name in owners.values()} == {"t1", "t2"}
+    if is_pure and not may_be_visits:
         listing.layout = "a file for each contrast"
         listing.modality = next(iter(kinds)) if len(kinds) == 1 else None
         if len({tuple(study.contrasts) for study in studies}) == 1:

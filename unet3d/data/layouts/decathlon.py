@@ -187,6 +187,7 @@ def list_decathlon(
     description = read_description(path)
     listing = Listing("Decathlon or nnU-Net", labels=read_labels(description, rules.knows_datasets))
     listing.declared, listing.regions = declared_values(description), read_regions(description)
+    listing.region_order = section(description, "regions_class_order", list)
     listing.findings += _notes(path, description, listing)
     names = read_channel_names(description)
     first, *others = _chosen_channels(path, names, modality, channels)

@@ -88,8 +88,12 @@ def _structures(index: DicomIndex, stacks: Sequence[Sequence[Slice]]) -> dict[Pa
     return {file: _targets(header, by_uid, stacks) for file, header in drawn.items()}
 
 
-def with_structures(case: Case, headers: Mapping[Path, Header]) -> Case:
-    names = tuple(dict.fromkeys(name for each in headers.values() for name in each.structures))
+def with_structures(case: Case, headers: Mapping[Path, Header], rules: ReadingRules) -> Case:
+    lists = (
+        each.structures if rules.reads_tools_contours else each.older_structures
+        for each in headers.values()
+    )
+    names = tuple(dict.fromkeys(name for own in lists for name in own))
     if not names:
         return case
     return replace(case.with_mask(next(iter(headers))), structures=Structures((*headers,), names))
@@ -115,14 +119,19 @@ def _attach(index: DicomIndex, stacks: Stacks, used: dict[int, Case]) -> list[Fi
     newest = sorted(targets, key=lambda file: index.headers[file].made, reverse=True)
     for at, case in used.items():
         own = {file: index.headers[file] for file in newest if at in targets[file]}
-        used[at], header = with_structures(case, own), stacks.found[at][0].header
+        used[at], header = with_structures(case, own, stacks.rules), stacks.found[at][0].header
         names = [name.casefold() for each in own.values() for name in each.structures]
         if len(own) > 1 and len(set(names)) < len(names) and not _are_twins([*own.values()]):
             repeated.append(case.name)
         uids = {header.series, *(each.header.instance for each in stacks.found[at])}
         borrowed += [file for file, each in own.items() if uids.isdisjoint(each.references)]
     lost, choose = [file for file in targets if not targets[file]], "Remove the files not to use"
+    maps = {
+        at for at, own in enumerate(stacks.found) if stacks.quantity_of(own[0]) != Quantity.SCAN
+    }
+    on_maps = [file for file in targets if targets[file] & maps and not targets[file] & used.keys()]
     return [
+        *note("unused-mask", on_maps, "was drawn on a series that is set aside", "It is left out"),
         *skipped_contours({f: index.headers[f] for f in targets if targets[f] & used.keys()}),
         *note("unused-mask", lost, "was drawn on no series that is here", "Export its series too"),
         *note(
@@ -167,6 +176,8 @@ def _set_aside(index: DicomIndex, stacks: Stacks, listing: Listing) -> None:
     listing.findings += note("set-aside", stacks.copies, "repeats another file", fix)
     found = "begins a stack in which each slice has its own series UID"
     listing.findings += note("series-uids", stacks.joined, found, "It is read as one series")
+    found = "is in a series whose repeated positions only the files' order tells apart"
+    listing.findings += note("by-order", stacks.by_order, found, "Look for stripes in a side view")
     found = "begins a stack whose slices alternate between acquisitions"
     fix = "It is read as one scan. If those are phases, export each on its own"
     listing.findings += note("interleaved", stacks.interleaved, found, fix)

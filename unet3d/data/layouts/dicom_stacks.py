@@ -13,7 +13,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from unet3d.data.formats.dicom.attributes import DIMENSIONS, FIRST_DIMENSIONS, ORDINALS, Quantity
+from unet3d.data.formats.dicom.attributes import (
+    DIMENSIONS,
+    FIRST_DIMENSIONS,
+    LOOSE,
+    ORDINALS,
+    Quantity,
+)
 from unet3d.data.formats.dicom.files import open_dataset, parsing
 from unet3d.data.formats.dicom.headers import Frame, Header
 from unet3d.data.preparation.checks import FEWEST_SLICES
@@ -78,13 +84,11 @@ def _in_turn(slices: list[Slice], key: Callable[[Slice], Any]) -> list[list[Slic
     return [list(each) for each in zip(*columns, strict=True)] if len(counts) == 1 else []
 
 
-def _is_orderly(passes: list[list[Slice]]) -> bool:
-    """Whether the passes follow one another in the files' order, or take regular turns."""
+def _places(passes: list[list[Slice]]) -> np.ndarray:
+    """Return each slice's place in the files' order, as (pass, position)."""
     ordered = sorted((each for own in passes for each in own), key=Slice.turn)
     places = {each: at for at, each in enumerate(ordered)}
-    table = np.array([[places[each] for each in own] for own in passes])
-    steps = np.diff(table, axis=0)
-    return bool((steps == steps[:, :1]).all() or (table[1:].min(1) > table[:-1].max(1)).all())
+    return np.array([[places[each] for each in own] for own in passes])
 
 
 def _moment(each: Slice, names: Sequence[str]) -> tuple[float, ...]:
@@ -92,35 +96,44 @@ def _moment(each: Slice, names: Sequence[str]) -> tuple[float, ...]:
     return tuple(map(float, re.findall(r"-?\d+(?:\.\d+)?", text)))
 
 
-def _by_order(slices: list[Slice]) -> list[list[Slice]]:
+def _by_order(slices: list[Slice], doubts: list[Path]) -> list[list[Slice]]:
     """For passes that no attribute names. Return none if their order may mix two volumes."""
     columns = grouped(slices, lambda each: each.height)
     differing = [
-        name for name in DIMENSIONS if any(len(_by_dimension(own, name)) > 1 for own in columns)
+        name
+        for name in DIMENSIONS
+        if name not in LOOSE and any(len(_by_dimension(own, name)) > 1 for own in columns)
     ]
+    by_number = _in_turn(slices, Slice.turn)
+    places = _places(by_number)
     if not set(differing) <= set(ORDINALS):
         return []
+    # Numbers that run pass by pass cannot be chance, and hold across midnight, as times do not.
+    if by_number and (places[1:].min(axis=1) > places[:-1].max(axis=1)).all():
+        return by_number
     if by_time := _in_turn(slices, lambda each: _moment(each, differing)):
         return by_time
-    by_number = _in_turn(slices, Slice.turn)
-    return by_number if by_number and _is_orderly(by_number) else []
+    if by_number and not np.ptp(np.diff(places, axis=0), axis=1).any():  # They take regular turns.
+        doubts.append(slices[0].file)
+        return by_number
+    return []
 
 
-def _phases(slices: list[Slice], rules: ReadingRules) -> list[list[Slice]]:
+def _phases(slices: list[Slice], rules: ReadingRules, doubts: list[Path]) -> list[list[Slice]]:
     """Split where positions repeat, and only there: step-and-shoot has an acquisition a step."""
     if (passes := _passes(slices)) == 1:
         return [slices]
     folders = grouped(slices, lambda each: each.file.parent)
     if len(folders) > 1 and min(len({s.height for s in own}) for own in folders) >= FEWEST_SLICES:
-        return [phase for own in folders for phase in _phases(own, rules)]
+        return [phase for own in folders for phase in _phases(own, rules, doubts)]
     slices = sorted(slices, key=Slice.turn)
     for name in DIMENSIONS if rules.reads_attributes else FIRST_DIMENSIONS:
         groups = _by_dimension(slices, name)
         # The groups must lie over one another, and not side by side as slabs do.
         is_split = len(groups) > 1 and sum(map(_passes, groups)) == passes
         if is_split and (rules.reads_attributes or len(groups) == passes):
-            return [phase for group in groups for phase in _phases(group, rules)]
-    ordered = _by_order(slices) if rules.reads_attributes else _in_turn(slices, Slice.turn)
+            return [phase for group in groups for phase in _phases(group, rules, doubts)]
+    ordered = _by_order(slices, doubts) if rules.reads_attributes else _in_turn(slices, Slice.turn)
     return ordered or [slices]  # Reading it then says that its positions repeat.
 
 
@@ -148,6 +161,7 @@ class Stacks:
     strays: list[Path] = field(default_factory=list)
     joined: list[Path] = field(default_factory=list)  # The first of a stack with many series UIDs.
     interleaved: list[Path] = field(default_factory=list)
+    by_order: list[Path] = field(default_factory=list)
 
     def _originals(self, headers: Mapping[Path, Header]) -> Iterator[Path]:
         def identity(file: Path) -> Hashable:
@@ -196,8 +210,8 @@ class Stacks:
                 else:
                     self.strays.append(series[0].file)
                 continue
-            parallel = _by_orientation(series)
-            for stack in (phase for own in parallel for phase in _phases(own, self.rules)):
+            parts = [_phases(own, self.rules, self.by_order) for own in _by_orientation(series)]
+            for stack in (phase for own in parts for phase in own):
                 if len({each.height for each in stack}) >= FEWEST_SLICES:
                     self.found.append(stack)
                     if _is_interleaved(stack):

@@ -23,6 +23,7 @@ class Listing:
     modality: Modality | None = None  # What DICOM tags or dataset.json say of the scans.
     channels: list[str] = field(default_factory=list)  # All that every case has.
     regions: dict[str, list[int]] = field(default_factory=dict)  # Each with its label values.
+    region_order: list[int] = field(default_factory=list)  # The value that each region paints.
     generated: set[str] = field(default_factory=set)  # The cases that a model made, used or not.
 
 

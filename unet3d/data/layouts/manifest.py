@@ -111,11 +111,17 @@ def _inputs(
     return images, metadata
 
 
-def _series(folder: Path, written: str, where: str, cache: Cache, rules: ReadingRules) -> Case:
+def _series(
+    folder: Path, written: str, where: str, cache: Cache, rules: ReadingRules, notes: list[Finding]
+) -> Case:
     """Its mask is whatever the row names, and not a structure set that lies beside it."""
     is_stray = not written.strip(" ./\\~")  # Such a cell must not start a search of the whole disk.
     listing = series_in(folder, cache, rules, looks_below=not is_stray)
-    return only_series(listing, "bad-row", f"{where}: {written!r}")
+    case = only_series(listing, "bad-row", f"{where}: {written!r}")
+    notes += [
+        replace(f, subject=str(folder)) for f in listing.findings if f.code == "other-quantity"
+    ]
+    return case
 
 
 def _case(
@@ -125,6 +131,7 @@ def _case(
     cache: Cache,
     kinds: Mapping[str, Kind],
     rules: ReadingRules,
+    notes: list[Finding],
 ) -> Case:
     if not _text(row, "image"):
         raise UnusableError("bad-row", where, "names no image", "Fill it in, or remove the row")
@@ -139,7 +146,7 @@ def _case(
     name = unicodedata.normalize("NFC", os.path.normpath(row["image"].replace("\\", "/")))
     case = Case(name, image)
     if image.is_dir():
-        case = replace(_series(image, row["image"], where, cache, rules), name=name)
+        case = replace(_series(image, row["image"], where, cache, rules, notes), name=name)
     elif stem_of(image) is None:
         found = f"{row['image']!r} is not a NIfTI, NRRD or MetaImage file"
         raise UnusableError("bad-row", where, found, "For DICOM, name the series' folder")
@@ -217,7 +224,7 @@ def list_manifest(
             where, int(version) if re.fullmatch(r"\d{1,9}", version) else version, FORMAT_VERSION
         )
         try:
-            case = _case(path.parent, row, where, cache, kinds, rules)
+            case = _case(path.parent, row, where, cache, kinds, rules, listing.findings)
         except UnusableError as error:
             listing.findings.append(error.finding)
             continue

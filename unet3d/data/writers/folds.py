@@ -23,7 +23,7 @@ _HOME = "nnUNet_preprocessed"
 _COUNT, _SEED = 5, 12345  # nnU-Net's own, so that its default folds are a fair baseline.
 
 
-def _identifier(name: str) -> str:
+def identifier_of(name: str) -> str:
     return (stem_of(Path(name)) or Path(name).name).removesuffix("_0000")
 
 
@@ -34,7 +34,7 @@ class _Dataset:
     @cached_property
     def scans(self) -> dict[str, Path]:
         files = sorted(self.folder.glob("imagesTr/[!.]*_0000.nii.gz"))
-        return dict(sorted((_identifier(file.name), file) for file in files))
+        return dict(sorted((identifier_of(file.name), file) for file in files))
 
     @cached_property
     def origins(self) -> dict[str, dict[str, str]]:
@@ -55,12 +55,14 @@ class _Dataset:
             for case, own in self.origins.items()
             for kind in ("scan", "mask")
         }
-        return sources | {checksum(file): _identifier(file.name) for file in files}
+        return sources | {checksum(file): identifier_of(file.name) for file in files}
 
     def case_named(self, name: str) -> str | None:
         """Find a case by its name here, or in the folder that it was converted from."""
         converted = (case for case, origin in self.origins.items() if origin.get("source") == name)
-        return next((each for each in (*converted, _identifier(name)) if each in self.scans), None)
+        return next(
+            (each for each in (*converted, identifier_of(name)) if each in self.scans), None
+        )
 
     def _inputs(self, sample: str) -> Iterator[str | None]:
         """The cases whose files it was made from. None stands for a file from elsewhere."""
@@ -103,7 +105,7 @@ class _Dataset:
         return {case: self.sources(case) for case in self.scans if case not in self.patients}
 
 
-def _users_folds(path: Path, real: Collection[str]) -> list[tuple[list[str], list[str]]]:
+def read_folds(path: Path, real: Collection[str]) -> list[tuple[list[str], list[str]]]:
     try:
         sides = ((fold["train"], fold["val"]) for fold in json.loads(path.read_bytes()))
         return [
@@ -162,12 +164,12 @@ def _real_folds(dataset: _Dataset) -> tuple[list[tuple[list[str], list[str]]], P
     """
     beside, home, patients = dataset.folder / FOLDS, _home(dataset.folder), dataset.patients
     if not _is_ours(beside):
-        return _users_folds(beside, patients), beside
+        return read_folds(beside, patients), beside
     is_our_copy = matches(home, *Ledger(dataset.folder, "sample").checksums(beside))
     if home.is_file() and not is_our_copy:
-        return _users_folds(home, patients), home
+        return read_folds(home, patients), home
     if beside.is_file():
-        folds = _users_folds(beside, patients)
+        folds = read_folds(beside, patients)
         known = {case for fold in folds for side in fold for case in side}
         if known and folds != _new_folds({c: patients[c] for c in patients if c in known}):
             return folds, beside

@@ -37,8 +37,13 @@ class SampleRequest:
 def _series(path: Path) -> dict[str, Path]:
     """Return the folder if it holds DICOM files, or else those of its subfolders that do."""
     folders = [path] if any(map(is_dicom, path.glob("[!.]*"))) else sorted(path.glob("[!.]*/"))
-    series = [each.resolve() for each in folders if any(map(is_dicom, each.glob("[!.]*")))]
-    return {each.name: each for each in series}
+    series = [each for each in folders if any(map(is_dicom, each.glob("[!.]*")))]
+    if series and (others := [each for each in folders if each not in series]):
+        raise InputError(
+            f"{others[0]} holds no DICOM files of its own, as the folders beside it do. Give each "
+            "series one folder there, or use `unet3d convert` first."
+        )
+    return {each.name or each.resolve().name: each for each in series}
 
 
 def _volumes(flag: str, path: Path) -> dict[str, Path]:

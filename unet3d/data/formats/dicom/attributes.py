@@ -39,6 +39,9 @@ _PATHS = {
     "MonoenergeticEnergyEquivalent": ["MultienergyCTCharacteristicsSequence"],
     "SliceThickness": ["PixelMeasuresSequence"],
     "ContrastBolusAgent": [],
+    "FilterType": ["CTXRayDetailsSequence"],
+    "ImageComments": [],
+    "RepetitionTime": ["MRTimingAndRelatedParametersSequence"],
     "NominalCardiacTriggerDelayTime": _CARDIAC,
     "NominalPercentageOfRespiratoryPhase": _BREATH,
     "NominalRespiratoryTriggerDelayTime": _BREATH,
@@ -48,19 +51,26 @@ _PATHS = {
     "FrameAcquisitionDateTime": _CONTENT,
     "AcquisitionDate": [],
     "AcquisitionTime": [],
+    "ContentDate": [],
+    "ContentTime": [],
 }
 # Classic files seldom have the standard's attributes for diffusion.
+_GRADIENT = ("gradient x", "gradient y", "gradient z")
 _PRIVATE = {
     "SIEMENS": {"DiffusionBValue": 0x0019100C, "DiffusionGradientOrientation": 0x0019100E},
-    "GE": {"DiffusionBValue": 0x00431039, "GE image type": 0x0043102F},
-    "PHILIPS": {"DiffusionBValue": 0x20011003},
+    "GE": {"DiffusionBValue": 0x00431039, "GE image type": 0x0043102F}
+    | dict(zip(_GRADIENT, range(0x001910BB, 0x001910BE), strict=True)),
+    "PHILIPS": {"DiffusionBValue": 0x20011003}
+    | dict(zip(_GRADIENT, range(0x200510B0, 0x200510B3), strict=True)),
 }
-DIMENSIONS = (*_PATHS, "FrameType", "ComplexImageComponent", "GE image type")
+DIMENSIONS = (*_PATHS, *_GRADIENT, "FrameType", "ComplexImageComponent", "GE image type")
 FIRST_DIMENSIONS = DIMENSIONS[:10]  # All that the older `ReadingRules` know.
 # These may differ from slice to slice within one volume, and then still put the passes in order.
 ORDINALS = tuple(
     name for name in DIMENSIONS if re.search("Time|Date|Index|Number|Temporal|Percentage", name)
 )
+# These too may differ within one volume, and then say nothing.
+LOOSE = ("FlipAngle", "ImageComments", "RepetitionTime", "SliceThickness")
 _FRAME_TYPES = ("CTImageFrameTypeSequence", "MRImageFrameTypeSequence", "PETFrameTypeSequence")
 
 
@@ -152,7 +162,9 @@ class FrameAttributes:
         mapped = self._text(
             "CodeValue", "RealWorldValueMappingSequence", "MeasurementUnitsCodeSequence"
         )
-        return unit not in OTHER_UNITS and (unit == "HU" or mapped in ("", "[HNSF'U]"))
+        if unit in OTHER_UNITS or re.search(r"G */ *(ML|CM|CC)", unit):  # As in mg/cm3.
+            return False
+        return unit == "HU" or mapped in ("", "[HNSF'U]")
 
     def quantity(self) -> Quantity:
         modality, patterns = self._text("Modality"), dict(_WORDS)

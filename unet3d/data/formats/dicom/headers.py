@@ -69,6 +69,7 @@ class Header:
     size: list[int] = field(default_factory=list)  # Rows and columns.
     frames: list[Frame] = field(default_factory=list)
     structures: list[str] = field(default_factory=list)
+    older_structures: list[str] = field(default_factory=list)  # By the older `ReadingRules`.
     skipped: list[str] = field(default_factory=list)  # Contours that enclose nothing, in words.
     made: str = ""  # When the structures were drawn, in a form that sorts.
     references: list[str] = field(default_factory=list)  # The series and images drawn on.
@@ -128,10 +129,7 @@ def structure_names(data: Dataset) -> dict[int, str]:
     rois = ((each.ROINumber, each.get("ROIName")) for each in within(data, _ROIS))
     segments = within(data, "SegmentSequence")
     named = [*rois, *((n, s.get("SegmentLabel")) for s in segments if (n := s.SegmentNumber))]
-    names = {int(n): str(name or "").strip() or f"structure_{n}" for n, name in named}
-    if data.get("SegmentationType") == "LABELMAP":  # Its background may have any number.
-        names.pop(data.get("PixelPaddingValue"), None)
-    return names
+    return {int(number): str(name or "").strip() or f"structure_{number}" for number, name in named}
 
 
 def _contours(data: Dataset) -> Iterator[tuple[int, str, Dataset]]:
@@ -169,16 +167,21 @@ def _drawn(data: Dataset, content: Content) -> dict[str, Any]:
         series = list(within(data, "ReferencedFrameOfReferenceSequence", *path))
         contours, skipped = closed_contours(data), _skipped(data, names)
         images = [image for *_, each in contours for image in within(each, "ContourImageSequence")]
+        older = [names[n] for n, kind, _ in contours if n in names and kind != INTERPOLATED]
         names = {number: names[number] for number, *_ in contours if number in names}
         frames = (_text(each, "ReferencedFrameOfReferenceUID") for each in within(data, _ROIS))
         frame = next(filter(None, frames), frame)
     else:
+        older = list(names.values())
+        if data.get("SegmentationType") == "LABELMAP":  # Its background may have any number.
+            names.pop(data.get("PixelPaddingValue"), None)
         series = list(within(data, "ReferencedSeriesSequence"))
         images = list(within(data, "ReferencedSeriesSequence", "ReferencedInstanceSequence"))
     references = {_text(each, "SeriesInstanceUID") for each in series}
     references |= {_text(each, "ReferencedSOPInstanceUID") for each in images}
     return {
         "structures": list(dict.fromkeys(names.values())),
+        "older_structures": list(dict.fromkeys(older)),
         "skipped": skipped,
         "references": sorted(references - {""}),
         "frame_of_reference": frame,
