@@ -228,7 +228,7 @@ def _nothing_is_timed():
         (("--minutes=30",), True),
         (("--minutes=30", "--no-cascade"), False),
         (("--minutes=30", "condition=inpaint"), False),
-        (("--minutes=10",), False),
+        (("--minutes=5",), False),
     ],
 )
 def test_the_audit_chooses_a_cascade_where_it_wins(words, is_cascade, scans, tmp_path):

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 # With any of these, the grid and the window are already settled.
 _PRESETS = ("experiment", "data", "train.init_from")
 _STRATEGY = ("experiment", "space", "model", "data.patch")
-_CASCADE_SECONDS = 30 * 60
+_CASCADE_SECONDS = 10 * 60
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
