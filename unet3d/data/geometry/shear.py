@@ -43,6 +43,7 @@ def without_shear(volume: Volume, air: float | None) -> Volume:
     """
     spacing = np.linalg.norm(volume.affine[:3, :3], axis=0)
     # Pixels are square, so the slices lie along the axis that differs, or else along the last.
-    square = [axis for axis in (2, 0, 1) if np.isclose(*np.delete(spacing, axis), rtol=0.02)]
+    pixels = {axis: np.delete(spacing, axis) for axis in (2, 0, 1)}
+    square = [axis for axis, (one, other) in pixels.items() if np.isclose(one, other, rtol=0.02)]
     across = square[0] if square else int(spacing.argmax())
     return _squared(_squared(volume, across, air), (across + 2) % 3, air)
