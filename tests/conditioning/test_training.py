@@ -176,11 +176,12 @@ def test_a_folder_of_structures_becomes_one_label_map(labelled, tmp_path):
     for case in stream.cases:
         expected = np.array([0, 2, 1, 0, 0, 0, 0, 0, 0])[whole[case.name.split("/")[0]].load_mask()]
         np.testing.assert_array_equal(case.load_mask(), expected)
+    unchosen = assemble(tmp_path, "condition=mask")[1].vocabulary.labels
+    assert unchosen == {"background": 0, "bone": 1, "fat": 2, "muscle": 3}
     cropped = assemble(tmp_path, "condition=mask", "data.labels=[fat,bone]", "data.crop=bone")[0]
     assert cropped.config["framing"]["crop_label"] == 2
     for overrides, words in {
         ("data.labels=[fat]", "data.crop=bone"): "Add it to data.labels",
-        (): "data.labels",
         ("data.labels=[liver]",): "no mask named 'liver'",
     }.items():
         with pytest.raises(InputError, match=words):

@@ -24,6 +24,7 @@ def test_every_config_composes(path):
     needed = ["condition=image"] * (path.stem == "regression")
     config = load_config([f"{path.parent.name}={path.stem}", *needed])
     arguments = {f"condition.{name}" for name in config.condition.options}
+    arguments |= {f"model.{name}" for name in config.model.options}
     assert as_keys(config).keys() == defaults().keys() | arguments
 
 
