@@ -148,7 +148,7 @@ class Vocabulary:
     ignored: list[int] = field(default_factory=list)  # Mask values that count as background.
     classes: list[str] = field(default_factory=list)
     reads: dict[str, Kind] = field(default_factory=dict)
-    always: list[str] = field(default_factory=list)  # The labels that every training mask holds.
+    always: list[int] = field(default_factory=list)  # The values that every training mask holds.
 
 
 @dataclass(frozen=True)

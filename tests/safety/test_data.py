@@ -214,6 +214,7 @@ def test_a_label_without_a_number_is_named(tmp_path):
     (root / "dataset.json").write_text('{"labels": {"fat": null, "region": [1, 2], "bone": 3}}')
     assert [each.found for each in scans.surveyed(root).findings] == [
         "gives the label 'fat' the value None",
+        "names regions, which overlap. A model learns 1 (region_rest), 2 (region_rest_2), 3 (bone)",
         "holds labels that dataset.json does not declare: 4, 5, 6, 7, 8",
     ]
 

@@ -78,7 +78,7 @@ def find_vocabulary(
     seen = {value for case in (*training, *others) for value in case.label_values}
     ignored = sorted(seen - set(labels.values())) if wanted else []
     masks = [case.label_values for case in training if case.label_values]
-    always = [n for n, value in labels.items() if value and all(value in each for each in masks)]
+    always = [value for value in labels.values() if value and all(value in each for each in masks)]
     return Vocabulary(labels, ignored, classes, dict(reads), always)
 
 

@@ -154,7 +154,7 @@ class InputPlacer:
     def _lacking_labels(self, subject: object, mask: Volume) -> list[str]:
         vocabulary, present = self.conditioner.vocabulary, masks.label_values(mask)
         always = {
-            name: value for name, value in vocabulary.labels.items() if name in vocabulary.always
+            name: value for name, value in vocabulary.labels.items() if value in vocabulary.always
         }
         if lacking := {name: value for name, value in always.items() if value not in present}:
             return [
