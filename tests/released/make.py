@@ -1,9 +1,10 @@
-"""Store small runs of this release: python -m tests.released.make NAME
+"""Store small runs of this release: python -m tests.released.make NAME RUN...
 
-Each release that changes a format adds a folder. No folder is ever changed. NAME.json holds the
-losses of the steps that the release itself takes next.
+Each release that changes a format adds a folder, with the runs that show the change. No folder is
+ever changed. NAME.json holds the losses of the steps that the release itself takes next.
 """
 
+import csv
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.support import limbs, studies
 from unet3d.cli.main import main
 
 COMMON = (
@@ -47,35 +49,79 @@ RUNS = {
     ),
     # It did not inherit its source's window, scale or target.
     "tuned": ("train.init_from=guided", "condition=inpaint"),
+    # The rest are newer than the second release.
+    "cascade": (
+        *("cascade.factors=[[1,2,2]]", "cascade.widths=[2,2]", "cascade.blocks=1"),
+        *("cascade.patch=[2,2,2]", "cascade.batch_size=2", "cascade.sampling_steps=2"),
+        *("condition=joint", "diffusion=v", "diffusion.sampling_steps=2"),
+    ),
+    "lesions": (*limbs.RECIPE, "data.root=limbs", "train.preview_every=0"),
 }
 SAMPLES = {
     "latent": ("--count=1",),
     "patches": ("--masks=scans/labelsTr/phantom_0000.nii.gz",),
     "guided": ("--count=1",),
+    "cascade": ("--count=1",),
+    "lesions": (
+        *("--scans=limbs/imagesTr/limb0_0000.nii.gz", "--masks=limbs/labelsTr/limb0.nii.gz"),
+        "--volume=0.4",
+    ),
 }
+UTILITY = (
+    *("utility", "limbs", "--test=unseen", "--out=utility", "data.labels=[tumour]"),
+    *("--steps=1", "--voxel=4.5", "--patch=8"),
+)
 STEPS, NEXT_STEPS = 2, 3
 # A cache entry is found by its scan's path and time, so both are fixed.
 WORKPLACE, MODIFIED_NS = Path("/tmp/release"), 10**18
 
 
-def store():
+def job_of(name, steps):
+    common = () if name == "lesions" else COMMON
+    length = [f"train.steps={steps}"]
+    if name == "cascade":
+        length = [f"train.steps={STEPS}", f"cascade.steps=[{steps}]"]
+    return *common, *RUNS[name], *length, f"run.dir={name}"
+
+
+def store_a_study():
+    """Keep the key, and made-up answers that are all right."""
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        main(["reading", *map(str, studies.write_sides(Path())), "--seed=0", "--out=study"])
+        (WORKPLACE / "study").mkdir()
+        shutil.copy("study/key.json", WORKPLACE / "study")
+        os.chdir(WORKPLACE)
+    with Path("study/answers.csv").open("w", newline="") as file:
+        table = csv.writer(file)
+        table.writerow(
+            ["case", "volume", "reader", "answer", "confidence", "note", "format_version"]
+        )
+        for each in studies.cases_of(Path("study")):
+            table.writerow([each["case"], each["volume"], "made up", each["truth"], 4, "", 1])
+
+
+def store(names):
     from tests.support.forked import command
 
     os.chdir(WORKPLACE)
     main(["phantom", "--out=scans", "--count=2", "--shape", "6", "12", "16"])
     for scan in Path("scans").rglob("*.nii.gz"):
         os.utime(scan, ns=(MODIFIED_NS, MODIFIED_NS))
-    for name, overrides in RUNS.items():
+    limbs.write_limbs(Path("limbs"), range(3))
+    limbs.write_limbs(Path("unseen"), (7, 8))
+    for name in names:
         cache = ["data.cache_dir=cache"] if name == "guided" else []
-        job = (*COMMON, *overrides, *cache, f"train.steps={STEPS}", f"run.dir={name}")
-        command("train", *job).require(0)
+        command("train", *job_of(name, STEPS), *cache).require(0)
         if name in SAMPLES:
             command("sample", name, *SAMPLES[name], f"--out={name}/generated").require(0)
-        for part in ("tensorboard", ".watchdog"):
-            shutil.rmtree(Path(name, part), ignore_errors=True)
-        for path in (Path(name, ".lock"), *Path(name).glob("generated/*.png")):
-            path.unlink()
-    command("export", "guided", "--no-evaluation", "--out=export").require(0)
+    command("export", names[0], "--no-evaluation", "--out=export").require(0)
+    command(*UTILITY, "--seeds=2").require(0)
+    store_a_study()
+    for path in (*Path().rglob("tensorboard"), *Path().rglob(".watchdog")):
+        shutil.rmtree(path)
+    for path in (*Path().rglob(".lock"), *Path().rglob("generated/*.png")):
+        path.unlink()
 
 
 def resume(name):
@@ -83,8 +129,7 @@ def resume(name):
     from tests.support.forked import command
     from tests.support.runs import metrics
 
-    job = (*COMMON, *RUNS[name], f"train.steps={STEPS + NEXT_STEPS}", f"run.dir={name}")
-    command("train", *job).require(0, f"Resuming from step {STEPS}")
+    command("train", *job_of(name, STEPS + NEXT_STEPS)).require(0, f"Resuming from step {STEPS}")
     return [line["loss"] for line in metrics(Path(name))[STEPS:]]
 
 
@@ -99,7 +144,7 @@ if __name__ == "__main__":
     folder = Path(__file__).resolve().parent / sys.argv[1]
     if not folder.exists():
         WORKPLACE.mkdir()
-        store()
+        store(sys.argv[2:])
         shutil.move(WORKPLACE, folder)
     with folder.with_name(f"{folder.name}.json").open("x") as file:
         print(json.dumps(next_losses(folder), indent=1), file=file)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.released.make import MODIFIED_NS, RUNS, SAMPLES, WORKPLACE, resume
+from tests.released.make import MODIFIED_NS, RUNS, SAMPLES, UTILITY, WORKPLACE, resume
 from tests.support.forked import command
 from tests.support.runs import contents
 from unet3d import VolumePipeline
@@ -48,6 +48,28 @@ def test_a_stored_export_samples_as_its_run_did_and_can_be_fine_tuned():
     np.testing.assert_allclose(sample.voxels, stored.voxels, atol=2)
     tuned = load_config([f"train.init_from={release / 'export'}"])
     assert (tuned.data.window, tuned.diffusion.target) == ([-1000, 1400], "v")
+
+
+def test_a_stored_cascades_export_samples_as_its_run_did():
+    (sample,) = VolumePipeline.from_pretrained(HERE / "0.2.0" / "export")()
+    stored = read_nifti(HERE / "0.2.0" / "cascade" / "generated" / "sample_0_0000.nii.gz")
+    np.testing.assert_allclose(sample.voxels, stored.voxels, atol=2)
+
+
+def test_a_stored_study_is_scored_and_stored_segmenters_are_kept(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(HERE / "0.2.0", tmp_path / "release"))
+    command("reading", "study", "--answers", "study/answers.csv").require(0)
+    (reader,) = json.loads(Path("study/result.json").read_text())["readers"].values()
+    assert reader["accuracy"]["value"] == 1
+
+    def scores():
+        (arm,) = json.loads(Path("utility/utility.json").read_text())["arms"].values()
+        return arm["dice"]
+
+    before = scores()
+    result = command(*UTILITY, "--seeds=3").require(0, "seed 2")
+    assert "seed 0" not in result.output
+    assert scores()[:2] == before
 
 
 def test_a_stored_cache_is_used_as_it_is(tmp_path, monkeypatch):
