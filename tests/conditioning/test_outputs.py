@@ -103,3 +103,7 @@ def test_a_dicom_folder_serves_as_a_scan(smoke_run, tmp_path):
     varied = "--scans", folder.parent, "--strength=0.5", "--steps=2"
     command("sample", smoke_run, *varied, "--out", tmp_path / "out").require(0)
     assert read_volume(tmp_path / "out" / "P1.nii.gz").shape == sample.shape
+
+    shutil.copy(tmp_path / "out" / "P1.nii.gz", folder.with_name("P2.nii.gz"))
+    mixed = command("sample", smoke_run, *varied, "--out", tmp_path / "mixed")
+    mixed.require(0, "are left out", str(folder))

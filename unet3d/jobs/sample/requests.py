@@ -12,6 +12,7 @@ from unet3d.data.writers.base import Writer
 from unet3d.data.writers.dicom import DicomWriter
 from unet3d.data.writers.nnunet import NnunetWriter
 from unet3d.pipeline.inputs.prompt import Prompt
+from unet3d.runtime.console import say
 from unet3d.runtime.errors import InputError, bullet_list
 from unet3d.runtime.limits import MOST_SAMPLES
 from unet3d.runtime.seeding import derive_seed
@@ -34,10 +35,14 @@ class SampleRequest:
         return {name: path for name, path in self.prompt.inputs.items() if isinstance(path, Path)}
 
 
+def _holds_dicom(folder: Path) -> bool:
+    return any(map(is_dicom, folder.glob("[!.]*")))
+
+
 def _series(path: Path) -> dict[str, Path]:
     """Return the folder if it holds DICOM files, or else those of its subfolders that do."""
-    folders = [path] if any(map(is_dicom, path.glob("[!.]*"))) else sorted(path.glob("[!.]*/"))
-    series = [each for each in folders if any(map(is_dicom, each.glob("[!.]*")))]
+    folders = [path] if _holds_dicom(path) else sorted(path.glob("[!.]*/"))
+    series = [each for each in folders if _holds_dicom(each)]
     if series and (others := [each for each in folders if each not in series]):
         raise InputError(
             f"{others[0]} holds no DICOM files of its own, as the folders beside it do. Give each "
@@ -55,8 +60,14 @@ def _volumes(flag: str, path: Path) -> dict[str, Path]:
             if stem in found:
                 raise InputError(f"{flag}: {found[stem]} and {file} have one name. Remove one.")
             found[stem] = file
-    if not found and path.is_dir() and flag in (_FLAGS[SCAN], _FLAGS[SOURCE]):
-        found = _series(path)
+    if path.is_dir() and flag in (_FLAGS[SCAN], _FLAGS[SOURCE]):
+        if not found:
+            found = _series(path)
+        elif series := [str(each) for each in (path, *path.glob("[!.]*/")) if _holds_dicom(each)]:
+            say(
+                f"Warning: {flag}: {path} holds volume files, so the DICOM files in these folders "
+                f"are left out. Give them to a second command.\n{bullet_list(sorted(series))}"
+            )
     if not found:
         raise InputError(f"{flag}: {path} holds no NIfTI, NRRD or MetaImage file of its own.")
     return found
