@@ -43,8 +43,8 @@ def box_around(scan: np.ndarray, lesion: np.ndarray) -> np.ndarray:
     return scan[tuple(map(slice, corner, corner + BOX))]
 
 
-def pairs(unseen: Path, samples: Path) -> Iterator[tuple[dict[str, float], np.ndarray, np.ndarray]]:
-    """Yield each sample's figures, and boxes around the patient's real lesion and the new one."""
+def cases(unseen: Path, samples: Path) -> Iterator[tuple[dict[str, float], dict[str, np.ndarray]]]:
+    """Yield each sample's figures, and boxes around its lesions and around the new one's place."""
     for path in sorted(samples.glob("*.nii.gz")):
         name = json.loads((samples / "records" / f"{path.name[:-7]}.json").read_bytes())
         name = name["request"]["scan"]["name"]
@@ -59,7 +59,12 @@ def pairs(unseen: Path, samples: Path) -> Iterator[tuple[dict[str, float], np.nd
             "texture ratio, inserted": texture_ratio(after, new, labels > 0),
         }
         figures = {key: float(value) for key, value in figures.items()}
-        yield figures, box_around(before, old > 0), box_around(after, new)
+        boxes = {
+            "real": box_around(before, old > 0),
+            "inserted": box_around(after, new),
+            "untouched": box_around(before, new),
+        }
+        yield figures, boxes
 
 
 def main() -> None:
@@ -100,11 +105,21 @@ def main() -> None:
 
 
 def judged(unseen: Path, samples: Path) -> dict[str, object]:
-    figures, real, inserted = zip(*pairs(unseen, samples), strict=True)
+    figures, boxes = zip(*cases(unseen, samples), strict=True)
     judge = runpy.run_path(str(JUDGE))
-    boxes = (torch.from_numpy(np.stack(each)).clamp(*judge["WINDOW"]) for each in (real, inserted))
+
+    def texture(*kinds: str) -> float:
+        sides = (torch.from_numpy(np.stack([each[kind] for each in boxes])) for kind in kinds)
+        return judge["accuracy"](*(side.clamp(*judge["WINDOW"]) for side in sides), (8, 12, 12))
+
     spreads = {key: spread([each[key] for each in figures]) for key in figures[0]}
-    return {"lesions": len(figures), **spreads, "texture": judge["accuracy"](*boxes, (8, 12, 12))}
+    return {
+        "lesions": len(figures),
+        **spreads,
+        "texture": texture("real", "inserted"),
+        # A box holds more than its lesion. This control is real on both sides.
+        "texture with nothing inserted": texture("real", "untouched"),
+    }
 
 
 if __name__ == "__main__":

@@ -5,11 +5,13 @@ also learns from the unlabelled scans. Run it again to go on after a stop.
 """
 
 import argparse
+import json
 import os
 from pathlib import Path
 
 from benchmarks.common import unet3d
 from benchmarks.realism import split
+from unet3d.evaluation.utility.verdict import CEILING, LEAST_HEADROOM
 
 
 def main() -> None:
@@ -41,6 +43,8 @@ def main() -> None:
     others = ("--test", out / "all/unseen", "--ceiling", out / "all/training")
     comparison = ("utility", few, *others, "--out", out, *for_utility)
     unet3d(*comparison)  # The baseline and the ceiling come first, since they need no generator.
+    if json.loads((out / "utility.json").read_bytes())["gains"][CEILING]["value"] < LEAST_HEADROOM:
+        return
 
     kind: tuple[object, ...] = ("--cascade", "condition=joint", "condition.label_head=true")
     asked: tuple[object, ...] = ("--count", options.count)
