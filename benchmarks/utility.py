@@ -46,16 +46,17 @@ def main() -> None:
     if json.loads((out / "utility.json").read_bytes())["gains"][CEILING]["value"] < LEAST_HEADROOM:
         return
 
-    kind: tuple[object, ...] = ("--cascade", "condition=joint", "condition.label_head=true")
+    condition: tuple[str, ...] = ("condition=joint", "condition.label_head=true")
+    kind: tuple[object, ...] = ("--cascade", *condition)
     asked: tuple[object, ...] = ("--count", options.count)
     if options.insert:
-        kind = ("--insert", options.insert)
+        kind, condition = ("--insert", options.insert), ()
         hosts = ("--scans", few / "imagesTr", "--masks", few / "labelsTr")
         asked = (*hosts, "--count", options.count // options.labelled)
     if not config.exists():
         files = ("--write-config", config, "--html", out / "audit.html")
         unet3d("audit", few, *kind, "--minutes", options.minutes, *files)
-    unet3d("train", f"experiment={config}", f"run.dir={run}")
+    unet3d("train", f"experiment={config}", *condition, f"run.dir={run}")
     unet3d("sample", run, *asked, "--out", samples)
     unet3d(*comparison, "--synthetic", samples, "--run", run)
 
