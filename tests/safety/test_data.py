@@ -209,6 +209,17 @@ def test_a_run_that_had_lost_a_label_resumes_without_it(tmp_path):
     assert json.loads(index.read_text())["vocabulary"] == before
 
 
+def test_many_warnings_of_one_kind_are_counted(tmp_path, capsys):
+    root = labelled_scans(tmp_path / "ds")
+    (root / "dataset.json").write_text("{}")
+    for index in range(2, 10):
+        scans.save_scan(root / "imagesTr" / f"{index}.nii", index)
+    cohort_of(root)
+    said = capsys.readouterr().err
+    assert said.count("has no mask") == 5
+    assert "3 more of these" in said
+
+
 def test_a_label_without_a_number_is_named(tmp_path):
     root = labelled_scans(tmp_path / "ds")
     (root / "dataset.json").write_text('{"labels": {"fat": null, "region": [1, 2], "bone": 3}}')

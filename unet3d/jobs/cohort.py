@@ -1,6 +1,7 @@
 """Check, cache and split the cohort: one rank on each node does it and tells the others."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -27,7 +28,9 @@ from unet3d.runtime.errors import InputError, bullet_list
 from unet3d.runtime.group import Group
 from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.runtime.upgrades import labels_of_weights
-from unet3d.structs import Kind, Vocabulary
+from unet3d.structs import Finding, Kind, Vocabulary
+
+_MOST_ALIKE = 5  # More warnings of one kind would bury the others.
 
 
 def _draw_phantoms(data: DataConfig, reads: Mapping[str, Kind], heartbeat: Heartbeat) -> Path:
@@ -87,6 +90,20 @@ def described(cohort: Cohort, config: Config, found: Survey) -> Cohort:
     return replace(cohort, vocabulary=vocabulary, crop_label=crop_label)
 
 
+def _report(findings: Sequence[Finding]) -> None:
+    counts = Counter[tuple[str, str]]()
+    for finding in findings:
+        if finding.fatal:
+            say(f"Skipped: {finding}")
+            continue
+        counts[finding.code, finding.found] += 1
+        if counts[finding.code, finding.found] <= _MOST_ALIKE:
+            say(f"Warning: {finding}")
+    for (code, _), count in counts.items():
+        if count > _MOST_ALIKE:
+            say(f"Warning: {count - _MOST_ALIKE} more of these. `unet3d audit` lists all. [{code}]")
+
+
 def new_cohort(config: Config, found: Survey) -> Cohort:
     errors = [str(finding) for finding in found.errors]
     if errors and config.data.on_error == "stop":
@@ -96,8 +113,7 @@ def new_cohort(config: Config, found: Survey) -> Cohort:
         )
     if found.listing.census:
         say(f"DICOM: {found.listing.census}.")
-    for finding in found.findings:
-        say(f"{'Skipped' if finding.fatal else 'Warning'}: {finding}")
+    _report(found.findings)
     inherited = lineage.inherited_sides(config, found)
     sides = assign_sides(
         found.groups, config.data.validation_fraction, config.split_seed, inherited
