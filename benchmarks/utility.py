@@ -23,6 +23,7 @@ def main() -> None:
     add("--labelled", type=int, default=8, help="how many of those the other arms see")
     add("--minutes", type=float, default=30, help="of the generator's training")
     add("--count", type=int, default=200, help="how many samples to draw")
+    add("--go-on", action="store_true", help="even if the ceiling gains too little")
     add("--split", type=int, default=0, help="the seed that parts the patients")
     add("--out", type=Path, default=Path("runs/benchmarks/utility"))
     options, for_utility = parser.parse_known_args()
@@ -40,10 +41,11 @@ def main() -> None:
         out / "run",
         out / "samples",
     )
-    others = ("--test", out / "all/unseen", "--ceiling", out / "all/training")
-    comparison = ("utility", few, *others, "--out", out, *for_utility)
-    unet3d(*comparison)  # The baseline and the ceiling come first, since they need no generator.
-    if json.loads((out / "utility.json").read_bytes())["gains"][CEILING]["value"] < LEAST_HEADROOM:
+    comparison = ("utility", few, "--test", out / "all/unseen", "--out", out, *for_utility)
+    # The baseline and the ceiling come first, since they need no generator.
+    unet3d(*comparison, "--ceiling", out / "all/training")
+    headroom = json.loads((out / "utility.json").read_bytes())["gains"][CEILING]["value"]
+    if headroom < LEAST_HEADROOM and not options.go_on:
         return
 
     condition: tuple[str, ...] = ("condition=joint", "condition.label_head=true")

@@ -47,7 +47,7 @@ def test_the_verdict_is_paired_and_needs_an_interval_that_excludes_zero():
     assert "are better than classic augmentation: +2.9" in verdict(3 - luck.mean() - 0.1, 10)
     assert "are not shown to differ" in verdict(0.1, 10)
     assert "are worse" in verdict(-3, 10)
-    assert ("no room" in verdict(3, 4.9), "no room" in verdict(3, 5.1)) == (True, False)
+    assert ("little room" in verdict(3, 4.9), "little room" in verdict(3, 5.1)) == (True, False)
 
 
 def test_copy_paste_adds_a_real_lesion_to_soft_tissue():
@@ -99,7 +99,7 @@ def test_the_command_compares_its_arms_and_goes_on_where_it_stopped(options, mon
 def test_no_time_goes_to_samples_if_all_the_labels_do_not_help(options, tmp_path, monkeypatch):
     monkeypatch.setattr(Segmenter, "train", lambda *given: None)
     report = str(measure(options, ceiling=write_limbs(tmp_path / "more", (0, 5))))
-    assert "no room to help" in report
+    assert "little room to help" in report
     assert "Samples" not in report
     assert json.loads((options.out / "utility.json").read_text())["arms"][CEILING]["scans"] == 6
 

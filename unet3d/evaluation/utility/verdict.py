@@ -49,8 +49,9 @@ def utility_section(scores: Scores) -> Section:
         findings.append("Without --ceiling, nothing shows that more cases could help at all.")
     elif not has_headroom(scores):
         findings.append(
-            f"All the real labels add less than {LEAST_HEADROOM} Dice points, so samples have no "
-            "room to help. Use fewer labelled scans, more --steps or a harder task."
+            f"All the real labels add less than {LEAST_HEADROOM} Dice points, so samples have "
+            "little room to help. Use fewer labelled scans, more --steps or a harder task. To try "
+            "the samples all the same, leave --ceiling out."
         )
     if SAMPLES in scores:
         findings += [_against(scores, other) for other in (BASELINE, COPY_PASTE) if other in scores]
