@@ -153,10 +153,8 @@ class InputPlacer:
 
     def _lacking_labels(self, subject: object, mask: Volume) -> list[str]:
         vocabulary, present = self.conditioner.vocabulary, masks.label_values(mask)
-        always = {
-            name: value for name, value in vocabulary.labels.items() if value in vocabulary.always
-        }
-        if lacking := {name: value for name, value in always.items() if value not in present}:
+        absent = set(vocabulary.always).difference(present)
+        if lacking := {name: value for name, value in vocabulary.labels.items() if value in absent}:
             return [
                 f"{subject} lacks {show_labels(lacking)}, which every training mask has. The model "
                 "has never seen such a mask, so add the label."
