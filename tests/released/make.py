@@ -25,6 +25,7 @@ COMMON = (
     "model.norm_num_groups=1",
     "train.preview_every=0",
 )
+TINY = ("model=tiny", "model.block_out_channels=[2,2]", "model.norm_num_groups=1")
 RUNS = {
     "autoencoder": (
         "train.part=autoencoder",
@@ -56,6 +57,18 @@ RUNS = {
         *("condition=joint", "diffusion=v", "diffusion.sampling_steps=2"),
     ),
     "lesions": (*limbs.RECIPE, "data.root=limbs", "train.preview_every=0"),
+    # The rest are newer than the third release's first folder. They have eight scans of their own.
+    "scored": (
+        *("data.root=cohort", "data.validation_fraction=0.25", "condition=joint", "diffusion=v"),
+        *("train.quality_samples=4", "train.validate_every=1"),
+    ),
+    "proposed": (
+        "experiment=proposed.yaml",
+        "data.root=cohort",
+        "hardware=cpu",
+        *TINY,
+        "train.preview_every=0",
+    ),
 }
 SAMPLES = {
     "latent": ("--count=1",),
@@ -66,6 +79,7 @@ SAMPLES = {
         *("--scans=limbs/imagesTr/limb0_0000.nii.gz", "--masks=limbs/labelsTr/limb0.nii.gz"),
         "--volume=0.4",
     ),
+    "scored": ("--count=1", "--checkpoint=latest", "--withhold-copies"),
 }
 UTILITY = (
     *("utility", "limbs", "--test=unseen", "--out=utility", "data.labels=[tumour]"),
@@ -77,7 +91,7 @@ WORKPLACE, MODIFIED_NS = Path("/tmp/release"), 10**18
 
 
 def job_of(name, steps):
-    common = () if name == "lesions" else COMMON
+    common = () if name in ("lesions", "proposed") else COMMON
     length = [f"train.steps={steps}"]
     if name == "cascade":
         length = [f"train.steps={STEPS}", f"cascade.steps=[{steps}]"]
@@ -110,6 +124,11 @@ def store(names):
         os.utime(scan, ns=(MODIFIED_NS, MODIFIED_NS))
     limbs.write_limbs(Path("limbs"), range(3))
     limbs.write_limbs(Path("unseen"), (7, 8))
+    if "scored" in names:
+        main(["phantom", "--out=cohort", "--count=8", "--shape", "4", "8", "8"])
+    if "proposed" in names:
+        command("audit", "cohort", "--write-config=proposed.yaml", "--html=audit.html").require(0)
+        Path("audit.html").unlink()
     for name in names:
         cache = ["data.cache_dir=cache"] if name == "guided" else []
         command("train", *job_of(name, STEPS), *cache).require(0)
