@@ -24,7 +24,7 @@ from unet3d.training.optimizers import OptimizerSettings, make_optimizer
 from unet3d.training.result import agree
 
 _PHASES = ("fetch", "forward", "backward", "agree", "update", "log")
-_JOB = ["space=voxel", "model=small", "train.batch_size=2", "data.augment.tell_model=false"]
+_JOB = ["space=voxel", "model=small", "train.batch_size=2"]
 _STEPS, _REPEATS = 100, 2000
 
 

@@ -1,4 +1,5 @@
 # Every key and its default. The groups below state only what they change. See docs/configs.md.
+# When a value in configs/ changes, its old one goes into unet3d/config/former.py.
 defaults:
   - _self_
   - data: phantom
@@ -48,7 +49,7 @@ data:
     flip_probability: 0.5 # left-right
     zoom_probability: 0.5
     zoom_range: [0.9, 1.1]
-    tell_model: false # tell the model each example's augmentation, and sample with none
+    tell_model: true # tell the model each example's augmentation, so that samples have none
     affine_probability: 0.0 # a small turn, stretch and shift, against copying. Needs tell_model.
   intensity:
     _target_: unet3d.IntensityScale # from HU to the model's range. The default is linear.
@@ -73,7 +74,7 @@ diffusion:
   schedule: linear # linear, cosine, straight (rectified flow's)
   target: noise # noise, clean, v, flow
   zero_terminal_snr: false # end the schedule in pure noise
-  shift: 1.0 # more noise at the top of the schedule, by this factor. null: by the voxel count.
+  shift: null # more noise at the top of the schedule, by this factor. null: by the voxel count.
   times: uniform # of training: uniform, logit-normal, last (a plain regressor)
   stratified: false # spread the times evenly over each global batch
   min_snr: null # weigh errors by the signal-to-noise ratio, up to this. 5 is usual.

@@ -32,7 +32,6 @@ _FAST = [
     "model=small-wavelet",
     "model.zero_init=true",
     "model.input_skip=true",
-    "data.augment.tell_model=true",
 ]
 AUTOENCODER_SECONDS = 40
 AUTOENCODER = [

@@ -2,7 +2,6 @@
 schedule: straight
 target: flow
 times: logit-normal
-shift: null
 stratified: true
 sampler: dpm++
 sampling_steps: 20

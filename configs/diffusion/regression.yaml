@@ -3,6 +3,7 @@
 diffusion:
   schedule: cosine
   target: clean
+  shift: 1.0
   times: last
   sampling_steps: 1
 condition:

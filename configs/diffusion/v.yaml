@@ -1,7 +1,6 @@
 # Predict the velocity on a cosine schedule. Learns the texture of real CT soonest.
 schedule: cosine
 target: v
-shift: null
 stratified: true
 sampler: ddpm
 sampling_steps: 20

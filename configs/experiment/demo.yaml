@@ -5,9 +5,6 @@ defaults:
   - override /diffusion: clean
   - override /space: wavelet
 
-data:
-  augment:
-    tell_model: true
 model:
   zero_init: true
   input_skip: true

@@ -12,6 +12,7 @@ data:
   patch: [8, 32, 32]
   augment:
     zoom_probability: 0.0
+    tell_model: false # The scan around a lesion shows its side.
   intensity:
     _target_: unet3d.StretchedScale
 model:

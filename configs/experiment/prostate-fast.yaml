@@ -6,9 +6,6 @@ defaults:
   - override /diffusion: v
   - override /space: wavelet
 
-data:
-  augment:
-    tell_model: true
 model:
   zero_init: true
   input_skip: true

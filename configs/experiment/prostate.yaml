@@ -5,6 +5,11 @@ defaults:
   - override /model: reference
   - override /diffusion: ddpm
 
+data:
+  augment: # The classic network has no input that could tell it of a flip or a zoom.
+    flip_probability: 0.0
+    zoom_probability: 0.0
+    tell_model: false
 train:
   steps: 100000
   batch_size: 1

@@ -7,7 +7,6 @@ defaults:
 data:
   augment:
     zoom_probability: 0.0 # Resampling blurs the texture that the model should learn.
-    tell_model: true
   intensity:
     _target_: unet3d.StretchedScale
 model:

@@ -81,7 +81,7 @@ def test_the_recipe_is_the_sources_unless_an_experiment_is_named(source):
         ("experiment=smoke", {"data.augment.tell_model": True}),
         ("data=head", {"data.window": [-100, 200], "data.crop": "body"}),
         ("data.modality=mr", {"data.intensity._target_": "unet3d.IntensityScale"}),
-        ("diffusion=ddpm", {"diffusion.zero_terminal_snr": False, "diffusion.shift": 1}),
+        ("diffusion=ddpm", {"diffusion.zero_terminal_snr": False, "diffusion.shift": None}),
         ("condition=none", {"condition.name": "none", "data.labels": None}),
         ("condition=mask", {"data.labels": ["bone", "fat"]}),
         (

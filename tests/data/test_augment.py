@@ -42,8 +42,8 @@ def test_the_zoom_equals_monais_bit_for_bit():
 
 def test_a_warping_run_starts_from_a_plain_one_and_samples(smoke_run, tmp_path):
     keys = ("data.augment.affine_probability=0.5", f"train.init_from={smoke_run}", "train.steps=2")
-    train(tmp_path, *keys).require(2, "tell_model=true")
-    train(tmp_path, *keys, "data.augment.tell_model=true", "condition=joint").require(0)
+    train(tmp_path, *keys, "data.augment.tell_model=false").require(2, "tell_model=true")
+    train(tmp_path, *keys, "condition=joint").require(0)
     pipeline = VolumePipeline.from_pretrained(tmp_path)
     assert pipeline.denoiser.channels().vector == [*AUGMENTATION, *AFFINE]
     assert pipeline()[0].labels is not None

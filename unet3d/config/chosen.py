@@ -18,6 +18,7 @@ RECIPES = (
     *("autoencoder", "demo", "full", "large", "overfit"),
     *("prostate", "prostate-fast", "quick", "smoke"),
 )
+_PACKAGED = (*RECIPES, "cascade", "denoise", "lesions", "thick-slices", "translate")
 # An empty section says nothing, and the audit leaves the autoencoder to be filled in.
 _BLANK = (*GROUPS, "train", "data.augment", "data.intensity", "space.autoencoder")
 
@@ -30,13 +31,14 @@ def is_within(key: str, names: Iterable[str]) -> bool:
 @dataclass(frozen=True)
 class Chosen:
     keys: Collection[str]  # A section's name stands for all its keys.
+    typed: Collection[str]  # Those that are not merely implied by a packaged experiment or a group.
     names_experiment: bool
 
     def __contains__(self, key: str) -> bool:
         return is_within(key, self.keys)
 
 
-def _file_keys(group: str, name: str, config_dir: Path | None) -> set[str]:
+def _file_keys(group: str, name: str, config_dir: Path | None, implied: bool) -> set[str]:
     """The keys that one choice of a group states, with those of the files that it builds on."""
     folders = [folder / group for folder in (CONFIG_DIR, config_dir) if folder]
     files = [folder / f"{name.removesuffix('.yaml')}.yaml" for folder in folders]
@@ -44,7 +46,8 @@ def _file_keys(group: str, name: str, config_dir: Path | None) -> set[str]:
     if is_experiment and (found := find_experiment(name, config_dir)):
         files.insert(0, found)
     file = next(filter(Path.is_file, files), None)
-    if file is None or (file.parent == CONFIG_DIR / "experiment" and file.stem in RECIPES):
+    ignored = RECIPES if implied else _PACKAGED
+    if file is None or (file.parent == CONFIG_DIR / "experiment" and file.stem in ignored):
         return set()
     with file.open("rb") as stream:
         tree: Any = OmegaConf.to_container(OmegaConf.load(stream))
@@ -52,25 +55,26 @@ def _file_keys(group: str, name: str, config_dir: Path | None) -> set[str]:
     package = package_of(file, "_global_" if is_experiment else group)
     stated = flatten(tree, "" if package == "_global_" else f"{package}.")
     keys = {key for key, value in stated.items() if value or key not in _BLANK}
-    if group == "diffusion":  # Such a recipe holds together, down to the defaults that it keeps.
-        keys.add(group)
+    if group == "diffusion" and implied:
+        keys.add(group)  # Such a recipe holds together, down to the defaults that it keeps.
     for entry in included:
         if isinstance(entry, dict):  # As in {"override /space": "wavelet"}.
             ((words, choice),) = entry.items()
-            keys |= _choice_keys(words.split()[-1].lstrip("/"), choice, config_dir)
+            keys |= _choice_keys(words.split()[-1].lstrip("/"), choice, config_dir, implied)
         elif entry not in ("_self_", name):
-            keys |= _file_keys(group, entry.removeprefix(f"/{group}/"), config_dir)
+            keys |= _file_keys(group, entry.removeprefix(f"/{group}/"), config_dir, implied)
     return keys
 
 
-def _choice_keys(group: str, choice: object, config_dir: Path | None) -> set[str]:
+def _choice_keys(group: str, choice: object, config_dir: Path | None, implied: bool) -> set[str]:
     names = choice if isinstance(choice, list) else [choice]
-    return {key for name in names for key in _file_keys(group, str(name), config_dir)}
+    return {key for name in names for key in _file_keys(group, str(name), config_dir, implied)}
 
 
 def chosen_by(overrides: Sequence[str], config_dir: Path | None) -> Chosen:
     """From the command line, and from the files that it names. Hydra has accepted them all."""
     keys: set[str] = set()
+    typed: set[str] = set()
     names_experiment = False
     for override in overrides:
         key, _, text = override.lstrip("+").partition("=")
@@ -78,8 +82,9 @@ def chosen_by(overrides: Sequence[str], config_dir: Path | None) -> Chosen:
         if text.startswith(("{", "[")) and not is_path_key(key) and key != "experiment":
             value = OverridesParser.create().parse_override(f"{key}={text}").value()
         if key in GROUPS and not isinstance(value, dict):
-            keys |= _choice_keys(key, value, config_dir)
+            keys |= _choice_keys(key, value, config_dir, implied=True)
+            typed |= _choice_keys(key, value, config_dir, implied=False)
         else:
-            keys |= flatten({key: value}).keys()
+            typed |= flatten({key: value}).keys()
         names_experiment |= key == "experiment"
-    return Chosen(keys, names_experiment)
+    return Chosen(keys | typed, typed, names_experiment)

@@ -5,15 +5,16 @@ its own stored config instead, so it outlives its source and goes on exactly as 
 """
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from unet3d.config.augmentation import with_told_augmentation
 from unet3d.config.chosen import Chosen, is_within
+from unet3d.config.former import with_former_values
 from unet3d.config.keys import defaults, plugin_section
 from unet3d.config.pretrained import Pretrained, autoencoder_keys
 from unet3d.config.schema import UNET
-from unet3d.config.stored import read_whole
+from unet3d.config.stored import read_earlier_parts, read_resumed
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.plugins import TARGET, is_own, portable
 
@@ -171,18 +172,11 @@ def _with_scale(keys: Keys, source: Keys, chosen: Chosen) -> dict[str, Any]:
     return _with_settings(own, scale, chosen)
 
 
-def _resumed(run: Path) -> dict[str, Any] | None:
-    """The stored config of a run that has a checkpoint to go on from."""
-    if not any(run.glob("checkpoints/step-*")):
-        return None
-    with suppress(InputError):  # It is reported once the folder is ours.
-        return read_whole(run)
-    return {}
-
-
 def inherit(keys: Keys, chosen: Chosen, run: Path | None) -> dict[str, Any]:
     """Return the composed `keys` with what they inherit. `run` is the run's folder, if named."""
-    stored, result = _resumed(run) if run else None, dict(keys)
+    stored = read_resumed(run) if run else None
+    begun = stored or (read_earlier_parts(run) if run else {})
+    result = with_former_values(keys, begun, chosen.typed)
     if stored and stored["train.init_from"]:
         result = _with_settings(result, stored, chosen)
         result = _with_architecture(result, stored, stored.get(_NETWORK, UNET))
@@ -194,4 +188,4 @@ def inherit(keys: Keys, chosen: Chosen, run: Path | None) -> dict[str, Any]:
     if result["space.name"] == "latent" and autoencoder and result["train.part"] != "autoencoder":
         scale = stored or autoencoder_keys(Path(str(autoencoder)).expanduser())
         result = _with_scale(result, scale, chosen)
-    return result
+    return with_told_augmentation(result, begun, chosen)

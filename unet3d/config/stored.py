@@ -1,11 +1,13 @@
 """Read back the config that a run stored."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from unet3d.config.former import FORMER_DEFAULTS
 from unet3d.config.keys import as_keys, comparable, defaults, flatten, from_keys, marks_of
 from unet3d.config.schema import FORMAT_VERSION, Config
 from unet3d.config.types import Mark
@@ -25,7 +27,7 @@ def is_part_folder(folder: Path) -> bool:
 
 
 def read_stored(path: Path) -> dict[str, Any]:
-    """A run's config by dotted key. Keys newer than the run get their defaults."""
+    """A run's config by dotted key. Keys newer than the run get the values that it implied."""
     try:
         stored = flatten(yaml.safe_load(path.read_bytes()))
         version = stored["format_version"]
@@ -34,13 +36,37 @@ def read_stored(path: Path) -> dict[str, Any]:
             f"{path} is not the config of a unet3d run. Restore it, or choose another run.dir."
         ) from None
     check_version(path, version, FORMAT_VERSION)
-    return {**defaults(), **stored}
+    return {**defaults(), **FORMER_DEFAULTS, **stored}
 
 
 def read_whole(run: Path) -> dict[str, Any]:
     """A run's config as the user gave it. For a cascade, config.yaml is the last stage's alone."""
     own = read_stored(run / "config.yaml")
     return read_stored(run / WHOLE_CONFIG) if own["cascade.factors"] else own
+
+
+def _has_checkpoint(run: Path) -> bool:
+    return any(run.glob("checkpoints/step-*"))
+
+
+def read_resumed(run: Path) -> dict[str, Any] | None:
+    """The stored config of a run that has a checkpoint to go on from."""
+    if not _has_checkpoint(run):
+        return None
+    with suppress(InputError):  # It is reported once the folder is ours.
+        return read_whole(run)
+    return {}
+
+
+def read_earlier_parts(run: Path) -> dict[str, Any]:
+    """What a cascade's first two parts say of its recipe, before its last part has begun."""
+    keys: dict[str, Any] = {}
+    for number, is_stage in enumerate((False, True)):
+        if _has_checkpoint(part := part_folder(run, number)):
+            with suppress(InputError):
+                own = read_stored(part / "config.yaml")
+                keys |= {k: v for k, v in own.items() if k.startswith("cascade.") == is_stage}
+    return keys
 
 
 def stored_config(path: Path) -> Config:
