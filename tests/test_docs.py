@@ -110,13 +110,12 @@ def test_the_tutorials_commands_run(tmp_path, monkeypatch):
     dicom.export(tmp_path / "export", patients=5)
     page = (CHECKOUT / "docs" / "tutorial.md").read_text(encoding="utf-8").replace("STS_002", "P0")
     quick = {"train": ["train.steps=2", "train.preview_every=0", "train.validate_every=0"]}
-    quick |= {"sample": ["--steps=1"], "audit": ["data.shape=[6,12,12]"]}
+    quick |= {"sample": ["--steps=1"], "audit": ["data.shape=[6,24,24]", "--no-cascade"]}
     lines = [shlex.split(line) for line in re.findall(r"^unet3d (.*)", page, re.MULTILINE)]
     said = [command(*words, *quick.get(words[0], [])).require(0).output for words in lines]
     assert len(lines) == 7
     command(*lines[4], "--steps=1").require(0, "10 volumes", "10 were already done")
-    assert "in fold 1" in said[4]
-    assert "in fold 0" not in said[4]
+    assert "8 in fold 0, 0 in fold 1" in said[4]
     first = json.loads((tmp_path / "Dataset001_Sarcoma" / "splits_final.json").read_text())[0]
     held_out = json.loads((tmp_path / "runs" / "fold0" / "split.json").read_text())["validation"]
     assert [f"{case}_0000.nii.gz" for case in first["val"]] == list(held_out)

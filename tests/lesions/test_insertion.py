@@ -15,7 +15,7 @@ from PIL import Image
 
 from tests.support import pretend_card
 from tests.support.forked import command
-from tests.support.limbs import LABELS, RECIPE, SPACING, limb
+from tests.support.limbs import LABELS, RECIPE, SPACING, limb, write_limbs
 from tests.support.paths import CHECKOUT
 from tests.support.scans import save
 from unet3d import InputError, NoRoomError, RandInsertLesiond, VolumePipeline
@@ -60,7 +60,7 @@ def test_only_the_new_lesion_and_its_rim_change(pipeline, limbs, samples, index)
     assert lesion["ml"] == pytest.approx(new.sum() * np.prod(SPACING) / 1000, abs=1e-3)
     centre = nib.affines.apply_affine(np.linalg.inv(nib.load(path).affine), lesion["centre_mm"])
     assert new[tuple(centre.round().astype(int)[::-1])]
-    assert re.fullmatch(r"limb\d_0000.nii.gz", lesion["shape_from"])
+    assert set(re.findall(r"limb\d", record.read_text())) == {f"limb{index}"}
     assert nib.load(path).header["descrip"].item().startswith(b"PATIENT-DERIVED")
 
 
@@ -102,24 +102,26 @@ def test_what_cannot_be_inserted_is_explained(pipeline, limbs, options, error, w
         pipeline.insert(*files_of(limbs), **options)
 
 
+def test_the_exported_library_holds_no_name_or_checksum_of_a_patient(lesion_run):
+    index = (lesion_run / "model" / "model_index.json").read_text()
+    cases = json.loads((lesion_run / "split.json").read_text())["training"]
+    assert not any(name[:5] in index or digest[:16] in index for name, digest in cases.items())
+
+
 def test_a_dataset_gains_cases_whose_folds_leak_neither_host_nor_donor(lesion_run, limbs, tmp_path):
-    dataset = shutil.copytree(limbs, tmp_path / "Dataset001_Limbs")
+    dataset = write_limbs(tmp_path / "Dataset001_Limbs", (0, 4, 7, 8))
     mask = nib.load(files_of(dataset, 4)[1])
     save(files_of(dataset, 4)[1], np.maximum(np.asarray(mask.dataobj), 1), mask.affine)
     inputs = ("--scans", dataset / "imagesTr", "--masks", dataset / "labelsTr", "--count=2")
     output = ("--volume=0.4", "--format=nnunet", "--out", dataset)
     command("sample", lesion_run, *inputs, *output).require(0, "limb4_0000.nii.gz had no room")
-    behind = {}
-    for path in dataset.glob("records/*.json"):
-        behind[path.stem] = {
-            path.stem[:5],
-            json.loads(path.read_text())["lesion"]["shape_from"][:5],
-        }
-    assert len(behind) == 8
-    assert any(len(patients) == 2 for patients in behind.values())
+    samples = {path.stem for path in dataset.glob("records/*.json")}
+    assert len(samples) == 6
+    donors = {name[:5] for name in json.loads((lesion_run / "split.json").read_text())["training"]}
     for fold in json.loads((dataset / "splits_final.json").read_text()):
-        allowed = {case for case, patients in behind.items() if not patients & set(fold["val"])}
-        assert set(fold["train"]) & set(behind) == allowed
+        (held_out,) = fold["val"]
+        allowed = {name for name in samples if held_out not in {name[:5], *donors}}
+        assert set(fold["train"]) & samples == allowed
     assert json.loads((dataset / "dataset.json").read_text())["labels"] == LABELS
 
 

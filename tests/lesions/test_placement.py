@@ -85,7 +85,7 @@ def test_the_library_is_stored_with_a_version(pipeline):
     record = json.loads(json.dumps(pipeline.library.as_json()))
     assert LesionLibrary.from_json(record) == pipeline.library
     with pytest.raises(InputError, match="Upgrade unet3d"):
-        LesionLibrary.from_json(record | {"format_version": 2})
+        LesionLibrary.from_json(record | {"format_version": 3})
 
 
 def test_the_network_sees_nothing_of_the_real_lesion_but_its_level_and_noise(pipeline):

@@ -61,7 +61,9 @@ def test_copy_paste_adds_a_real_lesion_to_soft_tissue():
 
 def test_the_segmenter_learns():
     scans = [labelled(index) for index in range(3)]
-    segmenter = Segmenter(Plan.of(scans, {"tumour": 1}, 8, 60), 0, torch.device("cpu"), "fp32")
+    segmenter = Segmenter(
+        Plan.of(scans, {"tumour": 1}, (1, 1, 1), 8, 60), 0, torch.device("cpu"), "fp32"
+    )
     segmenter.train([one_of(scans)])
     assert dice(segmenter.segment(labelled(7)), labelled(7).labels) > 40
 

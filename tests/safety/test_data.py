@@ -142,6 +142,9 @@ def test_the_start_lists_classes_and_a_resume_names_a_row_moved_to_test(labelled
         ("rib_left_1", "rib_right_1", None),
         ("Rib_L_1", "Rib_R_1", None),
         ("PAROTIDL", "PAROTIDR", None),
+        ("lh.hippocampus", "rh.hippocampus", None),
+        ("label_1", "label_2", None),
+        ("liver", "right_kidney", "liver"),
     ],
 )
 def test_a_flip_keeps_the_left_label_on_the_left(tmp_path, left, right, chosen):
@@ -167,10 +170,11 @@ def test_the_start_states_the_swaps_and_the_recipe_and_warns_of_a_mix(tmp_path):
     (root / "dataset.json").write_text(json.dumps({"labels": names}))
     train(tmp_path / "run", f"data.root={root}", "condition=mask", *QUICK).require(
         0,
-        "swaps lung_L and lung_R.",
-        "puts left_femur on the wrong side",
+        "No scan is flipped, since these keep to one side: left_femur",
         "adamw at 0.001 for 1 steps",
     )
+    paired = (f"data.root={root}", "condition=mask", "data.labels=[lung_L]")
+    train(tmp_path / "paired", *paired, *QUICK).require(0, "swaps lung_L and lung_R.")
     (tmp_path / "empty").mkdir()
     words = ("model=reference", "data=prostate", f"data.root={tmp_path / 'empty'}")
     refused = command("train", *words, f"run.dir={tmp_path / 'a' / 'b'}")

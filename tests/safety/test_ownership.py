@@ -2,7 +2,9 @@
 
 import fcntl
 import json
+import shlex
 import shutil
+from pathlib import Path
 
 import nibabel as nib
 import numpy as np
@@ -28,7 +30,7 @@ def as_version_1(out):
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_record_does_not_vouch_for_real_scans_of_its_name(trained, dataset, version):
     words = (
-        trained("mask"),
+        trained("mask", "data.window=[-200,300]", "data.shape=[6,16,24]", "data.limit=1"),
         dataset,
         "--masks",
         shutil.copytree(dataset / "labelsTr", dataset.parent / "m"),
@@ -85,10 +87,26 @@ def test_a_dataset_that_nnunet_would_reject_is_refused(trained, dataset, change)
     assert runs.contents(dataset) == before
 
 
+def test_coarse_or_leaking_samples_are_refused_and_the_advice_works(trained, dataset, monkeypatch):
+    monkeypatch.chdir(dataset.parent)
+    words, before = ("--count=1", "--format=nnunet"), runs.contents(dataset)
+    sample(trained("joint"), dataset, *words).require(2, "much larger than those of")
+    refused = sample(trained("joint", "data.shape=[6,16,24]"), dataset, *words)
+    refused.require(2, "a validation patient of every fold")
+    assert runs.contents(dataset) == before
+    command(*shlex.split(refused.output.rpartition("unet3d ")[2])).require(0)
+    (run,) = Path("runs").iterdir()
+    sample(run, dataset, *words).require(0, "1 in fold 0, 0 in fold 1")
+    # A model that is fine-tuned on the other fold has seen both.
+    train("tuned", f"train.init_from={run}", f"data.root={dataset}", "data.fold=1", "train.steps=1")
+    sample("tuned", dataset, *words, "--seed=1").require(2, "every fold")
+
+
 def test_a_merged_dataset_changes_in_its_count_alone_and_only_its_samples_are_judged(
     trained, dataset, tmp_path
 ):
-    run, before = trained("mask", "data.window=[-200,300]"), (dataset / "dataset.json").read_bytes()
+    run = trained("mask", "data.window=[-200,300]", "data.shape=[6,16,24]", "data.limit=1")
+    before = (dataset / "dataset.json").read_bytes()
     words = ("--masks", dataset / "labelsTr", "--count=2", "--format=nnunet")
     sample(run, dataset, *words).require(0, "clipped to the model's window, -200 to 300 HU")
     assert (dataset / "dataset.json").read_bytes() == before.replace(b'g": 2,', b'g": 6,')

@@ -7,15 +7,24 @@ import numpy as np
 import pytest
 
 from unet3d.data.formats.nifti import write_nifti
-from unet3d.data.writers.folds import sides_in_fold, write_folds
+from unet3d.data.formats.volumes import read_volume
+from unet3d.data.preparation.preprocess import digest_of
+from unet3d.data.writers.base import TrainingScans
+from unet3d.data.writers.folds import admit_generator, record_generator, sides_in_fold, write_folds
 from unet3d.origin import SYNTHETIC
+from unet3d.runtime.errors import InputError
 from unet3d.runtime.ownership import checksum
 from unet3d.structs import Volume
 
 PATIENTS = {f"c{index}": f"p{index // 2}" for index in range(12)}
 
 
-def add(folder, case, mask=None, is_sample=True):
+def admit(folder, *names, run="run", **more):
+    unseen = admit_generator(folder, TrainingScans(run, names, gap=None, **more))
+    record_generator(folder, run, unseen)
+
+
+def add(folder, case, mask=None, is_sample=True, run="run"):
     voxels = np.frombuffer(case.ljust(64).encode(), np.uint8).reshape(1, 4, 4, 4)
     for path in (f"imagesTr/{case}_0000.nii.gz", f"labelsTr/{case}.nii.gz"):
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
@@ -23,7 +32,7 @@ def add(folder, case, mask=None, is_sample=True):
         write_nifti(folder / path, Volume(voxels + ("images" in path), np.eye(4)), mark)
     if is_sample:
         source = mask and {"name": mask.name, "sha256": checksum(mask)}
-        record = {"format_version": 2, "request": {"mask": source}}
+        record = {"format_version": 2, "run": run, "request": {"mask": source}}
         (folder / "records").mkdir(exist_ok=True)
         (folder / "records" / f"{case}.json").write_text(json.dumps(record))
 
@@ -42,11 +51,12 @@ def dataset(tmp_path, monkeypatch):
     add(folder, "free")
     add(folder, "renamed", shutil.copyfile(folder / "labelsTr/c3.nii.gz", tmp_path / "x.nii.gz"))
     add(folder, "grandchild", folder / "labelsTr/c8_s000.nii.gz")
+    admit(folder)
     return folder
 
 
 def test_no_sample_is_validated_on_or_trains_beside_its_patients_validation(dataset):
-    said = "\n".join(write_folds(dataset, ["pacs/c0"]))
+    said = "\n".join(write_folds(dataset))
     folds = json.loads((dataset / "splits_final.json").read_text())
     behind = {**PATIENTS, **{f"{case}_s000": patient for case, patient in PATIENTS.items()}}
     behind |= {"renamed": "p1", "grandchild": "p4", "free": None}
@@ -55,9 +65,33 @@ def test_no_sample_is_validated_on_or_trains_beside_its_patients_validation(data
     for fold in folds:
         held = {behind[case] for case in fold["val"]}
         assert set(fold["train"]) == {case for case in behind if behind[case] not in held}
-    (seen,) = (at for at, fold in enumerate(folds) if "c0" in fold["val"])
-    assert f"patients (1 of {len(folds[seen]['val']) // 2} in fold {seen})" in said
     assert "mv " not in said  # nnU-Net has no older copy.
+
+
+def test_each_generators_samples_stay_out_of_the_folds_whose_patients_it_knows(dataset):
+    admit(dataset, "pacs/c0", run="by name")
+    admit(
+        dataset,
+        "x",
+        run="renamed",
+        digests=[digest_of(read_volume(dataset / "imagesTr/c4_0000.nii.gz"))],
+    )
+    add(dataset, "a", run="by name")
+    admit(dataset, "a_0000.nii.gz", run="second hand", samples=["a_0000.nii.gz"])
+    for name, run in {"b": "renamed", "c": "second hand", "d": "unknown"}.items():
+        add(dataset, name, run=run)
+    assert "1 samples are in no fold, such as d" in "\n".join(write_folds(dataset))
+    for fold in json.loads((dataset / "splits_final.json").read_text()):
+        known = {"a": "c1", "b": "c5", "c": "c1"}  # The other scan of each patient.
+        allowed = {sample for sample, case in known.items() if case not in fold["val"]}
+        assert {*"abcd"} & {*fold["train"]} == allowed
+
+
+def test_a_generator_that_fits_no_fold_or_is_unknown_is_refused(dataset):
+    with pytest.raises(InputError, match=r"every fold(.|\n)*data\.fold=0"):
+        admit(dataset, *PATIENTS)
+    with pytest.raises(InputError, match="patients are unknown"):
+        admit_generator(dataset, TrainingScans())
 
 
 @pytest.mark.parametrize("place", ["Dataset001_A", "prepared/Dataset001_A"])
@@ -65,7 +99,7 @@ def test_the_users_own_folds_are_added_to_and_never_changed(dataset, place):
     (own := dataset.parent / place / "splits_final.json").parent.mkdir(parents=True, exist_ok=True)
     own.write_text(text := json.dumps([{"train": [*PATIENTS][2:], "val": ["c0", "c1", "free"]}]))
     for _ in range(2):
-        list(write_folds(dataset, None))
+        list(write_folds(dataset))
     (ours,) = set(dataset.glob("splits_final*.json")) - {own}
     (fold,) = json.loads(ours.read_text())
     assert (own.read_text(), fold["val"]) == (text, ["c0", "c1"])
@@ -124,7 +158,7 @@ def test_our_advice_lets_nnunet_plan_again_after_more_samples(dataset, monkeypat
         with monkeypatch.context() as patched:
             if name == "second":  # As in a shell that is not set up for nnU-Net.
                 patched.delenv("nnUNet_preprocessed")
-            (advice,) = (line for line in write_folds(dataset, None) if "when it plans" in line)
+            (advice,) = (line for line in write_folds(dataset) if "when it plans" in line)
         subprocess.run(["bash", "-ec", advice.partition("\n")[2]], check=True)
         plan(dataset, copy)
         folds = json.loads(copy.read_text())

@@ -17,6 +17,8 @@ from unet3d.data.cohort.split import assign_sides
 from unet3d.data.cohort.stored import read_split
 from unet3d.data.cohort.survey import Survey, survey
 from unet3d.data.preparation.cache import CachedCase
+from unet3d.data.stream.positions import MOST_MASKS, positions_in
+from unet3d.data.stream.sides import find_sides, former_twins
 from unet3d.data.vocabulary import find_vocabulary, name_labels
 from unet3d.data.writers.folds import sides_in_fold
 from unet3d.jobs import lineage
@@ -28,7 +30,7 @@ from unet3d.runtime.errors import InputError, bullet_list
 from unet3d.runtime.group import Group
 from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.runtime.upgrades import labels_of_weights
-from unet3d.structs import Finding, Kind, Vocabulary
+from unet3d.structs import MASK, Finding, Kind, Vocabulary
 
 _MOST_ALIKE = 5  # More warnings of one kind would bury the others.
 
@@ -90,6 +92,21 @@ def described(cohort: Cohort, config: Config, found: Survey) -> Cohort:
     return replace(cohort, vocabulary=vocabulary, crop_label=crop_label)
 
 
+def with_sides(cohort: Cohort, config: Config) -> Cohort:
+    """Add the labels and classes that a flip must swap, and those that rule flips out."""
+    vocabulary, masks = cohort.vocabulary, []
+    labelled = [case for case in cohort.real_training if MASK in case.images and vocabulary.labels]
+    for case in labelled[:: len(labelled) // MOST_MASKS + 1]:
+        mask = case.load_mask()
+        assert mask is not None
+        masks.append(positions_in(mask[0], case.load()[0], case.spacing))
+    twins, one_sided = find_sides(cohort.label_names, vocabulary.classes, masks)
+    if config.inserts_lesions:  # A lesion that took its twin's label would not be the model's.
+        twins, one_sided = [], one_sided + [name for pair in twins for name in pair]
+    used = {*vocabulary.labels, *vocabulary.classes}
+    return replace(cohort, twins=twins, one_sided=[name for name in one_sided if name in used])
+
+
 def _report(findings: Sequence[Finding]) -> None:
     counts = Counter[tuple[str, str]]()
     for finding in findings:
@@ -134,7 +151,7 @@ def new_cohort(config: Config, found: Survey) -> Cohort:
     lineage.warn_of_leaks(inherited, [case.name for case in validation])
     if inherited and config.data.validation_fraction and not validation:
         say("Warning: train.init_from was trained on every scan, so none is held out.")
-    return described(Cohort(training, validation, errors), config, found)
+    return with_sides(described(Cohort(training, validation, errors), config, found), config)
 
 
 def _resumed_cohort(config: Config, run: RunFolder, found: Survey) -> Cohort:
@@ -160,6 +177,9 @@ def _resumed_cohort(config: Config, run: RunFolder, found: Survey) -> Cohort:
     if dropped := len(split.validation) - len(cohort.validation):
         say(f"Warning: {dropped} of the run's held-out cases are samples, and no longer validate.")
     cohort = described(cohort, config, found)
+    if (twins := split.twins) is None:
+        twins = former_twins(cohort.label_names, cohort.vocabulary.classes)
+    cohort = replace(cohort, twins=twins, one_sided=split.one_sided)
     if (run.path / "model" / INDEX).is_file():
         exported = read_index(run.path / "model").get("vocabulary", {}).get("labels", {})
         labels = labels_of_weights(cohort.vocabulary.labels, exported)

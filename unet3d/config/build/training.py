@@ -2,7 +2,7 @@
 
 import copy
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import torch
 from accelerate import Accelerator
@@ -35,14 +35,17 @@ from unet3d.training.state import Progress, StepSettings, TrainState
 
 def stream(blueprint: Blueprint, cohort: Cohort) -> ExampleStream:
     config, is_cached = blueprint.config, cohort.training[0].precomputed_path is not None
+    augmentation = Augmentation(**asdict(config.data.augment))
+    if cohort.one_sided:
+        augmentation = replace(augmentation, flip_probability=0.0)
     return ExampleStream(
         with_labelled_repeated(cohort.training) if cohort.vocabulary.labels else cohort.training,
-        Augmentation(**asdict(config.data.augment)),
+        augmentation,
         config.seed,
         cohort.vocabulary,
         blueprint.patch,
         reads_voxels=not is_cached or blueprint.conditioner.reads_voxels,
-        mirror=Mirror.of(cohort.label_names, cohort.vocabulary.classes),
+        mirror=Mirror.of(cohort.twins, cohort.label_names, cohort.vocabulary.classes),
         prefers=blueprint.patches_prefer,
     )
 

@@ -21,6 +21,8 @@ class Cohort:
     label_names: dict[str, int] = field(default_factory=dict)  # Unused labels too.
     patients: dict[str, str] = field(default_factory=dict)  # By case. Duplicates share one.
     structures: list[str] | None = None  # The labels, if masks are made of named structures.
+    twins: list[list[str]] = field(default_factory=list)  # The names that a flip swaps.
+    one_sided: list[str] = field(default_factory=list)  # The names that rule flips out.
 
     @property
     def real_training(self) -> list[CachedCase]:

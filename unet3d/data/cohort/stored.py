@@ -21,6 +21,8 @@ class StoredSplit:
     validation: dict[str, str]
     samples: Sequence[str]  # The training cases that a model made.
     structures: Sequence[str] | None  # The labels that named structures were given.
+    twins: list[list[str]] | None  # As in `Cohort`. None if the run is older than this record.
+    one_sided: list[str]
     rules: ReadingRules
 
     @property
@@ -34,6 +36,8 @@ def split_text(cohort: Cohort) -> str:
         "skipped": list(cohort.skipped),
         "reading_rules": FORMAT_VERSION,
         "structures": cohort.structures,
+        "twins": cohort.twins,
+        "one_sided": cohort.one_sided,
         "samples": [case.name for case in cohort.training if case.is_generated],
     }
     return record_text(FORMAT_VERSION, record)
@@ -57,6 +61,8 @@ def read_split(run: Path) -> StoredSplit:
         record["validation"],
         record["samples"] or [],
         structures or None,
+        record.get("twins"),
+        record.get("one_sided", []),
         record["rules"],
     )
 

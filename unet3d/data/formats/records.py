@@ -14,7 +14,7 @@ RECORD_VERSION = 3
 RECORDS, LABELS, CHANNELS = "records", "labels", "channels"  # The folders beside samples.
 SUBFOLDERS = (RECORDS, LABELS, CHANNELS, "uncertainty")
 STRUCTURE_SET = ".rtstruct.dcm"
-_LESION = {"centre_mm", "ml", "contrast", "shape_from"}
+_LESION = {"centre_mm", "ml", "contrast"}
 
 
 def read_sample_record(path: Path) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from unet3d.structs import Geometry, Shape, Spacing, Volume
 
 # Scanners mark voxels outside the scan circle with -2000 or less.
 PADDING_BELOW_HU = -1500
+MUCH_COARSER = 1.9  # One stage of a cascade doubles the resolution.
 
 
 def spacing_of(affine: np.ndarray) -> Spacing:

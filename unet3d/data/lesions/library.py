@@ -16,7 +16,7 @@ from unet3d.runtime.formats import check_version
 from unet3d.runtime.seeding import numpy_generator
 from unet3d.structs import Modality
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 held the checksum of each lesion's scan.
 _MOST_CASES, _MOST_LESIONS_A_CASE = 200, 5
 _HU_EDGES = (-950, -500, -30, 90, 200)  # Air, lung, fat, muscle, enhanced tissue and bone.
 _RU_EDGES = (60, 200, 400, 600, 800)
@@ -34,7 +34,6 @@ def tissue_shares(values: np.ndarray, modality: Modality) -> np.ndarray:
 
 @dataclass(frozen=True)
 class RealLesion:
-    case: str  # Its case's digest, which only the run's split.json can turn into a name.
     outline: Outline
     measures: Measures
     # These are shares of its surroundings.
@@ -64,7 +63,6 @@ def _lesions_of(
             if value and other != name
         }
         yield RealLesion(
-            case=case.digest,
             outline=Outline.of(lesion, case.spacing),
             measures=measured,
             tissues=tissue_shares(around, modality).round(4).tolist(),
@@ -107,11 +105,12 @@ class LesionLibrary:
         check_version("The model's library of lesions", record["format_version"], FORMAT_VERSION)
         lesions = []
         for each in record["lesions"]:
-            parts = {
+            parts: dict[str, Any] = {
                 "outline": Outline(**each["outline"]),
                 "measures": Measures(**each["measures"]),
             }
-            lesions.append(RealLesion(**each | parts))
+            kept = {key: value for key, value in each.items() if key != "case"}
+            lesions.append(RealLesion(**kept | parts))
         return cls(record["name"], record["labels"], record["rim"], lesions)
 
     def column(self, measure: str) -> np.ndarray:

@@ -84,7 +84,7 @@ class Preprocessed:
     valid: np.ndarray | None  # Where both the scan and its source exist, if it has one.
 
 
-def _digest(stored: Volume) -> str:
+def digest_of(stored: Volume) -> str:
     checksum = zlib.crc32(np.ascontiguousarray(stored.voxels).view(np.uint8).data)
     grid = zlib.crc32(stored.affine.round(3).tobytes() + repr(stored.voxels.shape).encode())
     return f"{checksum:08x}{grid:08x}"
@@ -247,7 +247,7 @@ def preprocess(case: Case, settings: Preprocessing, is_in_units: bool = False) -
         if name != MASK:
             image = read_volume(path, settings.trust, case.components.get(name))
             images[name] = in_units(name, path, image, settings)
-            digests += _digest(image)
+            digests += digest_of(image)
     source = images.get(SOURCE)
 
     grid_conflicts: list[UnusableError] = []  # Between a mask's header and its scan's.
@@ -279,7 +279,7 @@ def preprocess(case: Case, settings: Preprocessing, is_in_units: bool = False) -
         other_images=other_images,
         label_values=masks.label_values(mask) if mask else [],
         profile=profile_of(scan, checks.thin_out(scan.voxels[0]), region.extent(scan)),
-        digest=_digest(stored) + (_digest(mask) if mask else "") + digests,
+        digest=digest_of(stored) + (digest_of(mask) if mask else "") + digests,
         mask_warning=warning,
         valid=coverage(scan, *grid) & coverage(source, *grid) if source else None,
     )

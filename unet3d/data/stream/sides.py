@@ -1,12 +1,21 @@
-"""Names that say left or right, which a left-right flip must swap."""
+"""Labels and classes that belong to one side of the body, and what a left-right flip does to them.
+
+Twins, such as the kidneys, trade labels in a flip. Anything else that keeps to one side, such as
+the liver, has no mirror image, so its scans are not flipped.
+"""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-_PAIRS = (("left", "right"), ("l", "r"), ("lt", "rt"), ("lft", "rgt"))
+from unet3d.data.stream.positions import Positions, keeps_to_one_side, twins_by_position
+
+Twins = Sequence[Sequence[str]]  # Pairs of names, the left one first.
+
+_HEMISPHERES = ("lh", "rh")
+_PAIRS = (("left", "right"), ("l", "r"), ("lt", "rt"), ("lft", "rgt"), _HEMISPHERES)
 _SIDES = {word: side for pair in _PAIRS for side, word in enumerate(pair)}
 _SHORTEST_STEM = 3
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+")
@@ -15,9 +24,13 @@ _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+")
 Reading = tuple[tuple[str, ...], int]  # A name's other words, and its side.
 
 
+def _words(name: str) -> list[str]:
+    return [word.casefold() for word in _WORD.findall(name)]
+
+
 def _readings(name: str) -> Iterator[tuple[Reading, bool]]:
     """Each way to find a side in the name, and whether it is one even with no twin to show it."""
-    words = [word.casefold() for word in _WORD.findall(name)]
+    words = _words(name)
     for at, word in enumerate(words):
         others, before_number = (
             words[:at] + words[at + 1 :],
@@ -33,7 +46,7 @@ def _readings(name: str) -> Iterator[tuple[Reading, bool]]:
                     yield (tuple(sorted([*others, rest])), _SIDES[side]), is_sure
 
 
-def mirror_pairs(names: Iterable[str]) -> tuple[list[tuple[str, str]], list[str]]:
+def _sides_by_name(names: Iterable[str]) -> tuple[list[tuple[str, str]], list[str]]:
     """The (left, right) pairs among the names, and the names of one side that have no twin."""
     readings = {name: dict(_readings(name)) for name in names}
     by_reading = {reading: name for name, each in readings.items() for reading in each}
@@ -48,8 +61,34 @@ def mirror_pairs(names: Iterable[str]) -> tuple[list[tuple[str, str]], list[str]
     ]
 
 
-def _swaps(numbers: Mapping[str, int]) -> dict[int, int]:
-    pairs = mirror_pairs(numbers)[0]
+def find_sides(
+    labels: Mapping[str, int], classes: Sequence[str], masks: Sequence[Positions]
+) -> tuple[list[list[str]], list[str]]:
+    """Return the twins and the one-sided names, by what they say and by where the labels lie."""
+    (pairs, alone), of_classes = _sides_by_name(labels), _sides_by_name(classes)
+    paired = {name for pair in pairs for name in pair}
+    rest = {value: name for name, value in labels.items() if value and name not in paired}
+    unnamed = [value for value, name in rest.items() if name not in alone]
+    for left, right in twins_by_position(unnamed, masks):
+        pairs.append((rest.pop(left), rest.pop(right)))
+    one_sided = [
+        name for value, name in rest.items() if name in alone or keeps_to_one_side(value, masks)
+    ]
+    return [list(pair) for pair in pairs + of_classes[0]], one_sided + of_classes[1]
+
+
+def former_twins(labels: Collection[str], classes: Collection[str]) -> list[list[str]]:
+    """The twins of a run that stored none. It went by names, and knew no lh or rh."""
+    return [
+        list(pair)
+        for names in (labels, classes)
+        for pair in _sides_by_name(names)[0]
+        if {*_words(pair[0])} ^ {*_words(pair[1])} != {*_HEMISPHERES}
+    ]
+
+
+def _swaps(twins: Twins, numbers: Mapping[str, int]) -> dict[int, int]:
+    pairs = [pair for pair in twins if numbers.keys() >= set(pair)]
     return {numbers[one]: numbers[other] for pair in pairs for one, other in (pair, pair[::-1])}
 
 
@@ -61,8 +100,9 @@ class Mirror:
     classes: dict[int, int]
 
     @classmethod
-    def of(cls, labels: Mapping[str, int], classes: Sequence[str]) -> "Mirror":
-        return cls(_swaps(labels), _swaps({name: at for at, name in enumerate(classes)}))
+    def of(cls, twins: Twins, labels: Mapping[str, int], classes: Sequence[str] = ()) -> "Mirror":
+        places = {name: at for at, name in enumerate(classes)}
+        return cls(_swaps(twins, labels), _swaps(twins, places))
 
     def of_mask(self, mask: np.ndarray) -> np.ndarray:
         if not self.labels:

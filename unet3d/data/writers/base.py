@@ -1,19 +1,35 @@
 """What `unet3d sample` asks of an output format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from unet3d.data.sample import Sample
+from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.structs import Modality, Vocabulary, Window
 
 LABEL_ROLES = ("labels", "structure set")
 
 
+@dataclass(frozen=True)
+class TrainingScans:
+    """What a model has learnt from, with its cascade's parts and the models that it builds on."""
+
+    run: str | None = None  # Its run's identity, as in the samples' records.
+    names: Collection[str] = ()
+    digests: Collection[str] = ()  # Of the scans alone.
+    samples: Collection[str] = ()  # The names of those that a model made.
+    gap: str | None = "it has no run folder"  # Why there may be more. None if these are all.
+    retraining: Sequence[str] = ()  # The arguments that train such a model from the start.
+
+
 class Writer(ABC):
     """It only names and fills files. The job keeps the records, and refuses to overwrite."""
 
-    learnt_from: Collection[str] | None = None  # The model's training cases, where they are known.
+    learnt_from = TrainingScans()
+    spacing: Sequence[float] | None = None  # The model's own, whatever grid a sample is written on.
+    heartbeat: Heartbeat | None = None
     is_clipped = True  # Whether the samples' values all lie within the model's window.
     channels: Mapping[str, Modality] = {"CT": Modality.CT}  # Of a sample's voxels, by name.
 

@@ -4,21 +4,26 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from unet3d.data.formats.files import stem_of
 from unet3d.data.formats.records import record_of
-from unet3d.data.formats.volumes import read_origin
+from unet3d.data.formats.volumes import read_origin, read_volume
 from unet3d.data.layouts.description import read_description, read_origins
+from unet3d.data.preparation.preprocess import digest_of
+from unet3d.data.writers.base import TrainingScans
 from unet3d.runtime.errors import InputError
+from unet3d.runtime.formats import read_record, record_text
 from unet3d.runtime.ownership import Ledger, checksum, matches
 
 FOLDS = "splits_final.json"
+GENERATORS, _FORMAT_VERSION = "generators.json", 1
 _HOME = "nnUNet_preprocessed"
 _COUNT, _SEED = 5, 12345  # nnU-Net's own, so that its default folds are a fair baseline.
 
@@ -67,8 +72,6 @@ class _Dataset:
     def _inputs(self, sample: str) -> Iterator[str | None]:
         """The cases whose files it was made from. None stands for a file from elsewhere."""
         record = record_of(self.scans[sample])
-        if lesion := record.get("lesion"):  # Another patient lent it its shape.
-            yield lesion["shape_from"] and self.case_named(lesion["shape_from"])
         if not (request := record.get("request")):
             if not re.fullmatch(r"sample_-?\d+_\d+", sample):  # Then it has its input's name.
                 first = re.sub(r"_s\d+$", "", sample)
@@ -78,8 +81,8 @@ class _Dataset:
             request.get("images") or {}
         )
         for file in filter(None, files.values()):
-            named = self.case_named(file["name"])
-            yield self._by_content.get(file["sha256"]) if named in (None, sample) else named
+            found = {self.case_named(file["name"]), self._by_content.get(file["sha256"])}
+            yield from found - {None, sample} or [None]
 
     def sources(self, sample: str, seen: frozenset[str] = frozenset()) -> set[str | None]:
         """The patients behind a sample, also through other samples."""
@@ -95,10 +98,25 @@ class _Dataset:
         """Whether it was made from this dataset's patients, and from no file from elsewhere."""
         return bool(self.sample_sources[sample]) and None not in self.sample_sources[sample]
 
+    @cached_property
+    def unseen_cases(self) -> dict[str, list[str]]:
+        """By each generator's run, the real cases whose patients it never learnt from."""
+        path = self.folder / GENERATORS
+        if not path.exists():
+            return {}
+        return read_record(path, _FORMAT_VERSION, ["unseen"])["unseen"]
+
+    def unseen_by_maker_of(self, sample: str) -> set[str]:
+        return set(self.unseen_cases.get(record_of(self.scans[sample]).get("run") or "", ()))
+
     def samples_apart_from(self, validation: Collection[str]) -> list[str]:
         """Return the samples that owe nothing to the patients of these cases."""
         held_out = {self.patients[case] for case in validation}
-        return [sample for sample, behind in self.sample_sources.items() if not behind & held_out]
+        return [
+            sample
+            for sample, behind in self.sample_sources.items()
+            if not behind & held_out and self.unseen_by_maker_of(sample) >= set(validation)
+        ]
 
     @cached_property
     def sample_sources(self) -> dict[str, set[str | None]]:
@@ -126,27 +144,6 @@ def _new_folds(patients: dict[str, str]) -> list[tuple[list[str], list[str]]]:
         )
         for own in held
     ]
-
-
-def _warning(dataset: _Dataset, validated: list[set[str]], learnt: Collection[str] | None) -> str:
-    cases = {dataset.case_named(name) for name in learnt or ()}
-    seen = {patient for case, patient in dataset.patients.items() if case in cases}
-    if not seen:
-        return (
-            "Warning: the generator's training scans are unknown, or have other names than these. "
-            "A fold's score is too good if the generator saw its validation patients."
-        )
-    counts = [
-        f"{len(own & seen)} of {len(own)} in fold {at}"
-        for at, own in enumerate(validated)
-        if own & seen
-    ]
-    if not counts:
-        return ""
-    return (
-        f"Warning: the generator was trained on validation patients ({', '.join(counts)}), so "
-        "those folds' scores may be too good. Train a generator for each, with data.fold."
-    )
 
 
 def _home(folder: Path) -> Path:
@@ -214,7 +211,59 @@ def sides_in_fold(folder: Path, fold: int) -> dict[str, str]:
     return {dataset.scans[case].name: side for side, cases in sides.items() for case in cases}
 
 
-def write_folds(folder: Path, learnt_from: Collection[str] | None) -> Iterator[str]:
+def _unseen_cases(
+    dataset: _Dataset, learnt: TrainingScans, on_read: Callable[[Path], object]
+) -> set[str]:
+    """Find patients by their scans' names and voxels, since a dataset may have renamed them."""
+    cases = {dataset.case_named(name) for name in learnt.names}
+    for case in dataset.patients.keys() - cases:
+        on_read(dataset.scans[case])
+        if digest_of(read_volume(dataset.scans[case], "sform")) in learnt.digests:
+            cases.add(case)
+    seen: set[str | None] = {dataset.patients[case] for case in dataset.patients if case in cases}
+    unseen = set(dataset.patients)
+    for sample in map(dataset.case_named, learnt.samples):  # They pass their own patients on.
+        if sample is None or sample in dataset.patients:
+            return set()
+        seen |= dataset.sample_sources[sample]
+        unseen &= dataset.unseen_by_maker_of(sample)
+    return {case for case in unseen if dataset.patients[case] not in seen}
+
+
+def admit_generator(
+    folder: Path, learnt: TrainingScans, on_read: Callable[[Path], object] = lambda path: None
+) -> set[str]:
+    """Return the real cases that a generator has not seen. Refuse it if they fill no fold."""
+    dataset, ledger = _Dataset(folder), Ledger(folder, "sample")
+    if len(set(dataset.patients.values())) < 2:
+        return set()
+    ledger.require(folder / GENERATORS, "--out")
+    folds, unseen = _real_folds(dataset)[0], set[str]()
+    if learnt.gap or not learnt.run:
+        problem = (
+            f"the generator's patients are unknown, since {learnt.gap or 'its run has no log'}"
+        )
+    else:
+        unseen = _unseen_cases(dataset, learnt, on_read)
+        problem = "the generator has learnt from a validation patient of every fold"
+    if not any(val and unseen >= set(val) for _, val in folds):
+        recipe = learnt.retraining or ["condition=joint"]
+        words = ["unet3d", "train", *recipe, f"data.root={folder}", "data.fold=0", "run.dir=null"]
+        raise InputError(
+            f"--out: the samples could leak into every fold of {folder}: {problem}. Choose an "
+            "--out with no real scans, or sample from a generator that holds a fold out:\n  "
+            + shlex.join(words)
+        )
+    return unseen
+
+
+def record_generator(folder: Path, run: str, unseen: Collection[str]) -> None:
+    """Later folds must know it, when another generator adds its samples."""
+    known = {"unseen": {**_Dataset(folder).unseen_cases, run: sorted(unseen)}}
+    Ledger(folder, "sample").write_text(folder / GENERATORS, record_text(_FORMAT_VERSION, known))
+
+
+def write_folds(folder: Path) -> Iterator[str]:
     """Yield what to tell the user. Their own folds, if they have any, are kept and added to."""
     dataset, ledger, path = _Dataset(folder), Ledger(folder, "sample"), folder / FOLDS
     patients = dataset.patients
@@ -224,18 +273,27 @@ def write_folds(folder: Path, learnt_from: Collection[str] | None) -> Iterator[s
     real, theirs = _real_folds(dataset)
     if added := sorted(patients.keys() - {case for fold in real for side in fold for case in side}):
         yield f"Warning: {theirs} has {len(added)} real cases in no fold, such as {added[0]}."
-    validated = [{patients[case] for case in val} for _, val in real]
-    folds = [{"train": train + dataset.samples_apart_from(val), "val": val} for train, val in real]
+    joining = [dataset.samples_apart_from(val) for _, val in real]
+    folds = [
+        {"train": train + samples, "val": val}
+        for (train, val), samples in zip(real, joining, strict=True)
+    ]
     if _is_ours(path) and not ledger.may_write(path):  # It is from `unet3d convert`.
         ledger.adopt(path)
     path = ledger.spare_name(path, replace_own=True)
     ledger.write_text(path, json.dumps(folds, indent=1) + "\n")
     if theirs:
         yield f"The samples are added to the folds of {theirs}."
+    counts = ", ".join(f"{len(samples)} in fold {at}" for at, samples in enumerate(joining))
+    yield f"Samples join only the folds whose validation patients they owe nothing to: {counts}."
+    if left_out := sorted(dataset.sample_sources.keys() - set(chain(*joining))):
+        yield (
+            f"{len(left_out)} samples are in no fold, such as {left_out[0]}: they could leak into "
+            "each, or their generator is unknown. Repeat their command to make it known."
+        )
     yield _advice(path)
     if strangers := sum(None in own for own in dataset.sample_sources.values()):
         yield (
-            f"Warning: {strangers} samples were made from files that are not in this dataset, and "
-            "train in every fold. If those files are of its patients, name them as their cases are."
+            f"Warning: {strangers} samples were made from files that are not in this dataset. If "
+            "those files are of its patients, name them as their cases are."
         )
-    yield from filter(None, [_warning(dataset, validated, learnt_from)])

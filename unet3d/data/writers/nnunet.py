@@ -2,17 +2,23 @@
 
 import json
 import re
-from collections.abc import Mapping
+import shlex
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import nibabel as nib
+import numpy as np
+
+from unet3d.data.formats.files import reading
 from unet3d.data.formats.volumes import read_origin
+from unet3d.data.geometry.grid import MUCH_COARSER
 from unet3d.data.layouts.description import read_description, read_labels
 from unet3d.data.modality import modality_named
 from unet3d.data.sample import Sample
 from unet3d.data.vocabulary import label_indices
-from unet3d.data.writers.folds import write_folds
+from unet3d.data.writers.folds import admit_generator, record_generator, write_folds
 from unet3d.data.writers.nifti import NiftiWriter
 from unet3d.runtime.atomic import atomic_file
 from unet3d.runtime.console import say
@@ -99,6 +105,27 @@ def _require_fit(folder: Path, vocabulary: Vocabulary, channels: Channels) -> No
             )
 
 
+def _spacing_in(scan: Path) -> np.ndarray:
+    """Return (depth, height, width) in mm, from the header alone."""
+    with reading(scan):
+        affine = nib.Nifti1Image.from_filename(scan).affine
+    axes = np.argsort(nib.io_orientation(affine)[:, 0])
+    return nib.affines.voxel_sizes(affine)[axes][::-1]
+
+
+def _require_like_spacing(folder: Path, spacing: Sequence[float]) -> None:
+    """nnU-Net plans by the median spacing, and would learn from samples that are merely blurred."""
+    scans = folder.glob(f"imagesTr/[!.]*_0000{_ENDING}")
+    real = [_spacing_in(scan) for scan in scans if not read_origin(scan).is_generated]
+    if real and max(spacing / (usual := np.median(real, axis=0))) >= MUCH_COARSER:
+        ours, theirs = (" x ".join(f"{s:.3g}" for s in each[::-1]) for each in (spacing, usual))
+        raise InputError(
+            f"--out: the model's voxels, of {ours} mm, are much larger than those of {folder}, "
+            f"{theirs} mm. Choose an --out with no real scans, or train at their spacing:\n  "
+            f"unet3d audit {shlex.quote(str(folder))} --cascade --write-config cascade.yaml"
+        )
+
+
 def _update_description(folder: Path, vocabulary: Vocabulary, channels: Channels) -> None:
     """In a user's own file only the count changes, and its first form is kept beside it."""
     path, cases = folder / "dataset.json", len(list(folder.glob(f"imagesTr/[!.]*_0000{_ENDING}")))
@@ -129,6 +156,8 @@ def _update_description(folder: Path, vocabulary: Vocabulary, channels: Channels
 
 
 class NnunetWriter(NiftiWriter):
+    _unseen: Collection[str] = ()  # The real cases that the generator has not learnt from.
+
     def paths(self, name: str, suffix: str) -> dict[str, Path]:
         images = {
             role: self.folder / "imagesTr" / f"{name}_{number:04d}{_ENDING}"
@@ -143,8 +172,15 @@ class NnunetWriter(NiftiWriter):
     def label_names(self) -> Mapping[str, int]:
         return _labels(self.vocabulary)
 
+    def _on_read(self, path: Path) -> None:
+        if self.heartbeat:
+            self.heartbeat.beat("load", str(path))
+
     def open(self, window: Window) -> None:
         _require_fit(self.folder, self.vocabulary, self.channels)
+        if self.spacing:
+            _require_like_spacing(self.folder, self.spacing)
+        self._unseen = admit_generator(self.folder, self.learnt_from, self._on_read)
         (low, high), is_ct = window, next(iter(self.channels.values())).is_absolute
         is_narrow = is_ct and (low > _AIR_BELOW or high < _BONE_UP_TO)
         if self.is_clipped and is_narrow and _holds_real_scans(self.folder):
@@ -156,5 +192,7 @@ class NnunetWriter(NiftiWriter):
 
     def close(self) -> None:
         _update_description(self.folder, self.vocabulary, self.channels)
-        for line in write_folds(self.folder, self.learnt_from):
+        if self.learnt_from.run and self._unseen:
+            record_generator(self.folder, self.learnt_from.run, self._unseen)
+        for line in write_folds(self.folder):
             say(line)

@@ -15,7 +15,8 @@ from monai.losses import DiceCELoss
 from monai.networks.nets import DynUNet
 from torch import Tensor
 
-from unet3d.data.stream.sides import Mirror
+from unet3d.data.stream.positions import MOST_MASKS, positions_in
+from unet3d.data.stream.sides import Mirror, find_sides
 from unet3d.evaluation.utility.scans import LabelledScan
 from unet3d.runtime.console import OnProgress, no_progress
 from unet3d.runtime.devices import autocast
@@ -43,10 +44,17 @@ class Plan:
     patch: list[int]
     window: tuple[float, float]  # It is mapped to [-1, 1].
     steps: int
+    twins: list[list[str]]  # A flip swaps these labels.
+    one_sided: list[str]  # With any such label, nothing is flipped.
 
     @classmethod
     def of(
-        cls, scans: Sequence[LabelledScan], labels: Mapping[str, int], side: int, steps: int
+        cls,
+        scans: Sequence[LabelledScan],
+        labels: Mapping[str, int],
+        spacing: Sequence[float],
+        side: int,
+        steps: int,
     ) -> "Plan":
         """The window is twice as wide as the labelled voxels' range, to show what is near it."""
         shape = np.median([scan.values.shape for scan in scans], axis=0)
@@ -54,7 +62,9 @@ class Plan:
         values = np.concatenate([scan.values[scan.labels > 0] for scan in scans])
         low, high = np.percentile(values.astype(np.float32), (0.5, 99.5)).tolist()
         half = max(high - low, 1) / 2
-        return cls(labels, patch.tolist(), (low - half, high + half), steps)
+        some = scans[:: len(scans) // MOST_MASKS + 1]
+        sides = find_sides(labels, [], [positions_in(s.labels, s.values, spacing) for s in some])
+        return cls(labels, patch.tolist(), (low - half, high + half), steps, *sides)
 
     def normalised(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(np.interp(values, self.window, (-1, 1)).astype(np.float32))[None]
@@ -97,7 +107,8 @@ def _network(plan: Plan) -> DynUNet:
 class Segmenter:
     def __init__(self, plan: Plan, seed: int, device: torch.device, precision: str) -> None:
         self._plan, self._device, self._precision = plan, device, precision
-        self._rng, self._mirror = numpy_generator(seed, "segmenter"), Mirror.of(plan.labels, [])
+        self._rng = numpy_generator(seed, "segmenter")
+        self._mirror = Mirror.of(plan.twins, plan.labels)
         self._augment = _augmentation(plan.patch).set_random_state(seed)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
@@ -115,7 +126,7 @@ class Segmenter:
         spans = zip(centre - reach, centre + reach, shape, strict=True)
         box = np.ix_(*(np.arange(start, stop).clip(0, size - 1) for start, stop, size in spans))
         values, labels = scan.values[box], scan.labels[box]
-        if rng.random() < 0.5:
+        if rng.random() < 0.5 and not self._plan.one_sided:
             values, labels = values[..., ::-1], self._mirror.of_mask(labels[..., ::-1])
         mask = torch.from_numpy(labels.astype(np.float32))[None]
         changed = self._augment({"scan": self._plan.normalised(values), "mask": mask})

@@ -1,6 +1,6 @@
 """Write samples on one process or several. The same command again finishes what is missing."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, groupby
@@ -62,7 +62,6 @@ class SamplingJob:
     overwrite: bool
     uncertainty: bool
     run_identity: str | None  # Names the training run, if the model lies in one.
-    case_names: Mapping[str, str]  # Of that run's training cases, by digest.
     heartbeat: Heartbeat
 
     @cached_property
@@ -161,8 +160,6 @@ class SamplingJob:
             "derived_from_patient": is_derived,
             **frame.record(sample),
         }
-        if lesion := record.get("lesion"):  # The folds must know whose shape it has.
-            lesion["shape_from"] = self.case_names.get(lesion["shape_from"])
         if self.screen is not None and sample.shape != self.pipeline.geometry.shape:
             record["withheld"] = True  # The screen cannot vouch for it.
         elif self.screen is not None:

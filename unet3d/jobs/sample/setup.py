@@ -17,6 +17,7 @@ from unet3d.jobs.sample.job import SamplingJob
 from unet3d.jobs.sample.labels import with_labels
 from unet3d.jobs.sample.records import SampleRecords
 from unet3d.jobs.sample.requests import SampleRequest, list_requests, named_for
+from unet3d.jobs.training_scans import training_scans
 from unet3d.models.kernels import switch
 from unet3d.pipeline import VolumePipeline
 from unet3d.pipeline.inputs.prompt import Prompt
@@ -119,8 +120,8 @@ def _make_job(
     _check_options(options, pipeline, requests)
     writer = make_writer(options.format, options.out, vocabulary)
     requests = named_for(writer, requests)
-    cases = trained.training_cases
-    writer.learnt_from = None if cases is None else list(cases)
+    writer.learnt_from = training_scans(trained)
+    writer.spacing, writer.heartbeat = pipeline.geometry.spacing, heartbeat
     writer.is_clipped = not isinstance(pipeline, LesionPipeline)
     writer.channels = pipeline.preprocessing.modalities
     job = SamplingJob(
@@ -134,7 +135,6 @@ def _make_job(
         options.overwrite,
         options.uncertainty,
         trained.identity,
-        {digest: name for name, digest in (cases or {}).items()},
         heartbeat,
     )
     return job, requests

@@ -9,7 +9,6 @@ from unet3d.config import build
 from unet3d.config.schema import Config
 from unet3d.data.cohort.cases import Cohort
 from unet3d.data.findings import show_shape
-from unet3d.data.stream.sides import mirror_pairs
 from unet3d.data.vocabulary import class_index, names_of
 from unet3d.evaluation.history import logged
 from unet3d.runtime.plugins import is_own
@@ -29,16 +28,11 @@ def _recipe(config: Config, steps: int) -> str:
 
 
 def _flips(cohort: Cohort) -> Iterator[str]:
-    vocabulary = cohort.vocabulary
-    pairs, alone = mirror_pairs([*vocabulary.classes, *cohort.label_names])
-    used = {*vocabulary.labels, *vocabulary.classes}
-    if swapped := [" and ".join(pair) for pair in pairs if used & set(pair)]:
+    used = {*cohort.vocabulary.labels, *cohort.vocabulary.classes}
+    if cohort.one_sided:
+        yield f"No scan is flipped, since these keep to one side: {', '.join(cohort.one_sided)}."
+    elif swapped := [" and ".join(pair) for pair in cohort.twins if used & set(pair)]:
         yield f"A left-right flip also swaps {'; '.join(swapped)}."
-    if alone := [name for name in alone if name in used]:
-        yield (
-            f"Warning: a left-right flip puts {', '.join(alone)} on the wrong side, with no twin "
-            "to swap it for. Set data.augment.flip_probability=0."
-        )
 
 
 def briefing(config: Config, cohort: Cohort, steps: int) -> Iterator[str]:

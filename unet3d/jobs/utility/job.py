@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from unet3d.config.data import volume_cache
 from unet3d.config.schema import DataConfig
 from unet3d.data.cohort.survey import Survey
+from unet3d.data.stream.sides import former_twins
 from unet3d.evaluation.report.report import Report
 from unet3d.evaluation.utility.scans import CopyPaste, LabelledScan
 from unet3d.evaluation.utility.segmenter import Plan, Segmenter, Source, dice, one_of
@@ -92,6 +93,7 @@ def _samples(
         own = surveyed(Path(root), data)
         leaks.require_unseen(test, own, f"the data of {run.path}")
         leaks.require_same_labels(run, own, labelled)
+    leaks.require_unlearnt(test, run)
     listing = list_samples(options.synthetic, reader.settings, volume_cache(data))
     leaks.require_fair_samples(run, listing.cases, labelled)
     samples = reader.read([case for case in listing.cases if case.mask], listing.labels, {})
@@ -151,6 +153,21 @@ def _earlier_arms(path: Path, settings: dict[str, Any], arms: dict[str, Arm]) ->
     return stored["arms"]
 
 
+def _with_earlier_sides(plan: Plan, path: Path) -> Plan:
+    """All segmenters of a comparison flip alike, so one that has begun keeps its rule."""
+    if not path.exists():
+        return plan
+    stored = read_record(path, FORMAT_VERSION)["settings"]
+    twins = stored.get("twins", former_twins(plan.labels, []))
+    earlier = replace(plan, twins=twins, one_sided=stored.get("one_sided", []))
+    if earlier != plan:
+        say(
+            f"Warning: the segmenters of {path} flip sided labels onto the wrong side, which may "
+            "lower every Dice. Choose another --out to train them anew."
+        )
+    return earlier
+
+
 def measure_utility(options: UtilityOptions, data: DataConfig) -> Report:
     device, precision = options.checked_hardware()
     labelled, unseen = _with_masks(options.labelled, data), _with_masks(options.test, data)
@@ -163,7 +180,9 @@ def measure_utility(options: UtilityOptions, data: DataConfig) -> Report:
     _require_label(test, options.test, reader)
     if len({scan.patient for scan in test}) < 2:
         raise InputError(f"--test: {options.test} has one labelled patient. Give two or more.")
-    plan = Plan.of(arms[BASELINE].scans, reader.labels, options.patch, options.steps)
+    plan = Plan.of(
+        arms[BASELINE].scans, reader.labels, reader.spacing, options.patch, options.steps
+    )
     settings = {"labels": list(plan.labels), "spacing": reader.spacing, "patch": plan.patch}
     settings |= {"steps": plan.steps, "precision": precision, "test scans": _digest(test)}
 
@@ -171,6 +190,8 @@ def measure_utility(options: UtilityOptions, data: DataConfig) -> Report:
     scores: dict[str, np.ndarray] = {}
     with claim_folder(options.out, "--out"):
         results = _earlier_arms(path, settings, arms)
+        plan = _with_earlier_sides(plan, path)
+        settings |= {"twins": plan.twins, "one_sided": plan.one_sided}
         record = {"settings": settings, "arms": results}
         for name, arm in arms.items():
             by_seed = results[name]["dice"]

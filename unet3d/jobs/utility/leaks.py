@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
+from unet3d.data.cohort.stored import scan_digest
 from unet3d.data.cohort.survey import Survey
 from unet3d.data.formats.records import record_of
 from unet3d.data.preparation.profile import duplicates
 from unet3d.jobs.finished import FinishedRun
+from unet3d.jobs.training_scans import training_scans
 from unet3d.jobs.utility.folders import labelled_cases
 from unet3d.runtime.errors import InputError, bullet_list
 from unet3d.runtime.ownership import checksum
@@ -28,6 +30,16 @@ def require_unseen(test: Survey, seen: Survey, where: str) -> None:
         raise InputError(
             f"--test: these scans, or their patients, are also in {where}:\n"
             f"{bullet_list(sorted(shared), 5)}\nTest on patients that no model has seen."
+        )
+
+
+def require_unlearnt(test: Survey, run: FinishedRun) -> None:
+    """The models that the run builds on may have learnt from other scans than its own."""
+    learnt = training_scans(run).digests
+    if seen := [name for name, case in test.cached.items() if scan_digest(case.digest) in learnt]:
+        raise InputError(
+            f"--test: {run.path}, or a model that it builds on, learnt from these scans:\n"
+            f"{bullet_list(seen, 5)}\nTest on patients that no model has seen."
         )
 
 

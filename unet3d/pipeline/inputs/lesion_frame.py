@@ -61,7 +61,7 @@ class LesionFrame(Frame):
         rng: np.random.Generator,
     ) -> None:
         super().__init__(placer.settings, placer.geometry)
-        self._host, self._label, self._donor = host, label, new.donor
+        self._host, self._label = host, label
         self._library, scan = placer.library, host.scan
         self._scan_affine, rim = scan.affine, placer.library.rim
         self._box = measures.widened(new.box, measures.reach_of(rim), scan.shape)
@@ -115,7 +115,6 @@ class LesionFrame(Frame):
             "centre_mm": nib.affines.apply_affine(self._scan_affine, centre).round(2).tolist(),
             "ml": round(int(self.lesion.sum()) * float(np.prod(spacing)) / 1000, 4),
             "contrast": found and round(found.contrast, 1),
-            "shape_from": self._donor.case,
         }
         return {"lesion": lesion}
 

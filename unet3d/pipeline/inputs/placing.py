@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from unet3d.data.geometry.grid import centred_affine, spacing_of, to_ras
+from unet3d.data.geometry.grid import MUCH_COARSER, centred_affine, spacing_of, to_ras
 from unet3d.data.geometry.resample import resample_labels
 from unet3d.data.numbers import parse_number
 from unet3d.data.preparation import checks, masks
@@ -26,7 +26,6 @@ from unet3d.runtime.errors import InputError
 from unet3d.structs import MASK, REGION, SCAN, SOURCE, Geometry, Kind, Tensors, Volume
 
 _LABEL_MAPS = (MASK, REGION, OWN_MASK)
-_MUCH_COARSER = 1.9  # One stage of a cascade doubles the resolution.
 
 
 @dataclass(frozen=True)
@@ -163,7 +162,7 @@ class InputPlacer:
 
     def _resolution_notices(self, frame: ScanFrame, first: Input) -> list[str]:
         own, model = spacing_of(to_ras(first.volume).affine), spacing_of(frame.affine)
-        if max(np.divide(model, own)) < _MUCH_COARSER:
+        if max(np.divide(model, own)) < MUCH_COARSER:
             return []
         sizes = " x ".join(f"{each:.2g}" for each in self.geometry.spacing[::-1])
         return [

@@ -1,0 +1,59 @@
+"""Trace all the scans that a model has learnt from, through the runs that it builds on."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from unet3d.config.pretrained import Pretrained
+from unet3d.config.stored import WHOLE_CONFIG, is_part_folder, read_stored
+from unet3d.data.cohort.stored import read_split, scan_digest
+from unet3d.data.writers.base import TrainingScans
+from unet3d.jobs.finished import FinishedRun, run_folder_of
+from unet3d.runtime.upgrades import upgrade_data_root
+
+
+def _sources(run: Path) -> Iterator[tuple[str, Path]]:
+    """Yield the models that a run builds on, each with the key that names it."""
+    keys = read_stored(run / "config.yaml")
+    for key in ("train.init_from", "cascade.coarse", "space.autoencoder"):
+        if not keys[key] or (key == "space.autoencoder" and keys["space.name"] != "latent"):
+            continue
+        path = upgrade_data_root(keys[key], run)
+        if key == "cascade.coarse" and is_part_folder(path):  # The cascade may have moved.
+            own = (run.parent if is_part_folder(run) else run) / path.name
+            path = own if own.is_dir() else path
+        yield key, path
+
+
+def _retraining(run: Path) -> list[str]:
+    file = run / WHOLE_CONFIG if (run / WHOLE_CONFIG).is_file() else run / "config.yaml"
+    keys, words = read_stored(file), [f"experiment={file}"]
+    words += [f"{key}=null" for key in ("train.init_from", "cascade.coarse") if keys[key]]
+    if keys["data.include_samples"]:
+        words.append("data.include_samples=false")
+    is_augmented = keys["data.augment.flip_probability"] or keys["data.augment.zoom_probability"]
+    if is_augmented and not keys["data.augment.tell_model"] and keys["condition.name"] != "lesion":
+        words.append("data.augment.tell_model=true")
+    return words
+
+
+def training_scans(trained: FinishedRun) -> TrainingScans:
+    if (own := run_folder_of(trained.path)) is None:
+        return TrainingScans()
+    runs, gap = [own.resolve()], None
+    for run in runs:  # It grows as sources are found.
+        for key, path in _sources(run):
+            source = Pretrained(path)
+            if source.run and path.exists():
+                runs += [source.run] * (source.run not in runs)
+            # An autoencoder from elsewhere only decodes, and phantoms are nobody.
+            elif key != "space.autoencoder" and source.learnt_from() != {"phantoms"}:
+                gap = f"its {key}, {path}, is gone or lies in no run folder"
+    splits = [read_split(run) for run in runs]
+    return TrainingScans(
+        trained.identity,
+        {name for split in splits for name in split.training},
+        {scan_digest(digest) for split in splits for digest in split.training.values()},
+        {name for split in splits for name in split.samples},
+        gap,
+        _retraining(own),
+    )
