@@ -134,8 +134,11 @@ def test_btcv_pairs_its_folders(root):
         write(root / "Training", {f"img/img000{index}": ct(index), f"label/label000{index}": MASK})
     write(root, {"Testing/img/img0061": ct(0)})
     found = surveyed(root)
-    assert [len(case.label_values) for case in found.cached.values()] == [0, 4, 4, 4]
-    assert (codes(found), len(found.groups)) == ([], 4)
+    assert [len(case.label_values) for case in found.cached.values()] == [4, 4, 4]
+    assert (codes(found), len(found.groups)) == (["test-set"], 3)
+    assert [name for name in converted(root)[1] if "Ts/" in name] == [
+        "imagesTs/Testing_img_img0061_0000"
+    ]
 
 
 def test_totalsegmentator_gives_all_its_structures_by_name(root, capsys):

@@ -10,6 +10,7 @@ import unet3d
 from unet3d.cli import (
     anomaly,
     audit,
+    cache,
     convert,
     doctor,
     evaluate,
@@ -24,6 +25,7 @@ from unet3d.cli import (
 from unet3d.runtime.console import say
 from unet3d.runtime.errors import JobError, explained
 from unet3d.runtime.memory import prefer_huge_pages
+from unet3d.runtime.permissions import private_outputs
 from unet3d.runtime.watchdog.outcome import tell_launcher
 
 _VERBS = {
@@ -37,6 +39,7 @@ _VERBS = {
     "phantom": phantom,
     "audit": audit,
     "convert": convert,
+    "cache": cache,
     "plan": plan,
     "doctor": doctor,
 }
@@ -60,7 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A file name may not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with explained():
+        with explained(), private_outputs():
             return _VERBS[options.verb].run(options)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -3,9 +3,10 @@
 import argparse
 from typing import TYPE_CHECKING, NoReturn
 
-from unet3d.cli.arguments import add_config_arguments
+from unet3d.cli.arguments import add_config_arguments, user_path
 from unet3d.runtime.memory import frozen_imports
 from unet3d.runtime.outliving import leave_launchers_tree
+from unet3d.runtime.permissions import note_input
 from unet3d.runtime.placement import under_elastic_launcher
 from unet3d.runtime.signals import accelerate_command
 
@@ -56,6 +57,9 @@ def run(options: argparse.Namespace) -> int:
         return 0
     for config in configs:
         require_inputs(config)
+        # Before the watchdog and a cascade's parts start, which then inherit the umask.
+        inputs = config.data.root, config.train.init_from, config.space.autoencoder
+        note_input(*(user_path(each) for each in inputs if each))
     adopt_launcher_settings(*configs)
     warn_of_mixed_recipe(options.overrides)
     if accelerate_command() and not under_elastic_launcher():

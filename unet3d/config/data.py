@@ -9,6 +9,8 @@ from unet3d.data.preparation.cache import Cache
 from unet3d.data.preparation.preprocess import Preprocessing
 from unet3d.structs import Modality
 
+_VOLUMES = "volumes"
+
 
 def intensity_scale(data: DataConfig) -> IntensityScale:
     low, high = data.window
@@ -39,11 +41,14 @@ def preprocessing(data: DataConfig) -> Preprocessing:
 
 
 def cache_folder(data: DataConfig) -> Path:
+    """A colleague's run may name a cache that is theirs alone. One's own then takes its place."""
     if data.cache_dir:
-        return Path(data.cache_dir).expanduser()
+        volumes = Path(data.cache_dir).expanduser() / _VOLUMES
+        if not os.path.lexists(volumes) or os.access(volumes, os.R_OK | os.W_OK):
+            return volumes.parent
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "unet3d"
 
 
 def volume_cache(data: DataConfig) -> Cache:
     """The one place that the audit fills and training reads."""
-    return Cache(cache_folder(data) / "volumes")
+    return Cache(cache_folder(data) / _VOLUMES)

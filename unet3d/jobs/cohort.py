@@ -29,6 +29,7 @@ from unet3d.runtime.console import progress_bar, say
 from unet3d.runtime.errors import InputError, bullet_list
 from unet3d.runtime.group import Group
 from unet3d.runtime.heartbeat import Heartbeat
+from unet3d.runtime.permissions import note_input
 from unet3d.runtime.upgrades import labels_of_weights
 from unet3d.structs import MASK, Finding, Kind, Vocabulary
 
@@ -141,6 +142,11 @@ def new_cohort(config: Config, found: Survey) -> Cohort:
         [cached for name, cached in found.cached.items() if sides.get(name) == side]
         for side in ("training", "validation")
     )
+    if not training and found.listing.test_marks.keys() >= found.cached.keys() and found.cached:
+        raise InputError(
+            f"{config.data.root} holds only a test set, which is never trained on. Point "
+            "data.root at the training scans."
+        )
     if not training:
         raise InputError(f"{config.data.root} leaves no usable case to train on.")
     if limit := config.data.limit:
@@ -154,22 +160,41 @@ def new_cohort(config: Config, found: Survey) -> Cohort:
     return with_sides(described(Cohort(training, validation, errors), config, found), config)
 
 
+def _without_test_cases(cohort: Cohort, tested: set[str]) -> Cohort:
+    """They stay in split.json, so that samples are still screened for copies of them."""
+    seen = [case.name for case in (*cohort.training, *cohort.validation) if case.name in tested]
+    if not seen:
+        return cohort
+    training, validation = (
+        [case for case in side if case.name not in tested]
+        for side in (cohort.training, cohort.validation)
+    )
+    outcome = "It goes on without them" if training else "It has no others to go on with"
+    say(
+        f"Warning: this run has used {len(seen)} cases of the test set:\n"
+        f"{bullet_list([f'{name} is marked test' for name in seen])}\n{outcome}. For a model that "
+        "has never seen them, start a new run.dir."
+    )
+    return replace(cohort, training=training or cohort.training, validation=validation)
+
+
 def _resumed_cohort(config: Config, run: RunFolder, found: Survey) -> Cohort:
     split = read_split(run.path)
     cohort = restore_cohort(split, found)
     sides = {name: side for side, names in split.sides.items() for name in names}
-    moved, added = [], 0
+    moved, tested, added = [], set[str](), 0
     for group in found.groups.values():
-        wanted = next((case.split for case in group if case.split), None)
+        marked = {case.split for case in group}
         for case in group:
-            added += case.name not in sides and wanted != "test"
-            if sides.get(case.name) == "training" and wanted in ("validation", "test"):
-                moved.append(f"{case.name} is marked {wanted}, and is still trained on")
-            elif sides.get(case.name) == "validation" and wanted == "test":
-                moved.append(f"{case.name} is marked test, and is still validated on")
+            if "test" in marked:
+                tested.add(case.name)
+            elif case.name not in sides:
+                added += 1
+            elif sides[case.name] == "training" and "validation" in marked:
+                moved.append(f"{case.name} is marked validation, and is still trained on")
     if moved:
         say(
-            f"Warning: a run keeps its first split:\n{bullet_list(moved, len(moved))}\n"
+            f"Warning: a run keeps its first split:\n{bullet_list(moved)}\n"
             "The model has already seen them. To keep them out, start a new run.dir."
         )
     if added and not config.data.limit:
@@ -184,7 +209,7 @@ def _resumed_cohort(config: Config, run: RunFolder, found: Survey) -> Cohort:
         exported = read_index(run.path / "model").get("vocabulary", {}).get("labels", {})
         labels = labels_of_weights(cohort.vocabulary.labels, exported)
         cohort = replace(cohort, vocabulary=replace(cohort.vocabulary, labels=labels))
-    return cohort
+    return _without_test_cases(cohort, tested)
 
 
 def prepare_cohort(config: Config, run: RunFolder, group: Group, heartbeat: Heartbeat) -> Cohort:
@@ -201,6 +226,7 @@ def prepare_cohort(config: Config, run: RunFolder, group: Group, heartbeat: Hear
     training, validation = (
         [CachedCase(**each) for each in own[side]] for side in ("training", "validation")
     )
+    note_input(*(Path(case.source) for case in (*training, *validation)))  # On every rank.
     rebuilt = {"training": training, "validation": validation}
     cohort = Cohort(**own | rebuilt | {"vocabulary": Vocabulary(**own["vocabulary"])})
     by_name = {

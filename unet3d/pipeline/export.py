@@ -12,6 +12,7 @@ from unet3d.runtime.atomic import write_text
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.formats import read_record
 from unet3d.runtime.integrity import require_whole_weights
+from unet3d.runtime.permissions import note_input
 from unet3d.runtime.plugins import TARGET, locate, require_trust
 from unet3d.runtime.upgrades import upgrade_export_index
 
@@ -87,6 +88,7 @@ def _download(name: str, **options: Any) -> Path:
 
 def read_index(folder: Path) -> dict[str, Any]:
     """Refuse a file that would make diffusers import anything but our own parts."""
+    note_input(folder / INDEX)  # Weights may give their patients away.
     record = upgrade_export_index(read_record(folder / INDEX, FORMAT_VERSION))
     sections = [record.get(name) or {} for name in _PLUGINS]
     if (

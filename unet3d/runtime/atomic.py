@@ -9,6 +9,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from unet3d.runtime.permissions import restrict
+
 _PARTIAL = ".partial-"
 
 
@@ -51,6 +53,7 @@ def atomic_file(path: Path, durable: bool = True) -> Iterator[Path]:
     partial = partial_name(path)
     try:
         yield partial
+        restrict(partial)  # A folder's default access list overrules the umask.
         for written in (*partial.glob("*"), partial) if durable else ():
             _sync(written)
         partial.replace(path)
@@ -70,6 +73,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     partial.mkdir(parents=True)
     try:
         yield partial
+        restrict(partial)  # It may be older than the reading of the scans.
         contents = sorted(partial.rglob("*"))
         for file in filter(Path.is_file, contents):
             # safetensors makes its files private whatever the umask, which locks colleagues out.

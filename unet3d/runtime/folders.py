@@ -15,6 +15,7 @@ import psutil
 
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.ownership import is_taken
+from unet3d.runtime.permissions import note_output
 from unet3d.runtime.placement import under_elastic_launcher
 
 LOCK, _BOARDS = ".lock", ".watchdog"
@@ -49,6 +50,7 @@ class FolderLock:
         self.created = [each for each in (folder, *folder.parents) if not is_taken(each)]
         while not self._take():
             os.close(self._descriptor)
+        note_output(folder, *self.created[:1])
         with suppress(OSError):  # It only names the holder. A full disk shows at the next write.
             os.ftruncate(self._descriptor, 0)
             os.write(self._descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
@@ -105,6 +107,7 @@ class FolderLock:
         self._remove_boards()
         board = self.folder / _BOARDS / uuid.uuid4().hex
         board.mkdir(parents=True)
+        note_output(self.folder, board.parent)
         return board
 
     def release(self) -> None:

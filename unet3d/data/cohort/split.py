@@ -35,7 +35,7 @@ def split_conflict(group: Sequence[Case]) -> Finding | None:
         return None
     found = "are one patient or one scan, on different sides of the split"
     subject = ", ".join(f"{case.name} ({case.split})" for case in group if case.split)
-    return Finding("split-conflict", subject, found, "Give them one split in the manifest")
+    return Finding("split-conflict", subject, found, "Put them on one side, or remove one")
 
 
 def _fixed_side(group: Sequence[Case], inherited: Mapping[str, str]) -> str:

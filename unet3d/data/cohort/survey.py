@@ -17,6 +17,7 @@ from unet3d.data.findings import UnusableError
 from unet3d.data.formats.files import stem_of
 from unet3d.data.layouts import list_cohort
 from unet3d.data.layouts.listing import Listing, note
+from unet3d.data.layouts.official_split import leave_test_set_out
 from unet3d.data.preparation.cache import Cache, CachedCase
 from unet3d.data.preparation.masks import crop_label
 from unet3d.data.preparation.preprocess import Preprocessing
@@ -58,6 +59,11 @@ class Survey:
     @property
     def errors(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.fatal]
+
+    @property
+    def left_out(self) -> list[Finding]:
+        """The errors, and the notes of a test set."""
+        return [each for each in self.findings if each.fatal or each.code == "test-set"]
 
     def requiring(self, reads: Mapping[str, Kind], optional: Sequence[str]) -> "Survey":
         """Without the cases that lack an input that the condition reads."""
@@ -105,10 +111,11 @@ def _outcomes(
         on_case(str(case.image))
         try:
             path = cache.path_for(case, settings)
+            entry = cache.find(case, path, settings)
         except UnusableError as error:
             yield case, error.finding
             continue
-        if entry := cache.find(case, path):
+        if entry:
             yield case, entry
         else:
             missing[case] = path
@@ -118,7 +125,8 @@ def _outcomes(
     def fill(case: Case) -> Outcome:
         try:
             # Another node may have filled a shared cache in the meantime.
-            return cache.find(case, missing[case]) or cache.fill(case, missing[case], settings)
+            path = missing[case]
+            return cache.find(case, path, settings) or cache.fill(case, path, settings)
         except UnusableError as error:
             return error.finding
 
@@ -168,6 +176,8 @@ def list_labelled(
     rules = stored.rules if stored else CURRENT_RULES
     chosen = settings.modality, settings.channels
     listing = list_cohort(root, cache, on_case, reads, rules, *chosen, with_test=whole)
+    if not whole:  # A run keeps sight of the test cases that it has already seen.
+        leave_test_set_out(listing, kept=stored.training | stored.validation if stored else ())
     if not include_samples:
         _leave_samples_out(listing, kept=stored.training if stored else ())
     settings = replace(settings, keeps_corners=rules.keeps_corners)
@@ -207,6 +217,7 @@ def survey(
         settings, crop_label=crop_label(settings.crop, listing.labels, listing.cases)
     )
     outcomes = dict(_outcomes(listing.cases, settings, cache, on_case))
+    cache.drop_stale()
     findings, cached, profiles, unusable = list(listing.findings), {}, {}, {}
     for case in listing.cases:
         if isinstance(outcome := outcomes[case], Finding):
@@ -233,7 +244,7 @@ def survey(
     findings += notes.undeclared(listing, cached) + notes.covered(listing, cached)
     findings += notes.one_patient(root, groups) + notes.flattened(profiles, settings.scale)
     for key, group in list(groups.items()):
-        if conflict := split_conflict(group):
+        if not stored and (conflict := split_conflict(group)):  # A run has its own split.
             findings.append(conflict)
             for case in groups.pop(key):
                 del cached[case.name], profiles[case.name]

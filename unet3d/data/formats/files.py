@@ -6,6 +6,7 @@ from pathlib import Path
 
 from unet3d.data.findings import EXPORT_AGAIN, UnusableError
 from unet3d.data.formats import itk, nifti
+from unet3d.runtime.permissions import note_input
 
 _NIFTI = (".nii.gz", ".nii", ".hdr.gz", ".hdr")
 _SUFFIXES = (*_NIFTI, *itk.SUFFIXES)
@@ -32,6 +33,7 @@ def reading(path: Path) -> Iterator[None]:
 
 def check_is_content(path: Path) -> None:
     path.stat()
+    note_input(path)
     if not path.is_file():  # Opening a pipe would wait for ever.
         raise UnusableError("unreadable", path, "is not a regular file", EXPORT_AGAIN)
     with path.open("rb") as file:

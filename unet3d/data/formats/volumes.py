@@ -10,6 +10,7 @@ from unet3d.data.formats import itk, nifti
 from unet3d.data.formats.files import files_of, reading, stem_of
 from unet3d.data.formats.records import record_of
 from unet3d.origin import Origin
+from unet3d.runtime.permissions import note_input
 from unet3d.runtime.upgrades import upgrade_origin
 from unet3d.structs import SCAN, Case, Volume
 
@@ -55,6 +56,7 @@ def read_scan(case: Case, trust: str = "auto") -> Volume:
         return read_volume(case.image, trust, case.components.get(SCAN))
     from unet3d.data.formats.dicom import itk_series, series  # pydicom is slow to import.
 
+    note_input(*case.slices)
     with reading(case.image):
         if case.is_read_by_itk:
             volume = itk_series.read_series(case.image, case.slices)

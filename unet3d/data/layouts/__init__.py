@@ -11,10 +11,12 @@ from unet3d.data.layouts.decathlon import list_decathlon
 from unet3d.data.layouts.folders import list_folders
 from unet3d.data.layouts.listing import Listing
 from unet3d.data.layouts.manifest import list_manifest
+from unet3d.data.layouts.official_split import mark_official_split
 from unet3d.data.layouts.pairing import note_twins
 from unet3d.data.preparation.cache import Cache
 from unet3d.runtime.console import no_progress
 from unet3d.runtime.errors import InputError
+from unet3d.runtime.permissions import note_input
 from unet3d.runtime.upgrades import CURRENT_RULES, ReadingRules
 from unet3d.structs import Case, Kind, Modality
 
@@ -30,7 +32,8 @@ def list_cohort(
     with_test: bool = False,
 ) -> Listing:
     """Where there is a choice, the scans are those of `modality`, or of the first of `channels`."""
-    if (root / "imagesTr").is_dir():
+    note_input(root)
+    if is_decathlon := (root / "imagesTr").is_dir():
         listing = list_decathlon(root, rules, modality, channels, with_test)
     elif root.is_dir():
         listing = list_folders(root, cache, on_folder, "class" in reads, rules, modality, channels)
@@ -46,6 +49,8 @@ def list_cohort(
             f"{root} holds no scans. unet3d reads .nii, .nii.gz, .hdr/.img, .nrrd, .mha, .mhd and "
             "DICOM; unpack any archives first." + aside
         )
+    if root.is_dir() and listing.cases:
+        mark_official_split(root, listing, reads_paths=not is_decathlon)
     note_twins(listing)
     for place, case in enumerate(listing.cases):
         on_folder(str(case.image))

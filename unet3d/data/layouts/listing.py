@@ -25,6 +25,7 @@ class Listing:
     regions: dict[str, list[int]] = field(default_factory=dict)  # Each with its label values.
     region_order: list[int] = field(default_factory=list)  # The value that each region paints.
     generated: set[str] = field(default_factory=set)  # The cases that a model made, used or not.
+    test_marks: dict[str, str] = field(default_factory=dict)  # What says that a case is for tests.
 
 
 def note(

@@ -3,8 +3,7 @@
 import hashlib
 import io
 import json
-import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, astuple, dataclass, field
 from pathlib import Path
@@ -13,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from unet3d.data.formats.files import files_of, reading
+from unet3d.data.formats.volumes import read_volume
 from unet3d.data.geometry.grid import spacing_of
+from unet3d.data.preparation import cache_folder
 from unet3d.data.preparation.masks import mask_files
 from unet3d.data.preparation.preprocess import Preprocessing, preprocess
 from unet3d.data.preparation.profile import Profile
@@ -21,6 +22,7 @@ from unet3d.runtime.atomic import atomic_file
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.formats import read_record, write_record
 from unet3d.runtime.integrity import crc32
+from unet3d.runtime.permissions import note_input
 from unet3d.structs import MASK, VALID, Case
 
 # Raise it when preprocessing or its checks change: older entries are then made again in place.
@@ -75,15 +77,16 @@ def store_entry(
     path: Path, record: dict[str, Any], arrays: dict[str, np.ndarray]
 ) -> dict[str, Any]:
     """Each array goes beside `path`, under its suffix. The record goes last."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     checksums = {}
     for suffix, array in arrays.items():
         with atomic_file(path.with_suffix(suffix)) as partial:
             np.save(content := io.BytesIO(), array)  # Given a file, numpy can miss a full disk.
+            partial.touch(cache_folder.PRIVATE_FILE)
             partial.write_bytes(content.getbuffer())
             checksums[suffix] = crc32(partial)
     record = {**record, "crc32": checksums}
     write_record(path, FORMAT_VERSION, record, durable=False, sealed=True)
+    cache_folder.remove_access(path, cache_folder.PRIVATE_FILE)
     return record
 
 
@@ -96,27 +99,57 @@ def load_entry(path: Path) -> dict[str, Any] | None:
     return None
 
 
+def _masks_of(case: Case, settings: Preprocessing) -> list[Path]:
+    return mask_files(case, [*settings.crop_structures, *settings.structures])
+
+
+def _sources_of(case: Case, settings: Preprocessing) -> list[Path]:
+    """Return every file that a case's entry is made from."""
+    others = [*_masks_of(case, settings), *(p for name, p in case.images.items() if name != MASK)]
+    scan = case.slices or files_of(case.image)
+    return [*scan, *(file for image in others for file in files_of(image))]
+
+
+def _has_plain_masks(case: Case, settings: Preprocessing, record: dict[str, Any]) -> bool:
+    """Whether an entry's masks have their scan's sizes, and raised no doubt."""
+    masks = [] if case.structures else _masks_of(case, settings)
+    sizes = (sorted(read_volume(mask, settings.trust).shape) for mask in masks)
+    return not record["doubt"] and all(own == sorted(record["profile"]["shape"]) for own in sizes)
+
+
 @dataclass(frozen=True)
 class Cache:
     folder: Path
 
-    def _record_path(self, files: Iterable[Path], settings: object) -> Path:
-        stamps = [(os.path.realpath(file), file.stat()) for file in files]
-        described = [(path, status.st_size, status.st_mtime_ns) for path, status in stamps]
-        key = json.dumps([_KEY_VERSION, described, settings]).encode()
-        return self.folder / f"{hashlib.sha256(key).hexdigest()[:32]}.json"
+    def _record_path(self, files: Sequence[Path], settings: object) -> Path:
+        """Return the path of an entry's record. The entry is kept while this process runs."""
+        note_input(*files)
+        described = json.dumps([_KEY_VERSION, [*map(cache_folder.stamp_of, files)], settings])
+        key = hashlib.sha256(described.encode()).hexdigest()[:32]
+        cache_folder.open_folder(self.folder).hold(key)
+        return self.folder / f"{key}.json"
 
     def remember(self, files: Sequence[Path], kind: str, compute: Callable[[], Any]) -> Any:
         """Compute a JSON value again only when one of the files has changed."""
         path = self._record_path(files, [kind, [file.name for file in files]])
-        return (load_entry(path) or store_entry(path, {"value": compute()}, {}))["value"]
+        if (record := load_entry(path)) is None:
+            record = store_entry(path, {"value": compute()}, {})
+            cache_folder.store_sources(path, files)
+        elif not cache_folder.has_sources(path):
+            self._adopt(path, files)
+        return record["value"]
+
+    def _adopt(self, path: Path, files: Sequence[Path]) -> None:
+        """Let an earlier release's entry go when its files do."""
+        if not cache_folder.open_folder(self.folder).is_older:
+            cache_folder.store_sources(path, files)
+
+    def drop_stale(self) -> None:
+        cache_folder.open_folder(self.folder).drop_stale()
 
     def path_for(self, case: Case, settings: Preprocessing) -> Path:
         with reading(case.image):
-            masks = mask_files(case, [*settings.crop_structures, *settings.structures])
-            files = [*(case.slices or files_of(case.image))]
-            further = [path for name, path in case.images.items() if name != MASK]
-            files += [file for image in (*masks, *further) for file in files_of(image)]
+            files = _sources_of(case, settings)
             # A setting that changes nothing stays out of the key, so that adding one to the
             # package does not make the existing entries useless.
             key = vars(settings) | {"intensity": settings.scale.cache_key}
@@ -139,11 +172,19 @@ class Cache:
             own: dict[str, object] = {"frames": case.frames, "drawn": drawn}
             own |= {"merged": case.merged, "indexed": indexed}
             own["components"] = dict(case.components)
-            return self._record_path(files, key | {name: v for name, v in own.items() if v})
+        return self._record_path(files, key | {name: v for name, v in own.items() if v})
 
-    def find(self, case: Case, path: Path) -> tuple[CachedCase, Profile] | None:
-        record = load_entry(path)
-        return _entry(case, path, record) if record else None
+    def find(
+        self, case: Case, path: Path, settings: Preprocessing
+    ) -> tuple[CachedCase, Profile] | None:
+        if (record := load_entry(path)) is None:
+            return None
+        if not cache_folder.has_sources(path):
+            # An earlier release made it, and did not check the shape of its mask.
+            if not _has_plain_masks(case, settings, record):
+                return None
+            self._adopt(path, _sources_of(case, settings))
+        return _entry(case, path, record)
 
     def fill(self, case: Case, path: Path, settings: Preprocessing) -> tuple[CachedCase, Profile]:
         result = preprocess(case, settings)
@@ -161,7 +202,9 @@ class Cache:
             "profile": asdict(result.profile),
             "doubt": result.mask_warning and asdict(result.mask_warning),
         }
-        return _entry(case, path, store_entry(path, record, arrays))
+        record = store_entry(path, record, arrays)
+        cache_folder.store_sources(path, _sources_of(case, settings))
+        return _entry(case, path, record)
 
 
 def _quantised(voxels: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ import nibabel as nib
 import numpy as np
 from scipy import ndimage
 
-from unet3d.data.findings import UnusableError
+from unet3d.data.findings import UnusableError, show_shape
 from unet3d.data.formats import slicer
 from unet3d.data.formats.dicom import contours
 from unet3d.data.formats.files import reading, stem_of
@@ -139,25 +139,54 @@ def _show_grid(volume: Volume) -> str:
     return f"{spacing} mm from ({origin}) in {''.join(nib.aff2axcodes(volume.affine))}"
 
 
+def _displacement(mask: Volume, scan: Volume) -> float:
+    """Return how far a voxel of the mask lies from the scan's of the same index, at most."""
+    corners = [*product(*((0, size - 1) for size in mask.shape[::-1]))]
+    placed = nib.affines.apply_affine(np.linalg.inv(scan.affine) @ mask.affine, corners)
+    return float(np.abs(placed - corners).max())
+
+
+def _cause_of_shape(mask: Shape, scan: Shape) -> str:
+    """Say what was likely done to a mask that kept its scan's header."""
+    sizes = [(own, full) for own, full in zip(mask, scan, strict=True) if own != full]
+    factor = round(max(sizes[0]) / min(sizes[0]))
+    is_scaled = factor > 1 and all(abs(max(each) / factor - min(each)) < 1 for each in sizes)
+    if mask[1:] == scan[1:]:
+        count = abs(scan[0] - mask[0])
+        cause = f"{count} slices are missing" if mask < scan else f"it has {count} slices too many"
+        return f"{cause}, or it was resized" if is_scaled else cause
+    if is_scaled:
+        return f"it was resized by a factor of {factor}, and kept the scan's spacing"
+    change = "cropped" if all(own < full for own, full in sizes) else "padded"
+    return f"it was {change} and kept the scan's origin, or resized and kept its spacing"
+
+
 def _grid_conflict(path: object, mask: Volume, scan: Volume) -> UnusableError | None:
-    """A mask with its scan's sizes, in any order, was almost surely drawn on that scan."""
+    """A mask must have both its scan's shape and its header, or neither, as a true crop has."""
     turned, reference = to_ras(mask), to_ras(scan)
-    if sorted(mask.shape) != sorted(scan.shape):
+    is_aligned = turned.shape == reference.shape
+    if is_aligned and _displacement(turned, reference) <= _SAME_GRID_VOXELS:
         return None
-    if turned.shape == reference.shape:
-        corners = [*product(*((0, size - 1) for size in turned.shape[::-1]))]
-        placed = nib.affines.apply_affine(np.linalg.inv(reference.affine) @ turned.affine, corners)
-        if np.abs(placed - corners).max() <= _SAME_GRID_VOXELS:
+    sizes = f"{show_shape(mask.shape[::-1])} voxels, and its scan {show_shape(scan.shape[::-1])}"
+    by_header = "if its header is right, set data.mask_alignment=world"
+    fix = f"If it was drawn on the scan voxel by voxel, set data.mask_alignment=index; {by_header}"
+    if sorted(mask.shape) != sorted(scan.shape):
+        if _displacement(mask, scan) > _SAME_GRID_VOXELS:
             return None
-    found = (
-        f"has its scan's shape, but lies at {_show_grid(mask)}, and the scan at {_show_grid(scan)}"
-    )
+        found = f"has its scan's header, but {sizes}: {_cause_of_shape(mask.shape, scan.shape)}"
+        fix = f"Export it again on the scan's grid, or give it a header of its own; {by_header}"
+        return UnusableError("mask-shape", path, found, fix)
+    if mask.shape != scan.shape and not is_aligned:
+        found = f"is transposed, with its axes in another order than its scan's: it has {sizes}"
+        if mask.shape[::-1] != scan.shape:
+            fix = f"Save it with the scan's order of axes; {by_header}"
+        return UnusableError("mask-grid", path, found, fix)
+    own, wanted = _show_grid(mask), _show_grid(scan)
+    found = f"has its scan's shape, but lies at {own}, and the scan at {wanted}"
+    if own == wanted:
+        found = f"has its scan's shape and origin, but is turned or sheared against it, at {own}"
     if box_around(np.ones(turned.shape, bool), turned.affine, reference) is None:
         found = f"lies outside its scan. It {found}"
-    fix = (
-        "If it was drawn on the scan voxel by voxel, set data.mask_alignment=index; if its header "
-        "is right, set data.mask_alignment=world"
-    )
     return UnusableError("mask-grid", path, found, fix)
 
 

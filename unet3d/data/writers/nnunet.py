@@ -151,8 +151,10 @@ def _update_description(folder: Path, vocabulary: Vocabulary, channels: Channels
             partial.write_bytes(before)
         say(f"nnU-Net needs numTraining in {path} to be {cases}. Your file is kept as {kept.name}.")
         ledger.adopt(path)
+    mode = path.stat().st_mode
     with ledger.writing(path) as partial:
         partial.write_bytes(after)
+    path.chmod(mode)  # Whoever could read the file still can.
 
 
 class NnunetWriter(NiftiWriter):

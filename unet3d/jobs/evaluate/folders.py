@@ -86,7 +86,7 @@ def usable_scans(
     optional: Sequence[str] = (),
 ) -> Survey:
     found = survey(folder, settings, cache, reads=reads, optional=optional)
-    for finding in found.errors:
+    for finding in found.left_out:
         say(f"Skipped: {finding}")
     if not found.cached:
         raise InputError(f"{folder} holds no usable real scan. See `unet3d audit`.")

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from unet3d.evaluation.reading import KEY
+from unet3d.evaluation.reading import KEY, PAGE
 from unet3d.evaluation.reading.answers import read_answers
 from unet3d.evaluation.reading.key import Key
 from unet3d.evaluation.report.reading import reading_report
@@ -13,9 +13,11 @@ from unet3d.reports.pages import render_page
 from unet3d.runtime.console import say
 from unet3d.runtime.outputs import claim_files
 from unet3d.runtime.ownership import Ledger
+from unet3d.runtime.permissions import note_input
 
 
 def write_result(study: Path, answers: Sequence[Path]) -> Report:
+    note_input(study / KEY, study / PAGE)
     key = Key.read(study / KEY)
     report, ledger = reading_report(read_answers(answers, key), key), Ledger(study, "reading")
     texts = {

@@ -6,7 +6,7 @@ from pathlib import Path
 from unet3d.config.schema import Config
 from unet3d.config.stored import read_stored
 from unet3d.jobs.consistency import require_same_run
-from unet3d.jobs.train.run_files import require_run_or_room
+from unet3d.jobs.train.run_files import note_run_files, require_run_or_room
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.folders import FolderLock, default_run_dir
 from unet3d.runtime.group import Group
@@ -43,6 +43,7 @@ def open_run_folder(config: Config, group: Group, watchdog: Watchdog) -> RunFold
         if (folder / "config.yaml").exists():
             read_stored(folder / "config.yaml")  # A later release's run is left alone.
         lock = claim_folder(folder, "run.dir", ["checkpoints", "samples", "model"])
+        note_run_files(folder)
         return str(folder), str(lock.new_board())
 
     run_dir, board = map(Path, group.on_main(take))

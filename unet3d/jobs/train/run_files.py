@@ -8,6 +8,7 @@ from unet3d.runtime.console import say
 from unet3d.runtime.errors import InputError, bullet_list
 from unet3d.runtime.folders import checkpoint_steps
 from unet3d.runtime.ownership import Ledger, is_taken
+from unet3d.runtime.permissions import note_output
 
 _WRITTEN = (
     *("config.yaml", "split.json", "metrics.jsonl", "status.json"),
@@ -46,6 +47,12 @@ def require_run_or_room(folder: Path) -> None:
             f"{bullet_list(list(map(str, taken)))}\n"
             f"Choose another run.dir, such as {folder / 'run'}."
         )
+
+
+def note_run_files(folder: Path) -> None:
+    """What an earlier job wrote becomes as private as the scans too."""
+    if _holds_a_run(folder):
+        note_output(folder, *map(folder.joinpath, _WRITTEN))
 
 
 def write_run_file(path: Path, text: str) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from unet3d.config.data import preprocessing, volume_cache
 from unet3d.config.schema import DataConfig
+from unet3d.data.cohort.stored import StoredSplit
 from unet3d.data.cohort.survey import Survey, survey
 from unet3d.data.formats.records import record_of
 from unet3d.data.geometry.grid import spacing_of
@@ -35,16 +36,16 @@ def whole_scans(data: DataConfig) -> Preprocessing:
     return replace(preprocessing(data), shape=_SURVEYED_SHAPE, spacing=None, crop=None)
 
 
-def surveyed(folder: Path, data: DataConfig) -> Survey:
-    found = survey(folder, whole_scans(data), volume_cache(data))
+def surveyed(folder: Path, data: DataConfig, stored: StoredSplit | None = None) -> Survey:
+    found = survey(folder, whole_scans(data), volume_cache(data), stored=stored)
     errors = [str(finding) for finding in found.errors]
     if errors and data.on_error == "stop":
         raise InputError(
             f"{folder} has {len(errors)} problems:\n{bullet_list(errors)}\n"
             "Mend them, or leave these cases out with data.on_error=skip."
         )
-    for error in errors:
-        say(f"Skipped: {error}")
+    for finding in found.left_out:
+        say(f"Skipped: {finding}")
     return found
 
 

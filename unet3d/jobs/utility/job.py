@@ -10,6 +10,7 @@ import numpy as np
 
 from unet3d.config.data import volume_cache
 from unet3d.config.schema import DataConfig
+from unet3d.data.cohort.stored import read_split
 from unet3d.data.cohort.survey import Survey
 from unet3d.data.stream.sides import former_twins
 from unet3d.evaluation.report.report import Report
@@ -90,7 +91,7 @@ def _samples(
     if root := run.config.data.root:
         if not Path(root).exists():
             raise InputError(f"--run: {run.path} was trained on {root}, which is gone. Restore it.")
-        own = surveyed(Path(root), data)
+        own = surveyed(Path(root), data, read_split(run.folder))
         leaks.require_unseen(test, own, f"the data of {run.path}")
         leaks.require_same_labels(run, own, labelled)
     leaks.require_unlearnt(test, run)

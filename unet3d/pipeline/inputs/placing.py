@@ -217,7 +217,7 @@ class InputPlacer:
             mask, doubt = masks.align_mask(subject, mask, images[SCAN].volume, alignment)
             if doubt and alignment != "world":
                 found = doubt.finding.found
-                raise InputError(f"{subject}: {found}. Save it with the scan's header.")
+                raise InputError(f"{subject}: {found}. Save it with the scan's header and shape.")
         else:
             mask = to_ras(mask)
         if name == MASK:
