@@ -114,6 +114,7 @@ condition:
 cascade: # super-resolution stages above a base model on a coarser grid. See docs/cascade.md.
   factors: [] # each stage's [depth, height, width], coarsest first, as in [[2,2,2], [1,2,2]]
   steps: [6000] # of training: one number for all stages, or one for each
+  minutes: null # as train.minutes, which is the base's: one number for all stages, or one for each
   widths: [16, 32] # of a stage's network, on its fine grid and on its coarse one
   blocks: 2 # on the coarse grid
   patch: [8, 8, 8] # a stage trains on parts of this many coarse voxels
@@ -126,6 +127,7 @@ train:
   part: diffusion # diffusion, autoencoder
   steps: 100000
   epochs: null # replaces steps when set
+  minutes: null # end the run after this long, counted over all its resumes
   batch_size: 1 # for each process
   accumulation: 1 # batches for each optimiser step
   optimizer: adamw # adamw, muon

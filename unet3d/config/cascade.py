@@ -71,6 +71,7 @@ def _stage(config: Config, number: int, coarse: str) -> Config:
     """Return the run of the stage with `cascade.factors[number]`, above the model in `coarse`."""
     cascade, train = config.cascade, config.train
     factors, steps = cascade.factors[number], cascade.steps[number % len(cascade.steps)]
+    minutes = cascade.minutes[number % len(cascade.minutes)] if cascade.minutes else None
     data = pooled(config.data, combined(cascade.factors[number + 1 :]))
     sides = zip(cascade.patch, factors, data.shape, strict=True)
     augment = replace(data.augment, zoom_probability=0.0, affine_probability=0.0, tell_model=False)
@@ -78,7 +79,7 @@ def _stage(config: Config, number: int, coarse: str) -> Config:
     interval = min(math.ceil(steps / _VALIDATIONS), 5000)
     return replace(
         config,
-        cascade=replace(cascade, factors=[factors], steps=[steps], coarse=coarse),
+        cascade=replace(cascade, factors=[factors], steps=[steps], minutes=None, coarse=coarse),
         data=replace(data, patch=[min(side * n, size) for side, n, size in sides], augment=augment),
         model=replace(config.model, class_name=STAGE_NETWORK, options=network),
         space=replace(config.space, name="voxel", autoencoder=None),
@@ -103,6 +104,7 @@ def _stage(config: Config, number: int, coarse: str) -> Config:
             train,
             steps=steps,
             epochs=None,
+            minutes=minutes,
             batch_size=cascade.batch_size,
             accumulation=1,
             optimizer="muon",

@@ -172,6 +172,7 @@ class CascadeConfig:
 
     factors: list[_Factors]
     steps: Annotated[list[Count], rule(len, "at least one number")]
+    minutes: Annotated[list[Positive], rule(len, "at least one number, or null")] | None
     widths: Annotated[list[Whole], list_of(2, all_positive, "[fine,coarse], each 1 or more")]
     blocks: Count
     patch: Sides
@@ -195,6 +196,7 @@ class TrainConfig:
     part: Annotated[Text, one_of("diffusion", "autoencoder"), Mark.FIXED]
     steps: Count
     epochs: Positive | None
+    minutes: Positive | None
     batch_size: Count
     accumulation: Count
     optimizer: Annotated[Text, one_of("adamw", "muon"), Mark.FIXED]
