@@ -5,10 +5,13 @@ import json
 import nibabel as nib
 import numpy as np
 import pytest
+from nibabel.eulerangles import euler2mat
 
 from tests.support.forked import command
 from unet3d import VolumePipeline
 from unet3d.data.phantom import Tissue
+from unet3d.data.sample import Sample
+from unet3d.pipeline.inputs.prompt import Prompt
 from unet3d.runtime.errors import InputError
 
 FIRST = "phantom_0000.nii.gz"
@@ -55,14 +58,54 @@ def test_an_extended_scan_keeps_its_labels_where_they_were(trained, case):
     np.testing.assert_array_equal(sample.labels[0].T[..., -mask.shape[2] :], mask.dataobj)
 
 
-def test_a_variation_has_no_labels_where_it_is_air(trained, case):
+def under(sample, image):
+    """Return the image's voxels at the places of the sample's."""
+    moved = np.linalg.inv(image.affine) @ sample.affine
+    np.testing.assert_allclose(moved[:3, :3], np.eye(3), atol=1e-4)
+    np.testing.assert_allclose(moved[:3, 3], moved[:3, 3].round(), atol=1e-3)
+    sides = zip(moved[:3, 3].round().astype(int), sample.shape[::-1], strict=True)
+    return np.asarray(image.dataobj)[tuple(slice(at, at + size) for at, size in sides)].T[None]
+
+
+def test_a_variation_is_cropped_with_its_labels_to_what_the_model_sees(trained, case):
     pipeline = VolumePipeline.from_pretrained(trained("none", "data.crop=prostate"))
     (sample,) = pipeline(scan=case["scan"], mask=case["mask"], strength=0.001)
-    given, labels = voxels(case["mask"]), sample.labels[0].T
-    np.testing.assert_array_equal(labels == Tissue.PROSTATE, given == Tissue.PROSTATE)
-    is_dropped = labels != given
-    assert is_dropped.any()
-    assert (sample.voxels[0].T[is_dropped] == -1000).all()
+    given = nib.load(case["mask"])
+    np.testing.assert_array_equal(sample.labels, under(sample, given))
+    assert (sample.labels == Tissue.PROSTATE).sum() == (
+        voxels(case["mask"]) == Tissue.PROSTATE
+    ).sum()
+    assert sample.voxels[sample.labels > 0].min() > -900
+
+
+@pytest.mark.parametrize("degrees", [0, 12])
+def test_a_sample_for_a_larger_mask_holds_no_air_that_the_model_did_not_draw(trained, degrees):
+    run = trained("mask", "data.labels=[prostate]", "data.crop=prostate", "data.spacing=[4,2,2]")
+    pipeline, labels = VolumePipeline.from_pretrained(run), np.zeros((50, 40, 30), np.uint8)
+    labels[20:28, 12:20] = Tissue.PROSTATE  # Through every slice, as a spinal cord is.
+    turn = nib.affines.from_matvec(euler2mat(x=np.radians(degrees)), [5, -7, 11])
+    mask = nib.Nifti1Image(labels, turn).as_reoriented([[1, -1], [0, 1], [2, -1]])
+    placed = pipeline.prepare(Prompt({"mask": mask}), pipeline.sampling_settings(0), 0)
+    water = np.zeros((1, *pipeline.geometry.shape), np.int16)
+    sample = placed.restore(Sample(water, placed.frame.affine, labels=water.astype(np.uint8)))
+    assert sample.voxels.size > 0.5 * water.size * 16  # Each of its voxels is 16 of the mask's.
+    assert np.abs(sample.voxels).max() <= 1
+    np.testing.assert_array_equal(sample.labels, under(sample, mask))
+    assert any("is cropped from" in notice for notice in placed.notices)
+
+
+def test_an_extension_ends_where_the_models_view_does(trained, case):
+    pipeline = VolumePipeline.from_pretrained(trained("none", "data.crop=prostate"))
+    scan, mask = (nib.load(case[name]).slicer[:, :, 4:] for name in ("scan", "mask"))
+    placed = pipeline.prepare(
+        Prompt({"scan": scan, "mask": mask}, extension={"inferior": 300}),
+        pipeline.sampling_settings(0),
+        0,
+    )
+    water = np.zeros((1, *pipeline.geometry.shape), np.int16)
+    sample = placed.restore(Sample(water, placed.frame.affine))
+    assert sample.shape[0] > scan.shape[2]
+    assert sample.voxels.max(axis=(0, 2, 3)).min() > -500
 
 
 def test_a_new_structure_may_lie_far_from_the_one_that_a_model_crops_to(trained, case, tmp_path):

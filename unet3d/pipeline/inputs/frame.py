@@ -9,6 +9,7 @@ from torch import Tensor
 from unet3d.data.geometry.grid import centred_affine
 from unet3d.data.preparation.preprocess import Preprocessing
 from unet3d.data.sample import Sample
+from unet3d.pipeline.inputs.cropping import Spans
 from unet3d.structs import Geometry, Tensors, Volume
 
 
@@ -28,6 +29,7 @@ class Frame:
         self.affine = centred_affine(geometry.shape, geometry.spacing)
         self.tensors: Tensors = {}  # The inputs that define the frame, each as a batch of one.
         self.notices: list[str] = []
+        self.kept: Spans | None = None  # The part of a restored sample that is kept, if not all.
 
     def oriented(self, image: Volume) -> Volume:
         """Return a RAS image in the coordinates that `affine` refers to."""

@@ -17,6 +17,7 @@ from unet3d.data.stream.augment import deform
 from unet3d.data.vocabulary import class_index, label_indices, require_known, show_labels
 from unet3d.diffusion.conditions.base import Conditioner
 from unet3d.origin import Origin
+from unet3d.pipeline.inputs.cropping import cropped
 from unet3d.pipeline.inputs.frame import Frame, batch_of_one
 from unet3d.pipeline.inputs.prompt import Image, Prompt
 from unet3d.pipeline.inputs.reading import Input, open_image, open_mask, open_own_labels
@@ -42,13 +43,13 @@ class PlacedInputs:
     def restore(self, sample: Sample) -> Sample:
         """Move a sample from the frame to the grid of the user's image."""
         restored = self.frame.restore(sample)
-        if self.own_labels is None:
-            return restored
-        labels = self.frame.on_output_grid(self.own_labels)
-        if restored.labels is not None:  # The model's labels hold only where it has drawn.
-            assert isinstance(self.frame, ScanFrame)
-            labels = np.where(self.frame.output_region, restored.labels, labels)
-        return replace(restored, labels=labels)
+        if self.own_labels is not None:
+            labels = self.frame.on_output_grid(self.own_labels)
+            if restored.labels is not None:  # The model's labels hold only where it has drawn.
+                assert isinstance(self.frame, ScanFrame)
+                labels = np.where(self.frame.output_region, restored.labels, labels)
+            restored = replace(restored, labels=labels)
+        return cropped(restored, self.frame.kept) if self.frame.kept else restored
 
 
 @dataclass(frozen=True)

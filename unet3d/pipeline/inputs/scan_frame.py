@@ -5,6 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
+from unet3d.data.findings import show_shape
+from unet3d.data.geometry.framing import body_mask
 from unet3d.data.geometry.grid import from_ras, to_ras
 from unet3d.data.geometry.resample import coverage, interpolated, resample, resample_labels
 from unet3d.data.intensity import IntensityScale
@@ -12,6 +14,7 @@ from unet3d.data.modality import Units
 from unet3d.data.preparation import masks
 from unet3d.data.preparation.preprocess import Preprocessing, frame, place_scan
 from unet3d.data.sample import Sample
+from unet3d.pipeline.inputs.cropping import drawn_part
 from unet3d.pipeline.inputs.extension import (
     extended,
     lies_beside,
@@ -71,11 +74,7 @@ class ScanFrame(Frame):
             self.tensors[SCAN] = batch_of_one(place_scan(scan, self.affine, settings))
         if region or self._added is not None:
             self._place_region(images.get(REGION), region)
-        elif not self._covered.all():
-            self.notices.append(
-                f"{self._subject} is larger than the model's field of view. The rest of its sample "
-                "is air."
-            )
+        self._keep_drawn_part(scan, has_scan)
         if mask:
             self._keep_visible_labels(images[MASK].subject, mask)
 
@@ -104,6 +103,22 @@ class ScanFrame(Frame):
         if self._margins.any():
             self._stored, added = extended(self._subject, self._stored, self._margins)
             self._added = to_ras(Volume(added, self._stored.affine)).voxels
+
+    def _keep_drawn_part(self, scan: Volume, has_scan: bool) -> None:
+        """Beyond the model's view a sample would be air, so it is cut where the body may go on."""
+        undrawn = ~self._covered if self._region is None else self._region & ~self._covered
+        if has_scan and undrawn.any():
+            undrawn &= body_mask(scan.voxels[0], self.settings.modality)
+        if not undrawn.any():
+            return
+        covered, undrawn = (from_ras(v, self._stored.affine)[0] for v in (self._covered, undrawn))
+        self.kept = drawn_part(covered, undrawn)
+        if not covered[self.kept].size:
+            raise InputError(f"{self._subject} lies outside the model's view. Check its header.")
+        self.notices.append(
+            f"{self._subject} is larger than the model's field of view, so its sample is cropped "
+            f"from {show_shape(covered.shape)} to {show_shape(covered[self.kept].shape)} voxels."
+        )
 
     def _keep_visible_labels(self, subject: object, mask: Volume) -> None:
         self._mask = masks.drop_unseen_parts(mask, self.affine, self.settings.shape)
@@ -137,11 +152,6 @@ class ScanFrame(Frame):
                 raise InputError(
                     f"{self._subject} already fills the model's field of view on that side. Crop "
                     "its other end, so that the model sees where it stops."
-                )
-            if (self._added & ~self._covered).any():
-                self.notices.append(
-                    f"Part of the extension of {self._subject} is beyond the model's field of "
-                    "view, and is air."
                 )
             self._region |= self._added
             self.tensors[EXTENDED] = torch.ones(1, dtype=torch.bool)
