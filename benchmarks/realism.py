@@ -41,7 +41,7 @@ def train(out: Path, overrides: list[str]) -> float:
     root, config = out / "training", out / "proposed.yaml"
     shape = f"data.shape={list(read_nifti(next(root.glob('imagesTr/*'))).shape)}"
     page = ("--html", out / "audit.html")
-    unet3d("audit", root, shape, *page, "--write-config", config, "--overwrite")
+    unet3d("audit", root, shape, "condition=none", *page, "--write-config", config, "--overwrite")
     began = resource.getrusage(resource.RUSAGE_CHILDREN)
     unet3d(
         "train",

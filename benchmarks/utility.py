@@ -48,17 +48,16 @@ def main() -> None:
     if headroom < LEAST_HEADROOM and not options.go_on:
         return
 
-    condition: tuple[str, ...] = ("condition=joint", "condition.label_head=true")
-    kind: tuple[object, ...] = ("--cascade", *condition)
+    kind: tuple[object, ...] = ("--cascade", "condition=joint")
     asked: tuple[object, ...] = ("--count", options.count)
     if options.insert:
-        kind, condition = ("--insert", options.insert), ()
+        kind = ("--insert", options.insert)
         hosts = ("--scans", few / "imagesTr", "--masks", few / "labelsTr")
         asked = (*hosts, "--count", options.count // options.labelled)
     if not config.exists():
         files = ("--write-config", config, "--html", out / "audit.html")
         unet3d("audit", few, *kind, "--minutes", options.minutes, *files)
-    unet3d("train", f"experiment={config}", *condition, f"run.dir={run}")
+    unet3d("train", f"experiment={config}", f"run.dir={run}")
     unet3d("sample", run, *asked, "--out", samples)
     unet3d(*comparison, "--synthetic", samples, "--run", run)
 

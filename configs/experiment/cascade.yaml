@@ -18,13 +18,13 @@ cascade:
   batch_size: 16
   lr: 2.0e-3
 train:
-  steps: 20000
+  epochs: 200 # A longer run starts to copy its scans.
   batch_size: 8
   lr: 1.0e-3
-  warmup_steps: 200
-  checkpoint_every: 1000
-  validate_every: 1000
+  warmup_steps: 50
+  checkpoint_every: 400
+  validate_every: 80
   validation_cases: 32
   quality_samples: 16
-  preview_every: 2000
+  preview_every: 400
   preview_steps: 20

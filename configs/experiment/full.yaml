@@ -7,12 +7,12 @@ defaults:
   - override /model: reference
 
 train:
-  steps: 40000
+  epochs: 200 # A longer run starts to copy its scans.
   batch_size: 2
   lr: 5.0e-4
-  warmup_steps: 500
+  warmup_steps: 200
   checkpoint_every: 1000
-  validate_every: 1000
+  validate_every: 300
   validation_cases: 32
   quality_samples: 16
   preview_every: 2000

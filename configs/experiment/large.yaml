@@ -10,8 +10,11 @@ defaults:
 data:
   shape: [128, 512, 512]
 train:
-  steps: 50000
+  steps: 50000 # Not epochs, since the autoencoder needs them too. Copying stops the model sooner.
+  epochs: null
   batch_size: 1
+  warmup_steps: 500
+  validate_every: 600
   validation_cases: 8
   preview_every: 5000
   preview_count: 2

@@ -10,11 +10,12 @@ model:
   zero_init: true
   input_skip: true
 train:
-  steps: 20000
+  epochs: 200 # A longer run starts to copy its scans.
   batch_size: 2
   optimizer: muon
   lr: 5.0e-4
-  warmup_steps: 500
+  warmup_steps: 200
   betas: [0.9, 0.99]
+  validate_every: 300
   preview_every: 2000
   preview_steps: 20

@@ -2,6 +2,7 @@ import json
 import math
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,13 +10,17 @@ import torch
 
 from tests.support import scans
 from tests.support.forked import command
+from unet3d.checks.audit import strategies
 from unet3d.checks.audit.experiment import experiment_yaml
 from unet3d.checks.audit.proposal import CLINICAL_VOXELS, CPU_VOXELS, propose_grid, propose_window
-from unet3d.checks.audit.strategies import block_axes, choose_strategy
+from unet3d.checks.audit.stages import propose_final_grid
+from unet3d.checks.audit.strategies import block_axes, choose_strategy, count_weights
 from unet3d.config import build
 from unet3d.config.data import preprocessing, volume_cache
+from unet3d.config.keys import as_keys
 from unet3d.config.load import load_config
 from unet3d.data.cohort.survey import survey
+from unet3d.data.geometry.framing import kept_spacing
 from unet3d.data.preparation.profile import Profile
 from unet3d.jobs import proposal
 
@@ -34,7 +39,7 @@ def test_a_written_config_trains_as_it_is(tmp_path):
     )
     data = load_config([f"experiment={config}"]).data
     assert (data.crop, data.intensity.class_name) == ("body", "unet3d.StretchedScale")
-    centre, width = data.intensity.options.values()
+    centre, width = (data.intensity.options[key] for key in ("centre", "width"))
     assert centre - width < -100 < 50 < centre + width < 200  # The phantoms' fat and muscle.
     short = (
         "train.steps=1",
@@ -45,6 +50,58 @@ def test_a_written_config_trains_as_it_is(tmp_path):
     result = command("train", f"experiment={config}", *short).require(0, "Done at step 1")
     assert "caching" not in result.output
     audit(root, "--write-config", config).require(2, "--overwrite")
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("", {"condition.name": "joint", "data.augment.affine_probability": 0.5}),
+        (
+            "condition=none space=wavelet seed=3 train.lr=0.004 train.steps=77 hardware=cpu "
+            "diffusion.target=flow model.dropout=0.1 data.augment.affine_probability=0",
+            {"condition.name": "none", "space.name": "wavelet", "seed": 3, "train.steps": 77}
+            | {"hardware.device": "cpu", "diffusion.target": "flow", "model.dropout": 0.1}
+            | {"data.augment.affine_probability": 0},
+        ),
+        (
+            "experiment=demo model=tiny condition=mask train.epochs=3",
+            {"diffusion.target": "clean", "model.block_out_channels": [8, 8]}
+            | {"condition.name": "mask", "train.epochs": 3},
+        ),
+    ],
+)
+def test_the_file_alone_holds_all_that_was_asked(labelled, tmp_path, words, expected):
+    files = ("--html", tmp_path / "audit.html", "--write-config", file := tmp_path / "mine.yaml")
+    result = command("audit", labelled, *words.split(), *files, env=NO_CARD).require(0)
+    assert result.output.rstrip().endswith(f"experiment={file}")
+    keys = as_keys(load_config([f"experiment={file}"]))
+    assert {key: keys[key] for key in expected} == expected
+    assert load_config([f"experiment={file}", "condition=inpaint"]).condition.name == "inpaint"
+
+
+def test_a_files_steps_beat_its_recipes_epochs(tmp_path):
+    (tmp_path / "mine.yaml").write_text("defaults: [full, _self_]\ntrain:\n  steps: 7\n")
+    assert load_config(["experiment=full"]).train.epochs == 200
+    assert load_config(["experiment=mine"], tmp_path).train.epochs is None
+
+
+def test_a_grid_keeps_what_all_scans_have_and_adds_no_slice_of_air():
+    rng, data = np.random.default_rng(0), replace(load_config().data, spacing_tolerance=0.05)
+    for _ in range(100):
+        spacing = rng.uniform(0.7, 4, 3).round(2)
+        shapes = rng.integers(20, 200, 3) + rng.integers(0, 3, (8, 3))
+        profiles = {at: Profile(s, spacing, s * spacing, [], "") for at, s in enumerate(shapes)}
+        for grid in (propose_grid(data, profiles, None), propose_final_grid(data, profiles, False)):
+            kept = kept_spacing(spacing, np.array(grid.spacing), 0.05)
+            assert (grid.shape * kept >= 0.998 * shapes.min(axis=0) * spacing).all()
+            assert (grid.shape[0] - 1) * kept[0] < np.median(shapes[:, 0]) * spacing[0]
+
+
+def test_a_network_is_as_large_as_its_cohort_calls_for(monkeypatch):
+    monkeypatch.setattr(strategies, "JobPlan", lambda *given: SimpleNamespace(fits=True))
+    data = load_config(["experiment=full"]).data
+    few, many = (choose_strategy(data, [3, 1, 1], cases, 24).config for cases in (54, 2000))
+    assert 10e6 < count_weights(few) < 27e6 < 250e6 < count_weights(many)
 
 
 def test_problems_exit_2_and_names_stay_text(tmp_path):
@@ -135,9 +192,9 @@ def test_a_proposal_takes_the_strategy_for_its_size_and_builds(
     profiles = dict.fromkeys(
         range(cases), Profile(shape, spacing, view, [-1000, -900, 0, 40, 1234], "")
     )
-    data = propose_grid(replace(load_config().data, root="x", phantoms=0), profiles, gpu_gib)
+    data = propose_grid(replace(load_config().data, root="/x", phantoms=0), profiles, gpu_gib)
     choice = choose_strategy(propose_window(data, profiles), data.spacing, cases, gpu_gib)
-    (tmp_path / "mine.yaml").write_text(experiment_yaml(choice, gpu_gib))
+    (tmp_path / "mine.yaml").write_text(experiment_yaml(choice.experiment, choice.config))
     config = load_config(["experiment=mine"], tmp_path)
     assert (config, choice.reason.split(":")[0]) == (choice.config, strategy)
     assert config.data.window == [-1000, 1300]

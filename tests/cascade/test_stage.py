@@ -1,7 +1,6 @@
 """A stage's network and condition, without any training."""
 
 import random
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from unet3d import Batch, StageNetwork, StretchedScale, Vocabulary
-from unet3d.checks.audit.stages import choose_factors, propose_air_margin
+from unet3d.checks.audit.proposal import propose_air_margin
+from unet3d.checks.audit.stages import choose_factors
 from unet3d.config.cascade import combined
 from unet3d.config.load import load_config
 from unet3d.diffusion.conditions import make_conditioner
@@ -110,8 +110,7 @@ def test_the_finest_axes_are_split_and_thick_slices_are_not(shape, spacing, fact
 def test_air_gets_a_margin_only_where_it_is_flat(noise, margin):
     data = load_config(["experiment=quick"]).data
     hu = np.random.default_rng(0).normal(-1000, noise, (1, 8, 8, 8)).clip(-1000)
-    case = SimpleNamespace(load=lambda: StretchedScale(data.window).normalise(hu))
-    assert propose_air_margin(data, [case]).intensity.options.get("air_margin") == margin
+    assert propose_air_margin(data, hu.round()).intensity.options.get("air_margin") == margin
 
 
 def test_with_a_margin_a_small_error_leaves_air_flat_and_other_values_come_back():

@@ -237,18 +237,19 @@ def test_the_audit_chooses_a_cascade_where_it_wins(words, is_cascade, scans, tmp
     command("audit", scans, grid, *words, *files, setup=_nothing_is_timed).require(0)
     config = load_config([f"experiment={tmp_path / 'mine.yaml'}"])
     assert (bool(config.cascade.factors), config.data.shape) == (is_cascade, [16, 48, 48])
-    if is_cascade:
-        assert config.train.steps + 0.1 * sum(config.cascade.steps) == pytest.approx(1650, abs=150)
+    budget = int(words[0].removeprefix("--minutes="))
+    assert 0.9 < (config.train.minutes + sum(config.cascade.minutes or ())) / budget <= 1
 
 
 def test_time_in_which_the_base_would_memorise_goes_to_the_stages(scans, tmp_path):
     files = ("--write-config", tmp_path / "mine.yaml", "--html", tmp_path / "audit.html")
     words = ("data.shape=[16,48,48]", "--hours=10")
-    command("audit", scans, *words, *files, setup=_nothing_is_timed).require(0)
+    result = command("audit", scans, *words, *files, setup=_nothing_is_timed)
+    result.require(0, "are 200 epochs", "The stages end early too")
     config = load_config([f"experiment={tmp_path / 'mine.yaml'}"])
-    assert 800 <= config.train.steps <= 1000  # The recipe's own, less the time for validation.
-    assert 0.1 * sum(config.cascade.steps) == pytest.approx(35_000, rel=0.01)
-    assert config.cascade.steps[-1] == pytest.approx(2 * config.cascade.steps[0], rel=0.01)
+    assert config.train.minutes < 15 < 580 < sum(config.cascade.minutes)
+    assert config.cascade.minutes[-1] == pytest.approx(2 * config.cascade.minutes[0], rel=0.01)
+    assert config.cascade.steps == [6000, 6000]
 
 
 def test_the_audit_proposes_a_cascade_that_ends_at_the_scans_spacing(tmp_path):

@@ -29,6 +29,26 @@ def report_of(capsys, *words):
     return json.loads(capsys.readouterr().out)
 
 
+def test_the_totals_add_up_a_cascades_parts(capsys):
+    job = ("experiment=smoke", "cascade.factors=[[1,2,2]]", "cascade.steps=[5000]")
+    job += ("data.phantoms=50", "train.epochs=100", "--gpu=titan-rtx", "--gpus=2")
+    report = report_of(capsys, *job)
+    totals, (base, stage) = report["totals"], report["totals"]["parts"]
+    assert (base["steps"], base["epochs"], totals["steps"]) == (2250, 100, 7250)
+    assert stage["hours"] > 5000 * report["estimated_step_seconds"] / 3600
+    for key in ("hours", "sample_seconds", "run_bytes", "cache_bytes"):
+        assert 0 < base[key] < totals[key] == pytest.approx(base[key] + stage[key])
+    assert totals["timing"].startswith("estimated for 2 x titan-rtx")
+
+
+def test_the_totals_foretell_a_runs_disk_use_and_keep_to_its_clock(capsys, smoke_run):
+    totals = report_of(capsys, *SMOKE, "train.checkpoint_every=4")["totals"]
+    written = sum(file.stat().st_size for file in smoke_run.rglob("*.safetensors"))
+    assert totals["run_bytes"] == pytest.approx(written, rel=0.15)
+    endless = report_of(capsys, *SMOKE, "train.steps=100000000", "train.minutes=60")["totals"]
+    assert endless["hours"] == pytest.approx(1, abs=0.01)
+
+
 def test_the_reference_job_is_lean():
     exact = ("experiment=prostate", "hardware.precision=fp32")
     plain, tuned = plan(*exact, "hardware.fused=false"), plan(*exact)

@@ -6,10 +6,11 @@ import shlex
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from unet3d.checks.planner.targets import CARDS, Target, choose_target, local_target
 from unet3d.cli.arguments import add_config_arguments, gibibytes, not_negative, positive, user_path
+from unet3d.config.files import choices
 from unet3d.runtime.console import printable, say
 from unet3d.runtime.errors import ExitStatus, InputError
 from unet3d.runtime.limits import require_holdable
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 # With any of these, the grid and the window are already settled.
 _PRESETS = ("experiment", "data", "train.init_from")
 _STRATEGY = ("experiment", "space", "model", "data.patch")
+_NETWORK = ("model._target_", "model.block_out_channels", "model.down_block_types")
+_AUTOENCODER_STEPS = 40_000  # It sees only patches, so the cohort does not limit its length.
 _CASCADE_SECONDS = 10 * 60
 
 
@@ -52,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="reach the scans' own spacing by super-resolution (default: where it wins)",
     )
     length = parser.add_mutually_exclusive_group().add_argument
-    length("--minutes", type=not_negative, help="size the run to take this long")
+    length("--minutes", type=not_negative, help="the longest that the run may take")
     length("--hours", type=not_negative, help="the same, in hours")
     add(
         "--overwrite",
@@ -141,36 +144,21 @@ def _wants_cascade(
     return is_open and is_measured and has_time
 
 
-def _write_config(
-    options: argparse.Namespace,
-    audit: "Audit",
-    config: "Config",
-    card: Target | None,
-    is_cascade: bool,
-) -> None:
-    from unet3d.jobs.cascade_proposal import propose_cascade
-    from unet3d.jobs.lesion_proposal import propose_lesion_model
-    from unet3d.jobs.proposal import Request, propose_experiment
+def _named_experiment(overrides: list[str]) -> str | None:
+    names = [each.partition("=")[2] for each in overrides if each.startswith("experiment=")]
+    return names[-1] if names else None
 
-    request = Request(
-        options.overrides, options.config_dir, card, not options.gpu, _seconds(options)
-    )
-    propose = propose_cascade if is_cascade else propose_experiment
+
+def _recipe_name(options: argparse.Namespace, config: "Config", card: Target | None) -> str:
+    """Return the packaged experiment that the written file builds on."""
+    if (named := _named_experiment(options.overrides)) in choices("experiment"):
+        return str(named)
     if config.inserts_lesions:
-        propose = propose_lesion_model
-    proposal = propose(audit, config, request)
-    _write(options.write_config, "--write-config", proposal.text)
-    words = shlex.join([f"experiment={options.write_config}", *proposal.overrides])
-    command = f"accelerate launch -m unet3d.train {words}"
-    if proposal.needs_autoencoder:
-        command = (
-            f"{command} train.part=autoencoder run.dir=runs/autoencoder\n"
-            f"Then: {command} space.autoencoder=runs/autoencoder"
-        )
-    say(f"Config: {options.write_config}, in {' '.join(proposal.notes)}\nNext: {command}")
+        return "lesions"
+    return "quick" if card is None else "full"
 
 
-def _recipe(options: argparse.Namespace, keys: list[str]) -> "Config":
+def _given(options: argparse.Namespace, card: Target | None) -> "Config":
     """Return the config that the scans are read with, and that the proposal starts from."""
     from unet3d.config.load import load_config
     from unet3d.config.schema import PAIRED
@@ -178,71 +166,161 @@ def _recipe(options: argparse.Namespace, keys: list[str]) -> "Config":
     def load(*experiment: str) -> "Config":
         return load_config([*experiment, *options.overrides], options.config_dir)
 
+    is_named = _named_experiment(options.overrides) is not None
     if options.insert is not None:
-        config = load() if "experiment" in keys else load("experiment=lesions")
+        config = load() if is_named else load("experiment=lesions")
         if not config.inserts_lesions:
             raise InputError("--insert has its own recipe. Leave experiment and condition out.")
         return replace(
             config, data=replace(config.data, crop=options.insert, labels=[options.insert])
         )
-    config = load()
-    if options.write_config and "experiment" not in keys:  # Its augmentation is part of the recipe.
-        return load(
-            f"experiment={'translate' if config.condition.class_name in PAIRED else 'quick'}"
+    if is_named or not options.write_config:
+        return load()
+    config = load("experiment=quick" if card is None else "experiment=full")
+    return load("experiment=translate") if config.condition.class_name in PAIRED else config
+
+
+def _asked(options: argparse.Namespace, config: "Config") -> dict[str, Any]:
+    """Return the keys that the user set, except those of `data` that the audit itself keeps."""
+    from unet3d.config.chosen import chosen_by, is_within
+    from unet3d.config.keys import as_keys
+    from unet3d.config.schema import PAIRED
+
+    named = _named_experiment(options.overrides)
+    overrides = [each for each in options.overrides if each != f"experiment={named}"]
+    if named is None and config.condition.class_name in PAIRED:
+        overrides.append("experiment=translate")
+    elif named not in (None, *choices("experiment")):  # A packaged one's lengths may be changed.
+        overrides.append(f"experiment={named}")
+    chosen = chosen_by(overrides, options.config_dir)
+    asked = {
+        key: value
+        for key, value in as_keys(config).items()
+        if key in chosen
+        and (not is_within(key, ["data"]) or is_within(key, ["data.augment", "data.patch"]))
+    }
+    if _seconds(options) and (clocks := asked.keys() & {"train.minutes", "cascade.minutes"}):
+        raise InputError(f"{min(clocks)} is set, and so is --minutes or --hours. Keep one.")
+    return asked
+
+
+def _write_config(
+    options: argparse.Namespace,
+    audit: "Audit",
+    config: "Config",
+    card: Target | None,
+    is_cascade: bool,
+) -> None:
+    from unet3d.checks.audit.experiment import experiment_yaml
+    from unet3d.jobs.cascade_proposal import propose_cascade
+    from unet3d.jobs.lesion_proposal import propose_lesion_model
+    from unet3d.jobs.proposal import Request, needs_autoencoder, propose_experiment
+
+    asked = _asked(options, config)
+    keeps_network = bool(
+        _named_experiment(options.overrides) or config.train.init_from or asked.keys() & _NETWORK
+    )
+    request = Request(asked, keeps_network, card, not options.gpu, _seconds(options))
+    propose = propose_cascade if is_cascade else propose_experiment
+    if config.inserts_lesions:
+        propose = propose_lesion_model
+    proposal = propose(audit, config, request)
+    machine = f"{card.processes} x {card.name}" if card else "a CPU. For a card, pass --gpu"
+    strategy, *others = proposal.notes
+    remarks = [f"It is sized for {machine}.", f"It trains in {strategy}", *others]
+    recipe = _recipe_name(options, config, card)
+    text = experiment_yaml(recipe, proposal.config, options.overrides, options.config_dir, remarks)
+    _write(options.write_config, "--write-config", text)
+    experiment = shlex.quote(f"experiment={options.write_config}")
+    command = f"accelerate launch -m unet3d.train {experiment}"
+    if needs_autoencoder(proposal.config):
+        is_asked = asked.keys() & {"train.steps", "train.epochs"}
+        length = "" if is_asked else f" train.steps={_AUTOENCODER_STEPS}"
+        command = (
+            f"{command} train.part=autoencoder{length} run.dir=runs/autoencoder\n"
+            f"Then: {command} space.autoencoder=runs/autoencoder"
         )
-    return config
+    say(f"Config: {options.write_config}, in {' '.join(proposal.notes)}\nNext: {command}")
+
+
+def _leaves_labels_open(options: argparse.Namespace, config: "Config") -> bool:
+    """Say whether a config is to be written, and nothing has settled its condition."""
+    is_named = _named_experiment(options.overrides) or config.train.init_from or options.insert
+    if not options.write_config or is_named or config.trains_autoencoder:
+        return False
+    return not _asked(options, config).keys() & {"condition.name", "condition._target_"}
+
+
+def _case_needs(config: "Config") -> dict[str, Any]:
+    if config.condition.class_name is None and config.condition.name == "none":
+        return {}
+    from unet3d.config.build import blueprint  # Slow to import.
+
+    return blueprint(config).case_needs()
+
+
+def _audit(
+    options: argparse.Namespace,
+    config: "Config",
+    keys: list[str],
+    card: Target | None,
+    is_cascade: bool,
+) -> "Audit":
+    """Read the scans, and fit to them whichever settings of `data` the user left open."""
+    from unet3d.checks.audit import proposal
+    from unet3d.checks.audit.lesions import propose_lesion_grid, without_healthy_scans
+    from unet3d.checks.audit.result import Proposer, ScaleProposer, run_audit
+    from unet3d.checks.audit.stages import propose_final_grid
+    from unet3d.config.chosen import chosen_by, is_within
+    from unet3d.config.schema import PAIRED
+
+    data, asked = config.data, _asked(options, config)
+    proposers: list[Proposer] = []
+    if not set(keys) & {*_PRESETS, "data.shape", "data.spacing"}:
+        if "data.spacing_tolerance" not in keys and not config.inserts_lesions:
+            data = replace(data, spacing_tolerance=proposal.SPACING_TOLERANCE)
+        if config.inserts_lesions:
+            proposers.append(propose_lesion_grid)
+        elif is_cascade:
+            proposers.append(partial(propose_final_grid, on_a_card=card is not None))
+        else:
+            gpu_gib = None if card is None else card.memory / GIB
+            shaping = {key: value for key, value in asked.items() if not is_within(key, ["model"])}
+            proposers.append(partial(proposal.propose_grid, gpu_gib=gpu_gib, asked=shaping))
+    if not set(keys) & {*_PRESETS, "data.window"} and not config.space.autoencoder:
+        proposers.append(proposal.propose_window)
+    scale_proposers: list[ScaleProposer] = []
+    if options.write_config and not (config.train.init_from or config.space.autoencoder):
+        chosen = chosen_by(options.overrides, options.config_dir).keys
+        is_set = any(is_within(key, ["data.intensity"]) for key in chosen)
+        if not is_set and config.condition.class_name not in PAIRED:
+            scale_proposers.append(proposal.propose_scale)
+        scale_proposers.append(proposal.propose_air_margin)
+    audit = run_audit(data, config.split_seed, proposers, scale_proposers, **_case_needs(config))
+    return without_healthy_scans(audit, options.insert) if options.insert else audit
 
 
 def run(options: argparse.Namespace) -> int:
     _check_paths(options)
     card = _card(options)
     keys = [override.lstrip("+").partition("=")[0] for override in options.overrides]
-    config = _recipe(options, keys)
+    config = _given(options, card)
     require_holdable("data.shape", config.data.shape)
     from unet3d.checks.audit import page
-    from unet3d.checks.audit.lesions import propose_lesion_grid, without_healthy_scans
-    from unet3d.checks.audit.proposal import (
-        SPACING_TOLERANCE,
-        propose_grid,
-        propose_modality,
-        propose_window,
-    )
-    from unet3d.checks.audit.result import Proposer, run_audit
-    from unet3d.checks.audit.stages import propose_final_grid
-    from unet3d.config.schema import PAIRED
+    from unet3d.checks.audit.proposal import has_masks, propose_modality
 
-    data = replace(config.data, root=str(options.root.absolute()))
-    needs = {}
-    if config.condition.class_name or config.condition.name != "none":
-        from unet3d.config.build import blueprint  # Slow to import.
-
-        needs = blueprint(config).case_needs()
+    data = replace(config.data, root=str(options.root.absolute()), phantoms=0)
     if data.modality == "ct" and not {"experiment", "data.modality", "train.init_from"} & set(keys):
-        data = propose_modality(data, needs.get("reads", {}))
-    is_cascade = _wants_cascade(options, replace(config, data=data), keys, card)
-    gpu_gib = None if card is None else card.memory / GIB
-    proposers: list[Proposer] = []
-    if not set(keys) & {*_PRESETS, "data.shape", "data.spacing"}:
-        if "data.spacing_tolerance" not in keys and not config.inserts_lesions:
-            data = replace(data, spacing_tolerance=SPACING_TOLERANCE)
-        if config.inserts_lesions:
-            proposers.append(propose_lesion_grid)
-        elif is_cascade:
-            proposers.append(partial(propose_final_grid, on_a_card=card is not None))
-        else:
-            proposers.append(partial(propose_grid, gpu_gib=gpu_gib))
-    if not set(keys) & {*_PRESETS, "data.window"}:
-        proposers.append(propose_window)
-    is_paired = config.condition.class_name in PAIRED
-    fit_scale = (
-        bool(options.write_config)
-        and not is_paired
-        and not config.train.init_from
-        and not any(k.startswith("data.intensity") for k in keys)
-    )
-    audit = run_audit(data, config.split_seed, proposers, fit_scale, **needs)
-    if options.insert:
-        audit = without_healthy_scans(audit, options.insert)
+        data = propose_modality(data, _case_needs(config).get("reads", {}))
+    if _leaves_labels_open(options, config) and has_masks(data):
+        say(
+            "The scans have masks, so the model draws labels too. To leave them out: condition=none"
+        )
+        options.overrides = [*options.overrides, "condition=joint"]
+        config = _given(options, card)
+    config = replace(config, data=data)
+    is_cascade = _wants_cascade(options, config, keys, card)
+    audit = _audit(options, config, keys, card, is_cascade)
 
     print(json.dumps(audit.as_json()) if options.json else printable(str(audit)), flush=True)
     _write(options.html, "--html", page.render(audit))

@@ -1,4 +1,4 @@
-"""Say what a job costs and whether it fits. Needs no GPU and no data."""
+"""Say whether a job fits, and what time and disk it takes. Needs no GPU and no data."""
 
 import argparse
 import json
@@ -24,16 +24,23 @@ def run(options: argparse.Namespace) -> int:
     target = choose_target(options.gpu, options.memory, options.gpus)
     config = load_config(options.overrides, options.config_dir)
 
+    import torch
+
     from unet3d.checks.planner.job import JobPlan
     from unet3d.checks.planner.plan import Planner
+    from unet3d.jobs.totals import Totals
 
-    *earlier, last = (JobPlan(each, Planner(target)) for each in stage_configs(config, Path()))
+    if config.hardware.threads:
+        torch.set_num_threads(config.hardware.threads)  # A CPU is timed as it will train.
+    planner = Planner(target)
+    *earlier, last = jobs = [JobPlan(each, planner) for each in stage_configs(config, Path())]
+    totals = Totals(config, jobs, planner)
     if options.json:
-        record = last.as_json() | {"fits": all(plan.fits for plan in (*earlier, last))}
-        print(json.dumps(record | {"earlier_stages": [plan.as_json() for plan in earlier]}))
-    elif earlier:
-        for number, plan in enumerate((*earlier, last)):
-            print(f"Stage {number}. {plan}\n")
-    else:
-        print(last)
+        record = last.as_json() | {"fits": all(job.fits for job in jobs)}
+        record |= {"earlier_stages": [job.as_json() for job in earlier], "totals": totals.as_json()}
+        print(json.dumps(record))
+        return 0
+    for number, job in enumerate(jobs):
+        print(f"Stage {number}. {job}\n" if earlier else f"{job}\n")
+    print(totals)
     return 0

@@ -65,6 +65,8 @@ def _copy(file: Path, target: Path, keys: Collection[str]) -> None:
         raise InputError(f"experiment: {file} is a list. Write sections with keys, as `train:`.")
     if not tree:
         raise InputError(f"experiment: {file} is empty. Write the keys that it should change.")
+    if isinstance(train := tree.get("train"), dict) and "steps" in train:
+        train.setdefault("epochs", None)  # Its steps beat the epochs of a recipe that it builds on.
     text = OmegaConf.to_yaml(_without_empty_sections(tree, keys))
     target.write_text(f"# @package {package_of(file, '_global_')}\n{text}", encoding="utf-8")
 

@@ -17,6 +17,12 @@ FORMER_DEFAULTS: dict[str, Any] = {
 _FORMER_RECIPES: dict[str, list[Any]] = {
     "data.augment.flip_probability": [0.5],
     "data.augment.zoom_probability": [0.5],
+    "train.checkpoint_every": [1000],
+    "train.validate_every": [1000],
+    "train.preview_every": [2000],
+    "train.epochs": [None],
+    "train.steps": [20_000, 40_000],
+    "train.warmup_steps": [200, 500],
 }
 
 

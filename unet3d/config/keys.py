@@ -121,6 +121,10 @@ def from_keys(keys: Mapping[str, Any], stored: bool = False) -> Config:
         raise InputError(f"The config cannot be used:\n{bullet_list(problems)}") from None
 
 
+def with_keys(config: Config, keys: Mapping[str, Any]) -> Config:
+    return from_keys({**as_keys(config), **keys})
+
+
 def _in_words(problem: Any) -> str:
     key = ".".join(part for part in problem["loc"] if isinstance(part, str))
     if problem["type"] == "value_error":

@@ -1,53 +1,65 @@
 """From an audit to an experiment file: its strategy, its hardware settings and its length."""
 
+import math
 import statistics
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
+from typing import Any
 
 import torch
 
-from unet3d.checks.audit.experiment import experiment_yaml
-from unet3d.checks.audit.length import Costs, counted_costs, fit_length
+from unet3d.checks.audit.length import (
+    MOST_EPOCHS,
+    Costs,
+    counted_costs,
+    epoch_steps,
+    fit_length,
+    most_steps,
+    run_seconds,
+)
 from unet3d.checks.audit.result import Audit
-from unet3d.checks.audit.strategies import Choice, choose_strategy
+from unet3d.checks.audit.strategies import choose_strategy, count_weights, with_warps
 from unet3d.checks.doctor.convolutions import check_convolutions
 from unet3d.checks.planner.job import JobPlan
 from unet3d.checks.planner.plan import Planner
 from unet3d.checks.planner.targets import Target
 from unet3d.config import build
-from unet3d.config.load import load_config
-from unet3d.config.schema import PAIRED, Config, DataConfig, TrainConfig
+from unet3d.config.keys import with_keys
+from unet3d.config.load import check_conflicts
+from unet3d.config.schema import Config
 from unet3d.data.cohort.cases import Cohort
 from unet3d.jobs.cohort import described
 from unet3d.jobs.train.timing import IMPORT_SECONDS, checkpoint_estimate, timed_costs
 from unet3d.runtime.devices import cpu_has_bf16
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.memory import GIB
-from unet3d.runtime.plugins import TARGET
 
 _TIMED_SHARE, _MOST_TIMED_SECONDS = 0.025, 30.0
-_SHORT = 0.25  # Of the recipe's own length.
+_SHORT = 0.25  # Of the recipe's own length, or of what the cohort can bear if that is less.
 
 
 @dataclass(frozen=True)
 class Request:
-    overrides: Sequence[str]
-    config_dir: Path | None
+    asked: Mapping[str, Any]  # The keys that the user set, which every proposal keeps.
+    keeps_network: bool  # Whether the user has settled the network and its space.
     card: Target | None  # None is this machine's CPU.
     is_here: bool  # Whether the run will be on this machine, so that its steps can be timed.
     seconds: float | None
-    most_epochs: int | None = None  # With few scans, the run then takes less than `seconds`.
+
+    @property
+    def processes(self) -> int:
+        return self.card.processes if self.card else 1
+
+    @property
+    def gpu_gib(self) -> float | None:
+        return None if self.card is None else self.card.memory / GIB
 
 
 @dataclass(frozen=True)
 class Proposal:
-    text: str
-    overrides: list[str]  # Those of the audit that the training command must repeat.
+    config: Config
     notes: list[str]
-    needs_autoencoder: bool
-    seconds: float | None  # What the run is sized for.
+    seconds: float | None  # What the run should take, if it was given a time.
 
 
 def on_this_cpu(config: Config) -> Config:
@@ -59,13 +71,13 @@ def on_this_cpu(config: Config) -> Config:
     return replace(config, hardware=hardware)
 
 
-def _needs_autoencoder(config: Config) -> bool:
+def needs_autoencoder(config: Config) -> bool:
     return config.space.name == "latent" and config.space.autoencoder is None
 
 
 def planned_costs(config: Config, card: Target) -> Costs:
     job = JobPlan(config, Planner(card))
-    # An autoencoder that is still to be trained takes as many steps, out of the same time.
+    # An autoencoder that is still to be trained gets half of the time.
     plans = [stage.plan for stage in (job.training, job.autoencoder) if stage]
     seconds = [plan.estimated_seconds for plan in plans if plan.estimated_seconds]
     if not seconds:
@@ -76,7 +88,8 @@ def planned_costs(config: Config, card: Target) -> Costs:
     communication = job.training.plan.communication_seconds
     costs = counted_costs(config, seconds[0] - communication, communication)
     checkpoint = sum(checkpoint_estimate(plan.parameters) for plan in plans)
-    return replace(costs, step=sum(seconds), checkpoint=checkpoint, start=IMPORT_SECONDS)
+    step = len(plans) * seconds[0]
+    return replace(costs, step=step, checkpoint=checkpoint, start=len(plans) * IMPORT_SECONDS)
 
 
 def cohort_of(config: Config, audit: Audit) -> Cohort:
@@ -122,84 +135,60 @@ def costs_of(config: Config, audit: Audit, request: Request) -> tuple[Costs, str
     return _timed_costs(config, audit, card, request.seconds), "as timed on this machine"
 
 
-def _useful_seconds(config: Config, costs: Costs, audit: Audit, request: Request) -> float | None:
-    """Cut the time to that of `most_epochs`, but not below the recipe's own number of steps."""
-    if request.seconds is None or request.most_epochs is None:
-        return request.seconds
-    train, scans = config.train, list(audit.sides.values()).count("training")
-    steps = request.most_epochs * scans / (train.batch_size * train.accumulation)
-    return min(request.seconds, costs.start + max(steps, train.steps) * costs.step)
+def whole_tenths(seconds: float) -> float:
+    """Return minutes, rounded down, so that a sum of them stays within its budget."""
+    return max(math.floor(seconds / 6), 1) / 10
 
 
-def length_notes(
-    train: TrainConfig, recipe: TrainConfig, seconds: float, costs: Costs, method: str
-) -> list[str]:
-    """Say how the number of steps was found, and then warn if they are too few."""
-    notes = [
-        f"{train.steps:,} steps fill {seconds / 60:,.4g} minutes, at "
-        f"{costs.step:.2g} s a step {method}."
-    ]
-    if train.steps < _SHORT * recipe.steps:
+def _as_requested(config: Config, request: Request) -> Config:
+    config = with_keys(config if request.card else on_this_cpu(config), request.asked)
+    check_conflicts(config)
+    return config
+
+
+def with_length(config: Config, audit: Audit, request: Request) -> Proposal:
+    """Make the run as long as both the cohort and the time allow, unless its length is asked."""
+    config, seconds, asked = _as_requested(config, request), request.seconds, request.asked
+    recipe, patients = config.train, audit.training_patients
+    epoch = epoch_steps(config, patients, request.processes)
+    bearable = most_steps(epoch)
+    own = math.ceil(recipe.epochs * epoch) if recipe.epochs else recipe.steps
+    is_asked = "train.steps" in asked or asked.get("train.epochs") is not None
+    most = own if is_asked else bearable if seconds else min(own, bearable)
+
+    costs, method = costs_of(config, audit, request)
+    train = fit_length(config, costs, audit.held_out, None if is_asked else seconds, most, epoch)
+    notes = [f"{train.steps:,} steps are {train.steps / epoch:,.0f} epochs of {patients} patients."]
+    if seconds:
+        runs = 2 if needs_autoencoder(config) else 1
+        train = replace(train, minutes=whole_tenths((seconds - costs.start) / runs))
+        seconds = min(run_seconds(config, train, costs, audit.held_out), seconds)
+        timing = f"{seconds / 60:,.1f} minutes, at {costs.step:.2g} s a step {method}"
+        notes.append(f"They take about {timing}.")
+    if train.steps > bearable:
+        notes.append(f"A model may copy its scans after {MOST_EPOCHS} epochs, and is then stopped.")
+    elif train.steps == bearable and not is_asked:
+        early = "The run will end early" if request.seconds else "The run is no longer"
+        notes.append(f"{early}, since a longer one would start to copy so few patients.")
+    elif train.steps < _SHORT * min(own, bearable):
         notes.append(
-            f"The recipe is made for {recipe.steps:,} steps, so expect poor samples. "
+            f"The recipe is made for {min(own, bearable):,} steps, so expect poor samples. "
             "Give it more time, or a smaller data.shape."
         )
-    return notes
+    return Proposal(with_keys(replace(config, train=train), asked), notes, seconds)
 
 
-def as_trained(text: str, overrides: Sequence[str], config_dir: Path | None) -> Config:
-    """The config that training will compose from this experiment file."""
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "proposed.yaml")
-        file.write_text(text, encoding="utf-8")
-        return load_config([f"experiment={file}", *overrides], config_dir)
-
-
-def _strategy(audit: Audit, given: Config, gpu_gib: float | None) -> Choice:
+def propose_experiment(audit: Audit, given: Config, request: Request) -> Proposal:
+    """`given` is the config that the audit's own overrides make."""
     data = replace(audit.data, on_error="skip") if audit.survey.errors else audit.data
-    choice = choose_strategy(data, grid_spacing(audit), len(audit.survey.cached), gpu_gib)
-    if not given.train.init_from:
-        return choice
-    source = Path(given.train.init_from).expanduser().absolute()
-    train = replace(choice.config.train, init_from=str(source))
-    config = replace(choice.config, data=data, space=given.space, model=given.model, train=train)
-    return Choice(choice.experiment, config, f"{given.space.name} space: as in train.init_from")
-
-
-def propose_experiment(
-    audit: Audit, given: Config, request: Request, written_data: DataConfig | None = None
-) -> Proposal:
-    """`given` is the config that the audit's own overrides make.
-
-    For a cascade's base model, the file gets the final grid, which is that of `written_data`.
-    """
-    gpu_gib = None if request.card is None else request.card.memory / GIB
-    choice = _strategy(audit, given, gpu_gib)
-    if request.card is None:
-        choice = replace(choice, config=on_this_cpu(choice.config))
-    paired = given if given.condition.class_name in PAIRED else None
-    repeated = [] if paired else ["condition"]  # A condition on pairs is written into the file.
-    if given.train.init_from:
-        repeated.append(f"model.{TARGET}")
-    overrides = [each for each in request.overrides if each.lstrip("+").startswith(tuple(repeated))]
-
-    config = as_trained(experiment_yaml(choice, gpu_gib, paired), overrides, request.config_dir)
-    costs, method = costs_of(config, audit, request)
-    held_out = list(audit.sides.values()).count("validation")
-    seconds = _useful_seconds(config, costs, audit, request)
-    train = fit_length(config, costs, held_out, seconds)
-    choice = replace(choice, config=replace(choice.config, train=train))
-
-    notes, timing = [f"{choice.reason}."], ""
+    config, reason = replace(given, data=data), f"{given.space.name} space: as given"
+    if not request.keeps_network:
+        choice = choose_strategy(
+            data, grid_spacing(audit), audit.training_patients, request.gpu_gib, request.asked
+        )
+        config, reason = choice.config, choice.reason
+    sized = with_length(with_warps(config, audit.training_patients), audit, request)
+    notes = [f"{reason}.", f"The network has {count_weights(sized.config) / 1e6:.3g} M weights."]
     if audit.survey.errors:
         notes.append("It leaves out the cases with errors.")
-    if seconds is not None:
-        timing, *warnings = length_notes(train, config.train, seconds, costs, method)
-        notes += [timing, *warnings]
-    if written_data:
-        grid = {key: getattr(written_data, key) for key in ("shape", "spacing", "pooling")}
-        choice = replace(
-            choice, config=replace(choice.config, data=replace(choice.config.data, **grid))
-        )
-    text = experiment_yaml(choice, gpu_gib, paired, timing)
-    return Proposal(text, overrides, notes, _needs_autoencoder(config), seconds)
+    return replace(sized, notes=[*notes, *sized.notes])

@@ -1,20 +1,43 @@
-"""Write a chosen strategy as an experiment file."""
+"""Write a proposed config as an experiment file: a packaged recipe, and what departs from it."""
 
 import json
-from dataclasses import asdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from unet3d.checks.audit.strategies import Choice
-from unet3d.config.keys import as_tree, defaults
-from unet3d.config.schema import FORMAT_VERSION, CascadeConfig, Config
+from unet3d.config.chosen import chosen_by, is_within
+from unet3d.config.files import GROUPS, choices
+from unet3d.config.keys import as_keys, marks_of
+from unet3d.config.load import load_config
+from unet3d.config.schema import Config
+from unet3d.config.types import Mark
 
-_LENGTHS = ("steps", "warmup_steps", "checkpoint_every", "validate_every", "validation_cases")
-_PREVIEWS = ("preview_every", "preview_count")
+# These are written even where the recipe has the same value, so that they are easy to change.
 _ALWAYS_WRITTEN = (
-    *("root", "shape", "spacing", "spacing_tolerance"),
-    *("window", "phantoms", "augment", "intensity"),
+    *("format_version", "data.root", "data.shape", "data.spacing", "data.spacing_tolerance"),
+    *("data.window", "data.augment", "data.intensity", "train.steps", "train.batch_size"),
+    *("train.validate_every", "train.quality_samples", "train.preview_every"),
 )
+_COMMENTS = {
+    "data.shape": "depth, height, width",
+    "data.spacing": "mm: the middle of each scan is cropped or padded. null: it is resized whole.",
+    "data.spacing_tolerance": "an axis within this share of the spacing is not interpolated",
+    "data.window": "values outside it are clipped",
+    "data.augment.flip_probability": "0 where left and right differ, as in the chest and abdomen",
+    "data.augment.affine_probability": "small turns, stretches and shifts, against copying",
+    "data.intensity.air_margin": "keeps flat air flat",
+    "model.down_block_types": "a level is 2D while slices are at least twice as thick as pixels",
+    "model.factors": "the voxels in a block of the network's coarse level",
+    "cascade": "`model` and `train` are the base model's, on a coarser grid. See docs/cascade.md.",
+    "cascade.factors": "depth, height, width of each stage, coarsest first",
+    "train.minutes": "the clock ends the run then, if its steps have not",
+    "train.batch_size": "for each process",
+    "train.quality_samples": "scored and screened for copies at each validation",
+    "hardware.precision": "on another machine, use auto",
+    "hardware.threads": "`accelerate launch` alone would use one",
+}
 
 
 def _yaml(value: object) -> str:
@@ -28,128 +51,63 @@ def _yaml(value: object) -> str:
     return f"[{', '.join(map(_yaml, value))}]" if isinstance(value, list) else json.dumps(value)
 
 
-def _sections(paired: Config) -> str:
-    """The keys in which a model of pairs departs from the recipe."""
-    tree = as_tree(paired)
-    diffusion = ("shift", "sampling_steps", "step_placement", "autoguidance")
-    sections = {
-        "condition": tree["condition"],
-        "diffusion": {k: tree["diffusion"][k] for k in diffusion},
-    }
-    return "".join(
-        f"\n{name}:\n" + "".join(f"  {key}: {_yaml(value)}\n" for key, value in keys.items())
-        for name, keys in sections.items()
-    )
+def _lines(keys: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    """Yield the dotted keys that start with `prefix` as nested YAML."""
+    inside = (key.removeprefix(prefix) for key in keys if key.startswith(prefix))
+    indent = "  " * prefix.count(".")
+    for name in dict.fromkeys(key.partition(".")[0] for key in inside):
+        key = prefix + name
+        comment = f" # {_COMMENTS[key]}" if key in _COMMENTS else ""
+        if not prefix:
+            yield ""
+        if key in keys:
+            yield f"{indent}{name}: {_yaml(keys[key])}{comment}"
+        else:
+            yield f"{indent}{name}:{comment}"
+            yield from _lines(keys, f"{key}.")
 
 
-def _hardware(config: Config) -> str:
-    lines = []
-    if config.hardware.precision == "bf16":
-        lines.append(
-            "  precision: bf16 # This CPU has it natively. On another machine, use auto.\n"
-        )
-    if threads := config.hardware.threads:
-        lines.append(f"  threads: {threads} # `accelerate launch` alone would use one.\n")
-    return "".join(["\nhardware:\n", *lines]) if lines else ""
-
-
-def _opening(config: Config, experiment: str, gpu_gib: float | None) -> str:
-    """Return the file up to the end of its `data` section."""
-    data, known = config.data, defaults()
-    carried = "".join(
-        f"  {key}: {_yaml(value)}\n"
-        for key, value in asdict(data).items()
-        # In fine-tuning, a key that is left out would be the source's, and not the default.
-        if key not in _ALWAYS_WRITTEN and (value != known[f"data.{key}"] or config.train.init_from)
-    )
-    options = data.intensity.settings().items()
-    carried += "  intensity:\n" + "".join(f"    {k}: {_yaml(value)}\n" for k, value in options)
-    augment = "".join(f"    {key}: {_yaml(value)}\n" for key, value in asdict(data.augment).items())
-    target = (
-        f"a {gpu_gib:.0f} GiB card" if gpu_gib else "a CPU; pass --memory to size it for a card"
-    )
-    return f"""\
-# @package _global_
-# Proposed by `unet3d audit`. Sized for {target}.
-defaults:
-  - {experiment} # the recipe
-  - _self_
-  - override /data: folder
-
-format_version: {FORMAT_VERSION}
-
-data:
-  root: {_yaml(data.root)}
-  # Depth, height, width. With a spacing (mm), the middle of each scan is cropped or padded to the
-  # shape. With `spacing: null`, each scan is resized whole.
-  shape: {_yaml(data.shape)}
-  spacing: {_yaml(data.spacing)}
-  # An axis whose spacing is within this share of that one is cropped, and not interpolated.
-  spacing_tolerance: {_yaml(data.spacing_tolerance)}
-  # Values outside it are clipped.
-  window: {_yaml(data.window)}
-{carried}  # Set flip_probability to 0 where left and right differ, as in the chest and abdomen.
-  augment:
-{augment}"""
-
-
-def _training(config: Config, timing: str) -> str:
-    """`timing` says how the number of steps was found."""
-    train = config.train
-    lengths = "".join(f"  {key}: {getattr(train, key)}\n" for key in _LENGTHS + _PREVIEWS)
-    if train.init_from:
-        lengths += f"  init_from: {_yaml(train.init_from)}\n"
-    if timing:
-        lengths = f"  # {timing}\n{lengths}"
-    return f"train:\n  batch_size: {train.batch_size} # for each process\n{lengths}"
+def _from_anywhere(key: str, value: Any) -> Any:
+    is_path = value and Mark.PATH in marks_of(key)
+    return str(Path(value).expanduser().absolute()) if is_path else value
 
 
 def experiment_yaml(
-    choice: Choice, gpu_gib: float | None, paired: Config | None = None, timing: str = ""
+    recipe: str,
+    config: Config,
+    overrides: Sequence[str] = (),
+    config_dir: Path | None = None,
+    remarks: Sequence[str] = (),
 ) -> str:
-    config, model = choice.config, choice.config.model
-    space = {
-        "wavelet": f"  factors: {_yaml(config.space.factors)}\n",
-        "latent": "  autoencoder: null # the folder of a run with train.part=autoencoder\n"
-        f"autoencoder:\n  factors: {_yaml(config.autoencoder.factors)}\n",
-    }.get(config.space.name, "")
-    scored = 0 if paired else config.train.quality_samples
-    return f"""\
-{_opening(config, choice.experiment, gpu_gib)}
-# The strategy is {choice.reason}. See docs/large-volumes.md.
-space:
-  name: {config.space.name}
-{space}
-model:
-  # A level is 2D while slices are at least twice as thick as pixels.
-  block_out_channels: {_yaml(model.block_out_channels)}
-  down_block_types: [{", ".join(model.down_block_types)}]
-  up_block_types: [{", ".join(model.up_block_types)}]
-
-{_training(config, timing)}\
-  quality_samples: {scored} # scored at each validation, to choose the best
-{_hardware(config)}{_sections(paired) if paired else ""}"""
-
-
-def lesion_yaml(config: Config, gpu_gib: float | None, timing: str = "") -> str:
-    network = "".join(f"  {key}: {_yaml(value)}\n" for key, value in config.model.options.items())
-    return f"""\
-{_opening(config, "lesions", gpu_gib)}
-# `factors` are the voxels in a block of the network's coarse level. See docs/lesions.md.
-model:
-{network}
-{_training(config, timing)}{_hardware(config)}"""
-
-
-def cascade_yaml(cascade: CascadeConfig) -> str:
-    changed = "".join(
-        f"  {key}: {_yaml(value)}\n"
-        for key, value in asdict(cascade).items()
-        if key not in ("factors", "steps") and value != defaults()[f"cascade.{key}"]
-    )
-    return f"""
-# `model` and `train` above are the base model's, on a coarser grid. See docs/cascade.md.
-cascade:
-  factors: {_yaml(cascade.factors)} # depth, height, width of each stage, coarsest first
-  steps: {_yaml(cascade.steps)}
-{changed}"""
+    """Return a file that composes to `config`. `overrides` are those that the audit was given."""
+    groups, others = {"data": "folder"}, []
+    for override in overrides:
+        key, _, value = override.lstrip("+").partition("=")
+        if key not in GROUPS or value not in choices(key):
+            others.append(override)
+        elif key != "experiment":  # It stays a group, which the training command can override.
+            groups[key] = value
+    composed = load_config([f"experiment={recipe}", *(f"{k}={v}" for k, v in groups.items())])
+    before, stated = as_keys(composed), chosen_by(others, config_dir)
+    # In fine-tuning, a key that is left out would be the source's, and not the recipe's.
+    always = (*_ALWAYS_WRITTEN, "data") if config.train.init_from else _ALWAYS_WRITTEN
+    written = {
+        key: _from_anywhere(key, value)
+        for key, value in as_keys(config).items()
+        if key in stated or is_within(key, always) or value != before.get(key, ...)
+    }
+    if (
+        config.train.epochs is not None
+    ):  # A file's steps would otherwise replace the recipe's epochs.
+        written["train.epochs"] = config.train.epochs
+    lines = [
+        "# @package _global_",
+        "# Proposed by `unet3d audit`.",
+        *(f"# {remark}" for remark in remarks),
+        "defaults:",
+        f"  - {recipe} # the recipe",
+        "  - _self_",
+        *(f"  - override /{group}: {choice}" for group, choice in groups.items()),
+        *_lines(written),
+    ]
+    return "\n".join(lines) + "\n"

@@ -4,11 +4,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from unet3d.config.schema import Config, TrainConfig
+from unet3d.config.schema import STAGE_NETWORK, Config, TrainConfig
 from unet3d.diffusion.patches import patch_spans
 from unet3d.runtime.errors import InputError
 
+MOST_EPOCHS = 200  # Small models of 20 scans had begun to copy them after about 300.
 MONITORING_SHARE = 0.2  # Of a run's time, at most, goes to validation and previews.
+_VALIDATIONS = 8  # A run of MOST_EPOCHS has at least so many, whatever they cost.
+_FEWEST_SCORED = 8
 _PASSES_A_STEP = 3  # Backward costs about twice as much as forward.
 _PASSES_A_CASE = 8  # Four for the validation loss, and four for the validation error.
 _FEWEST_STEPS = 10
@@ -32,8 +35,22 @@ def counted_costs(config: Config, compute: float = 1.0, communication: float = 0
     train, data = config.train, config.data
     forward = compute / (_PASSES_A_STEP * train.batch_size * train.accumulation)
     sides = zip(data.shape, data.patch or data.shape, strict=True)
-    windows = math.prod(len(patch_spans(size, side)) for size, side in sides)
+    windows: float = math.prod(len(patch_spans(size, side)) for size, side in sides)
+    if config.model.class_name == STAGE_NETWORK:  # It takes a whole volume in one pass.
+        windows = math.prod(data.shape) / math.prod(data.patch or data.shape)
     return Costs(compute + communication, _PASSES_A_CASE * forward, windows * forward)
+
+
+def epoch_steps(config: Config, patients: int, processes: int) -> float:
+    """Return the steps that show the model each patient once, or as many voxels in patches."""
+    train, data = config.train, config.data
+    patches = math.prod(data.shape) / math.prod(data.patch or data.shape)
+    return patients * patches / (train.batch_size * train.accumulation * processes)
+
+
+def most_steps(epoch: float) -> int:
+    """Return the longest run that a cohort can bear, if one epoch takes this many steps."""
+    return max(int(MOST_EPOCHS * epoch), _FEWEST_STEPS)
 
 
 @dataclass(frozen=True)
@@ -45,6 +62,20 @@ class _Monitoring:
     quality_samples: int
     previews: int
     preview_count: int
+
+    @classmethod
+    def of(cls, train: TrainConfig, steps: int) -> "_Monitoring":
+        validations, previews = (
+            math.ceil(steps / every) if every else 0
+            for every in (train.validate_every, train.preview_every)
+        )
+        return cls(
+            validations,
+            train.validation_cases,
+            train.quality_samples,
+            previews,
+            train.preview_count,
+        )
 
     def cost(self, config: Config, costs: Costs, held_out: int) -> float:
         def sampling(times: int) -> float:
@@ -60,28 +91,27 @@ class _Monitoring:
         return total
 
 
-def _ever_lighter(train: TrainConfig, steps: int) -> Iterator[_Monitoring]:
-    """The recipe's own monitoring first. It is made rarer, then smaller, and at last left out."""
+def _ever_lighter(train: TrainConfig, steps: int, fewest: int) -> Iterator[_Monitoring]:
+    """Yield the recipe's monitoring, and then ever less, down to `fewest` validations.
 
-    def times(every: int) -> int:
-        return math.ceil(max(steps, train.steps) / every) if every else 0
-
-    plan = _Monitoring(
-        times(train.validate_every),
-        train.validation_cases,
-        train.quality_samples,
-        times(train.preview_every),
-        train.preview_count,
-    )
+    The samples that are screened for copies go last.
+    """
+    plan = _Monitoring.of(train, steps)
+    if plan.validations:
+        plan = replace(plan, validations=max(plan.validations, _VALIDATIONS))
     yield plan
-    while plan.validations > 1 or plan.previews > 1:
-        validations = plan.validations - max(plan.validations // 4, int(plan.validations > 1))
+    while plan.validations > _VALIDATIONS or plan.previews > 1:
+        validations = max(3 * plan.validations // 4, min(plan.validations, _VALIDATIONS))
         plan = replace(plan, validations=validations, previews=math.ceil(plan.previews / 2))
         yield plan
-    yield (plan := replace(plan, quality_samples=0))
-    yield (plan := replace(plan, preview_count=1, validation_cases=min(plan.validation_cases, 2)))
-    yield (plan := replace(plan, previews=0))
-    yield replace(plan, validations=0)
+    yield (plan := replace(plan, quality_samples=min(plan.quality_samples, _FEWEST_SCORED)))
+    yield (plan := replace(plan, preview_count=1, validation_cases=min(plan.validation_cases, 4)))
+    while plan.validations > max(fewest, 1):
+        yield (plan := replace(plan, validations=plan.validations - 1))
+    if not fewest:
+        yield (plan := replace(plan, previews=0))
+        yield (plan := replace(plan, quality_samples=0))
+        yield replace(plan, validations=0)
 
 
 def _scheduled(train: TrainConfig, plan: _Monitoring, steps: int) -> TrainConfig:
@@ -91,6 +121,7 @@ def _scheduled(train: TrainConfig, plan: _Monitoring, steps: int) -> TrainConfig
     return replace(
         train,
         steps=steps,
+        epochs=None,
         warmup_steps=min(train.warmup_steps, steps // 10),
         checkpoint_every=min(train.checkpoint_every, every(plan.validations) or steps),
         validate_every=every(plan.validations),
@@ -101,19 +132,39 @@ def _scheduled(train: TrainConfig, plan: _Monitoring, steps: int) -> TrainConfig
     )
 
 
-def fit_length(config: Config, costs: Costs, held_out: int, seconds: float | None) -> TrainConfig:
-    """Fill `seconds` with steps, or else keep the recipe's. `held_out` counts validation cases."""
+def fit_length(
+    config: Config, costs: Costs, held_out: int, seconds: float | None, most: int, epoch: float
+) -> TrainConfig:
+    """Plan a run of `most` steps, or of as many as fit in `seconds` if those are fewer.
+
+    `held_out` counts the validation cases, and `epoch` the steps of one epoch.
+    """
     train = config.train
     step = costs.step + costs.checkpoint / train.checkpoint_every
-    most = train.steps if seconds is None else int((seconds - costs.start) / step)
-    for plan in _ever_lighter(train, most):
-        monitoring, steps = plan.cost(config, costs, held_out), most
-        if seconds is not None:
-            steps -= math.ceil((monitoring + costs.checkpoint) / step)
-        if steps >= _FEWEST_STEPS and monitoring <= MONITORING_SHARE * (monitoring + steps * step):
-            return _scheduled(train, plan, steps)
-    least = math.ceil((costs.start + costs.checkpoint + (_FEWEST_STEPS + 1) * step) / 60)
+
+    def steps_beside(other_work: float) -> int:
+        if seconds is None:
+            return most
+        return min(int((seconds - costs.start - costs.checkpoint - other_work) / step), most)
+
+    longest = steps_beside(0)
+    fewest = min(int(_VALIDATIONS * longest / most_steps(epoch)), _VALIDATIONS)
+    for plan in _ever_lighter(train, max(longest, 1), fewest):
+        monitoring = plan.cost(config, costs, held_out)
+        steps = steps_beside(monitoring + plan.validations * costs.checkpoint)
+        if monitoring <= MONITORING_SHARE * (monitoring + steps * step):
+            break
+    if steps >= min(_FEWEST_STEPS, most):
+        return _scheduled(train, plan, steps)
+    least = math.ceil((costs.start + costs.checkpoint + monitoring + _FEWEST_STEPS * step) / 60)
     raise InputError(
         f"The time is too short for {_FEWEST_STEPS} steps: one takes {costs.step:.2g} s, and the "
         f"start {costs.start:.0f} s. Give --minutes {least} or more, or a smaller data.shape."
     )
+
+
+def run_seconds(config: Config, train: TrainConfig, costs: Costs, held_out: int) -> float:
+    """Return the whole time of a run that `train` describes, if nothing stops it early."""
+    saves = math.ceil(train.steps / train.checkpoint_every)
+    monitoring = _Monitoring.of(train, train.steps).cost(config, costs, held_out)
+    return costs.start + train.steps * costs.step + saves * costs.checkpoint + monitoring

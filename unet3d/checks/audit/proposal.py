@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,12 @@ from unet3d.structs import Kind, Modality
 # What is worth training, whatever fits: minutes on a CPU, and a whole clinical scan on a card.
 CPU_VOXELS, CLINICAL_VOXELS = 16_384, 128 * 512 * 512
 SPACING_TOLERANCE = 0.05  # Less than patients differ in size.
+_SLACK = 0.01  # Of a voxel. Spacings are rounded, in files and in the config.
+_STRETCHED = "unet3d.StretchedScale"
 _SOFT_HU = 200
+# Air is flat if this share of the values within so many HU of the window's floor lie on it.
+_FLAT_SHARE, _AIR_NOISE_HU = 0.75, 30
+_AIR_MARGIN = 0.1
 _SAMPLED_CASES, _SAMPLED_VOXELS = 32, 10_000
 
 
@@ -40,6 +46,12 @@ def propose_modality(data: DataConfig, reads: Mapping[str, Kind]) -> DataConfig:
     return with_modality(data, next(filter(None, found), data.modality))
 
 
+def has_masks(data: DataConfig) -> bool:
+    root, cache, modality = Path(data.root or ""), volume_cache(data), Modality(data.modality)
+    listing = list_cohort(root, cache, modality=modality, channels=data.channels or ())
+    return any(case.mask is not None for case in listing.cases)
+
+
 def propose_data(data: DataConfig, profiles: Mapping[str, Profile], budget: int) -> DataConfig:
     """Keep true spacing. Coarsen the finest axes first, until the volume fits the budget."""
     views, own = column(profiles, "field_of_view"), column(profiles, "spacing")
@@ -47,7 +59,10 @@ def propose_data(data: DataConfig, profiles: Mapping[str, Profile], budget: int)
     def shape_at(spacing: np.ndarray) -> np.ndarray:
         voxels = views / kept_spacing(own, spacing, data.spacing_tolerance)
         # The lower quartile, because padding puts air where the patient goes on.
-        return np.maximum(np.percentile(voxels, 25, axis=0) + 1e-3, 1).astype(int)
+        unpadded = np.floor(np.percentile(voxels, 25, axis=0) + _SLACK)
+        # But what all the scans have is never cut away.
+        shared = np.ceil(np.maximum(voxels.min(axis=0), views.min(axis=0) / spacing) - _SLACK)
+        return np.maximum(unpadded, shared).clip(1).astype(int)
 
     spacing = native = np.median(own, axis=0)
     finest = native.min()
@@ -58,7 +73,10 @@ def propose_data(data: DataConfig, profiles: Mapping[str, Profile], budget: int)
 
 
 def propose_grid(
-    data: DataConfig, profiles: Mapping[str, Profile], gpu_gib: float | None
+    data: DataConfig,
+    profiles: Mapping[str, Profile],
+    gpu_gib: float | None,
+    asked: Mapping[str, Any] = {},
 ) -> DataConfig:
     """The scans' own spacing, made coarser until the planner finds a strategy that fits."""
     if gpu_gib is None:
@@ -67,7 +85,7 @@ def propose_grid(
 
     proposed = propose_data(data, profiles, CLINICAL_VOXELS)
     while (voxels := math.prod(proposed.shape)) > CPU_VOXELS:
-        if first_that_fits(proposed, proposed.spacing or (), len(profiles), gpu_gib):
+        if first_that_fits(proposed, proposed.spacing or (), len(profiles), gpu_gib, asked):
             break
         proposed = propose_data(data, profiles, voxels // 4)
     return proposed
@@ -91,9 +109,8 @@ def sampled_values(data: DataConfig, cases: Sequence[CachedCase]) -> np.ndarray:
     return scale.denormalise(np.concatenate([*chosen]))
 
 
-def propose_scale(data: DataConfig, cases: Sequence[CachedCase]) -> DataConfig:
-    """Stretch the scale where this cohort's soft tissue lies."""
-    values = sampled_values(data, cases)
+def propose_scale(data: DataConfig, values: np.ndarray) -> DataConfig:
+    """Stretch the scale where this cohort's soft tissue lies. `values` are some of its HU."""
     low, high = max(data.window[0], -_SOFT_HU), min(data.window[1], _SOFT_HU)
     if not len(soft := values[(low < values) & (values < high)]):
         return data
@@ -102,4 +119,14 @@ def propose_scale(data: DataConfig, cases: Sequence[CachedCase]) -> DataConfig:
         "centre": round((fat + muscle) / 2),
         "width": max(round(1.25 * (muscle - fat) / 2), 20),
     }
-    return replace(data, intensity=Plugin("unet3d.StretchedScale", fitted))
+    return replace(data, intensity=Plugin(_STRETCHED, fitted))
+
+
+def propose_air_margin(data: DataConfig, values: np.ndarray) -> DataConfig:
+    """Keep air flat where most of it is at the window's floor, as in scans that were masked."""
+    air = values[values <= data.window[0] + _AIR_NOISE_HU]
+    is_flat = len(air) and (air <= data.window[0]).mean() >= _FLAT_SHARE
+    if not is_flat or data.intensity.class_name != _STRETCHED:
+        return data
+    options = {"air_margin": _AIR_MARGIN} | data.intensity.options
+    return replace(data, intensity=Plugin(_STRETCHED, options))

@@ -5,9 +5,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from unet3d.checks.audit.fingerprint import Fingerprint, fingerprint_of, outliers
 from unet3d.checks.audit.pairs import misaligned
-from unet3d.checks.audit.proposal import propose_scale
+from unet3d.checks.audit.proposal import sampled_values
 from unet3d.config.data import preprocessing, volume_cache
 from unet3d.config.keys import as_tree
 from unet3d.config.schema import DataConfig
@@ -22,6 +24,7 @@ from unet3d.structs import Finding, Kind, Modality
 
 FORMAT_VERSION = 1
 Proposer = Callable[[DataConfig, Mapping[str, Profile]], DataConfig]
+ScaleProposer = Callable[[DataConfig, np.ndarray], DataConfig]  # From some of the scans' HU.
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,17 @@ class Audit:
     @property
     def unit(self) -> str:
         return Modality(self.data.modality).unit
+
+    @property
+    def held_out(self) -> int:
+        return list(self.sides.values()).count("validation")
+
+    @property
+    def training_patients(self) -> int:
+        """A patient's scans are much alike, so together they count as one."""
+        groups = self.survey.groups.values()
+        count = sum(any(self.sides.get(c.name) == "training" for c in group) for group in groups)
+        return max(min(count, self.data.limit or count), 1)
 
     def summary(self) -> str:
         found = self.survey
@@ -106,7 +120,7 @@ def run_audit(
     data: DataConfig,
     seed: int,
     proposers: Sequence[Proposer],
-    fit_scale: bool,
+    scale_proposers: Sequence[ScaleProposer] = (),
     reads: Mapping[str, Kind] = {},
     optional: Sequence[str] = (),
 ) -> Audit:
@@ -123,10 +137,12 @@ def run_audit(
         )
 
     given, found = data, survey_with(data)
-    if fit_scale and found.cached and Modality(data.modality).is_absolute:
-        data = propose_scale(data, [*found.cached.values()])
     for propose in proposers if found.profiles else ():
         data = propose(data, found.profiles)
+    if scale_proposers and found.cached and Modality(data.modality).is_absolute:
+        values = sampled_values(given, [*found.cached.values()])
+        for propose_scale in scale_proposers:
+            data = propose_scale(data, values)
     if data != given:
         # Training will find these cached.
         found = survey_with(data)

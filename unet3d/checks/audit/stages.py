@@ -4,30 +4,34 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from unet3d.checks.audit.proposal import CLINICAL_VOXELS, CPU_VOXELS, propose_data, sampled_values
+import numpy as np
+
+from unet3d.checks.audit.fingerprint import column
+from unet3d.checks.audit.proposal import CLINICAL_VOXELS, CPU_VOXELS, propose_data
+from unet3d.config.cascade import combined
 from unet3d.config.schema import DataConfig
-from unet3d.config.types import Plugin
-from unet3d.data.preparation.cache import CachedCase
+from unet3d.data.geometry.framing import kept_spacing
 from unet3d.data.preparation.profile import Profile
 
 _FINAL_VOXELS_ON_A_CPU = 2**21  # Such as 32x256x256. A sample of that size takes about a minute.
 # On a CPU, a stage learns every grid above this size faster than a base model does.
 _BASE_VOXELS_ON_A_CPU, _BASE_VOXELS_ON_A_CARD = 2**12, 2**17
-MOST_BASE_EPOCHS = 200  # A base of that size starts to copy its scans after about 300.
 _SMALLEST_SIDE = 4
-_MOST_LOST = 0.07  # The share of a side that may be cut off, so that it can be halved once more.
+_MOST_ADDED = 0.07  # The share by which a side may grow, so that it can be halved once more.
+_FLATTEST_BASE = 4  # A base model's pixels may be this many times as wide as its slices are thick.
 _MOST_HALVINGS = 4
 _THICK = 1.5  # An axis whose spacing is this many times the finest one's is not split.
-_AIR_HU, _FLAT_SHARE, _AIR_MARGIN = -900, 0.75, 0.1
 _BASE_SHARE_ON_A_CPU, _BASE_SHARE_ON_A_CARD = 0.2, 0.4  # Of the time.
 
 
-def _halvable(size: int) -> int:
-    """Round a side down to a multiple of the highest power of two that costs little of it."""
-    for halvings in range(_MOST_HALVINGS, 1, -1):
-        if size % 2**halvings <= _MOST_LOST * size:
-            return size - size % 2**halvings
-    return size - size % 2 if size >= 2 * _SMALLEST_SIDE else size
+def _halvable(size: int, fewest_halvings: int = 1) -> int:
+    """Round a side up to a multiple of the highest power of two that adds little to it."""
+    if size < 2 * _SMALLEST_SIDE:
+        return size
+    for halvings in range(_MOST_HALVINGS, fewest_halvings, -1):
+        if -size % 2**halvings <= _MOST_ADDED * size:
+            return size + -size % 2**halvings
+    return size + -size % 2**fewest_halvings
 
 
 def propose_final_grid(
@@ -39,19 +43,21 @@ def propose_final_grid(
     )
     if math.prod(proposed.shape) <= CPU_VOXELS:  # It needs no stage.
         return proposed
-    return replace(proposed, shape=[_halvable(size) for size in proposed.shape])
-
-
-def propose_air_margin(data: DataConfig, cases: Sequence[CachedCase]) -> DataConfig:
-    """Keep air flat where most of it is at the window's floor, as in scans that were masked."""
-    if data.intensity.class_name != "unet3d.StretchedScale":
-        return data
-    values = sampled_values(data, cases)
-    air = values[values < _AIR_HU]
-    if not len(air) or (air <= data.window[0]).mean() < _FLAT_SHARE:
-        return data
-    options = {"air_margin": _AIR_MARGIN} | data.intensity.options
-    return replace(data, intensity=Plugin(data.intensity.class_name, options))
+    assert proposed.spacing is not None
+    (depth, height, width), spacing = proposed.shape, proposed.spacing
+    shape = [depth, _halvable(height), _halvable(width)]
+    factors = combined(choose_factors(shape, spacing, on_a_card))
+    thickness, *pixel = (side * factor for side, factor in zip(spacing, factors, strict=True))
+    if max(pixel) <= _FLATTEST_BASE * thickness or depth < 4 * _SMALLEST_SIDE:
+        return replace(proposed, shape=shape)
+    # The depth cannot be halved often enough. Added slices would be air through the body, so the
+    # slices get thinner instead, by more than the tolerance within which a scan keeps its own.
+    length = np.percentile(column(profiles, "field_of_view")[:, 0], 25)
+    own, slices = np.median(column(profiles, "spacing")[:, 0]), _halvable(depth, 2)
+    while abs(slices * kept_spacing(own, length / slices, data.spacing_tolerance) - length) > 0.1:
+        slices = _halvable(slices + 1, 2)
+    thinner = round(float(length) / slices, 4)
+    return replace(proposed, shape=[slices, *shape[1:]], spacing=[thinner, *spacing[1:]])
 
 
 def choose_factors(

@@ -1,15 +1,20 @@
 """Choose among voxels, wavelets, latents and patches, and shape a model for the choice."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
+
+import torch
 
 from unet3d.checks.planner.job import JobPlan
 from unet3d.checks.planner.plan import Planner
 from unet3d.checks.planner.targets import choose_target
+from unet3d.config import build
+from unet3d.config.keys import with_keys
 from unet3d.config.load import load_config
-from unet3d.config.schema import Config, DataConfig
+from unet3d.config.schema import UNET, Config, DataConfig
 from unet3d.runtime.errors import InputError
 from unet3d.structs import encoded_shape
 
@@ -19,6 +24,10 @@ _THIN = 16
 _MOST_POSITIONS = 2**20
 # An autoencoder is a second model to learn. With fewer scans, patches make more of each.
 _FEWEST_FOR_LATENTS = 50
+_FEW_SCANS, _WARPED_SHARE = 80, 0.5
+# A network gets no more weights than its scans have voxels, and no more than this many a scan.
+_WEIGHTS_A_SCAN = 500_000
+_WIDTH_LIMITS = (384, 256, 192, 128, 64)  # Multiples of an attention head's channels.
 _FEWEST_LEVELS = 3
 _VOXELS_A_CPU_STEP = 2**17
 _COUNTED_IN_STEPS = ("steps", "validate_every", "preview_every")
@@ -84,10 +93,40 @@ def _scaled_up(config: Config) -> Config:
     return replace(config, model=replace(config.model, block_out_channels=widths), train=train)
 
 
+def count_weights(config: Config) -> int:
+    blueprint = build.blueprint(config)
+    blueprint.channels()  # Opens the space and fits the condition, on real tensors.
+    with torch.device("meta"):
+        return blueprint.network().num_parameters()
+
+
+def _narrowed(config: Config, cases: int) -> Config:
+    """Narrow the widest levels until the network is no larger than so many scans call for."""
+    budget = cases * min(math.prod(config.data.shape), _WEIGHTS_A_SCAN)
+    for limit in _WIDTH_LIMITS:
+        widths = config.model.block_out_channels
+        if max(widths) > limit:
+            if count_weights(config) <= budget:
+                break
+            narrower = [min(width, limit) for width in widths]
+            config = replace(config, model=replace(config.model, block_out_channels=narrower))
+    return config
+
+
+def with_warps(config: Config, patients: int) -> Config:
+    """Turn on small affine warps for few scans, wherever the model can be told of them."""
+    data, is_whole = config.data, not config.data.patch and config.space.name != "latent"
+    can_tell = config.model.class_name == UNET and not config.condition.class_name
+    if patients >= _FEW_SCANS or not (is_whole and can_tell and data.augment.tell_model):
+        return config
+    augment = replace(data.augment, affine_probability=_WARPED_SHARE)
+    return replace(config, data=replace(data, augment=augment))
+
+
 def _candidates(
-    base: Config, spacing: Sequence[float], cases: int, levels: int
+    base: Config, spacing: Sequence[float], cases: int, levels: int, wanted: str | None
 ) -> Iterator[tuple[Config, str]]:
-    """The better first."""
+    """The better first. `wanted` is the space that the user asked for, if any."""
     data, space = base.data, base.space
     thick = spacing[0] >= 2 * min(spacing[1:]) and data.shape[0] < _THIN
     factors = [1 if thick or data.shape[0] < _COARSEST_SIZE else 2, 2, 2]
@@ -97,7 +136,7 @@ def _candidates(
         return
     if math.prod(encoded_shape(data.shape, factors)) <= _MOST_POSITIONS:
         yield _with_model(base, spacing, factors, levels), "wavelets: voxels would be too slow"
-    if cases >= _FEWEST_FOR_LATENTS:
+    if cases >= _FEWEST_FOR_LATENTS or wanted == "latent":
         unzoomed = replace(data, augment=replace(data.augment, zoom_probability=0.0))
         compression = [2 if spacing[0] >= 2 * min(spacing[1:]) and data.shape[0] <= 64 else 4, 4, 4]
         latent = replace(
@@ -117,34 +156,51 @@ def _candidates(
         yield _with_model(patched, spacing, factors, levels), reason
 
 
-def first_that_fits(
-    data: DataConfig, spacing: Sequence[float], cases: int, gpu_gib: float | None
-) -> Choice | None:
-    """`spacing` is the grid's: `data.spacing`, or the median that resizing gives."""
-    experiment, on_wavelets, most_voxels = _ON_A_CPU if gpu_gib is None else _ON_A_CARD
-    base = load_config([f"experiment={experiment}"])
-    base = replace(base, data=replace(data, augment=replace(data.augment, tell_model=True)))
-    planner = gpu_gib and _planner(gpu_gib)
-    if math.prod(data.shape) <= most_voxels and not data.patch:
-        config = base if planner else _scaled_up(base)
+def _choices(
+    data: DataConfig, spacing: Sequence[float], cases: int, on_a_card: bool, wanted: str | None
+) -> Iterator[Choice]:
+    experiment, on_wavelets, most_voxels = _ON_A_CARD if on_a_card else _ON_A_CPU
+    base = replace(load_config([f"experiment={experiment}"]), data=data)
+    if wanted == "voxel" or (math.prod(data.shape) <= most_voxels and not data.patch):
+        config = base if on_a_card else _scaled_up(base)
         config = _with_model(config, spacing, (1, 1, 1), len(config.model.block_out_channels))
-        if not planner or JobPlan(config, planner).fits:
-            return Choice(experiment, config, "voxels: they give the truest texture")
+        yield Choice(experiment, config, "voxels: they give the truest texture")
     coarser = load_config([f"experiment={experiment}", f"model={on_wavelets}", "space=wavelet"])
-    base = replace(coarser, data=base.data)
+    base = replace(coarser, data=data)
     deepest = len(base.model.block_out_channels)
     # Dropping the widest levels is the last resort.
     for levels in range(deepest, _FEWEST_LEVELS - 1, -1):
-        for config, reason in _candidates(base, spacing, cases, levels):
-            if not planner or JobPlan(config, planner).fits:
-                return Choice(experiment, config, reason)
+        for config, reason in _candidates(base, spacing, cases, levels, wanted):
+            yield Choice(experiment, config, reason)
+
+
+def first_that_fits(
+    data: DataConfig,
+    spacing: Sequence[float],
+    cases: int,
+    gpu_gib: float | None,
+    asked: Mapping[str, Any] = {},
+) -> Choice | None:
+    """`spacing` is the grid's, or the median that resizing gives. `asked` keys are the user's."""
+    wanted = asked.get("space.name")
+    for choice in _choices(data, spacing, cases, gpu_gib is not None, wanted):
+        if wanted not in (None, choice.config.space.name):
+            continue
+        config = _narrowed(with_keys(choice.config, asked), cases)
+        if gpu_gib is None or JobPlan(config, _planner(gpu_gib)).fits:
+            reason = f"{wanted} space: as given" if wanted else choice.reason
+            return Choice(choice.experiment, config, reason)
     return None
 
 
 def choose_strategy(
-    data: DataConfig, spacing: Sequence[float], cases: int, gpu_gib: float | None
+    data: DataConfig,
+    spacing: Sequence[float],
+    cases: int,
+    gpu_gib: float | None,
+    asked: Mapping[str, Any] = {},
 ) -> Choice:
-    if choice := first_that_fits(data, spacing, cases, gpu_gib):
+    if choice := first_that_fits(data, spacing, cases, gpu_gib, asked):
         return choice
     raise InputError(
         f"No model for these scans fits in {gpu_gib:g} GiB. Give a smaller data.shape."

@@ -84,8 +84,9 @@ class Plan:
             **{f"Memory: {part}": f"{size / GIB:.2f} GiB" for part, size in self.memory.items()},
             "Memory in all": f"{self.total_memory / GIB:.2f} of {target.memory / GIB:.2f} GiB",
             "Communication a step": f"{self.communication / 1e6:,.0f} MB",
-            "Step time (estimate)": f"{seconds:.2g} s" if seconds else "unknown; name a --gpu",
         }
+        if seconds:
+            rows["Step time (estimate)"] = f"{seconds:.2g} s"
         lines = [f"{target.processes} x {target.name}, in {self.precision}. For each process:"]
         lines += [f"  {name:<28}{value}" for name, value in rows.items()]
         return "\n".join([*lines, "It fits." if self.fits else "It does not fit."])

@@ -50,7 +50,7 @@ class AutoencoderBlueprint(Blueprint):
 
     def trial_loss(self, network: Any) -> torch.Tensor:
         size = self.config.train.batch_size
-        batch = Batch(torch.empty(size, 1, *self.patch), (), ())
+        batch = Batch(torch.zeros(size, 1, *self.patch), (), ())
         return total_loss(self.task(network), network, batch, [torch.Generator()] * size).mean()
 
     def preview_space(self) -> Space:

@@ -227,19 +227,19 @@ class Blueprint:
             trained_on=trained_on(config, self.export_on_resume),
         )
 
-    # The planner counts these on tensors that have shapes but no values.
+    # The planner counts these on tensors that have shapes but no values, and times them on a CPU.
 
     def trial_prediction(self, network: Any, batch_size: int) -> torch.Tensor:
         channels = self.channels()
         grid = encoded_shape(self.patch or self.config.data.shape, self.space.factors)
-        sample = torch.empty(batch_size, len(channels.inputs), *grid)
-        vector = torch.empty(batch_size, len(channels.vector))
+        sample = torch.zeros(batch_size, len(channels.inputs), *grid)
+        vector = torch.zeros(batch_size, len(channels.vector))
         output = network(sample, torch.zeros(batch_size, dtype=torch.long), vector)
         return prediction_in(output, (batch_size, len(channels.outputs), *grid))
 
     def trial_loss(self, network: Any) -> torch.Tensor:
         prediction = self.trial_prediction(network, self.config.train.batch_size)
-        return (prediction - torch.empty(prediction.shape)).square().mean()
+        return (prediction - torch.zeros(prediction.shape)).square().mean()
 
     def preview_space(self) -> Space:
         """The space that previews are decoded from."""
