@@ -149,7 +149,7 @@ def _candidates(
             _with_model(latent, spacing, compression, levels),
             "latents: whole volumes are too large",
         )
-    base = replace(base, train=replace(base.train, quality_samples=0))  # Sampling is slow.
+    base = replace(base, train=replace(base.train, quality_samples=4))  # Sampling is slow.
     for side in (128, 96, 64, 32):
         patched = replace(base, data=replace(data, patch=[min(size, side) for size in data.shape]))
         reason = "patches: whole volumes are too large, and latents need more scans or memory"
