@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from unet3d.data.intensity import IntensityScale, StretchedScale
+    from unet3d.data.intensity import AirMarginScale, IntensityScale, StretchedScale
     from unet3d.data.sample import Sample
     from unet3d.data.writers.base import Writer
     from unet3d.data.writers.dicom import DicomWriter
@@ -47,7 +47,7 @@ _PUBLIC = {
     "diffusion.residual": ["Residual"],
     "origin": ["Origin"],
     "diffusion.spaces.base": ["Space"],
-    "data.intensity": ["IntensityScale", "StretchedScale"],
+    "data.intensity": ["AirMarginScale", "IntensityScale", "StretchedScale"],
     "data.sample": ["Sample"],
     "data.writers.base": ["Writer"],
     "data.writers.dicom": ["DicomWriter"],

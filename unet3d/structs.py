@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     import numpy as np
     import torch
 
+AIR_MARGIN = 0.1  # The usual gap between air and all other values, on a model's scale of -1 to 1.
+
 Shape = tuple[int, int, int]
 Spacing = tuple[float, float, float]
 Window = tuple[float, float]

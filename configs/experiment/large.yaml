@@ -9,6 +9,8 @@ defaults:
 
 data:
   shape: [128, 512, 512]
+  intensity:
+    _target_: unet3d.IntensityScale # As an autoencoder from elsewhere expects it.
 train:
   steps: 50000 # Not epochs, since the autoencoder needs them too. Copying stops the model sooner.
   epochs: null

@@ -6,6 +6,9 @@ defaults:
   - override /diffusion: v
   - override /space: wavelet
 
+data:
+  intensity:
+    _target_: unet3d.AirMarginScale
 model:
   zero_init: true
   input_skip: true

@@ -10,6 +10,8 @@ data:
     flip_probability: 0.0
     zoom_probability: 0.0
     tell_model: false
+  intensity:
+    _target_: unet3d.AirMarginScale
 train:
   steps: 100000
   batch_size: 1

@@ -25,6 +25,7 @@ def test_every_config_composes(path):
     config = load_config([f"{path.parent.name}={path.stem}", *needed])
     arguments = {f"condition.{name}" for name in config.condition.options}
     arguments |= {f"model.{name}" for name in config.model.options}
+    arguments |= {f"data.intensity.{name}" for name in config.data.intensity.options}
     assert as_keys(config).keys() == defaults().keys() | arguments
 
 

@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 
+from unet3d.config.data import intensity_scale
 from unet3d.config.files import choices
 from unet3d.config.keys import as_keys
 from unet3d.config.load import load_config
@@ -63,3 +65,11 @@ def test_flips_that_are_turned_on_are_told_and_untold_ones_are_refused():
     assert load_config(words).data.augment.tell_model
     with pytest.raises(InputError, match=r"or data\.augment\.flip_probability=0\."):
         load_config([*words, "data.augment.tell_model=false"])
+
+
+@pytest.mark.parametrize("name", ["quick", "full", "cascade", "prostate", "prostate-fast"])
+def test_a_small_error_does_not_lift_air_in_a_new_run_on_ct(name):
+    scale = intensity_scale(load_config([f"experiment={name}"]).data)
+    assert scale.denormalise(np.array([-0.95])) == -1000
+    on_mr = load_config([f"experiment={name}", "data.modality=mr"])
+    assert on_mr.data.intensity.class_name == "unet3d.IntensityScale"

@@ -1,3 +1,4 @@
+import math
 from itertools import product
 from types import SimpleNamespace
 
@@ -5,6 +6,8 @@ import pytest
 import torch
 
 from unet3d import Space
+from unet3d.config import build
+from unet3d.config.load import load_config
 from unet3d.diffusion.conditions.base import Conditioner
 from unet3d.diffusion.denoiser import Denoiser
 from unet3d.diffusion.guidance import GuidedNetwork
@@ -139,3 +142,28 @@ def test_karras_steps_keep_more_of_a_wide_spread_such_as_that_of_body_size():
 
     assert kept("quadratic") < 0.7
     assert kept("karras") == pytest.approx(1, abs=0.08)
+
+
+def drift_in_hu(*overrides):
+    """The error in the volumes' mean, which is -500 ± 50 HU, under an exact denoiser.
+
+    The mean is one coordinate of the volume, scaled by the root of the voxel count.
+    """
+    config = load_config(["experiment=prostate", *overrides])
+    trained, root = build.blueprint(config).scheduler(), math.prod(config.data.shape) ** 0.5
+    mean, variance = -0.5 * root, (0.05 * root) ** 2
+    sampler = Sampler(config.diffusion.sampler, trained, config.diffusion.sampling_steps)
+    generators = [torch.Generator().manual_seed(0)]
+    x_t = torch.randn(1, 2000, generator=generators[0])
+    for index, timestep in enumerate(sampler.timesteps):
+        power = trained.alphas_cumprod[timestep]
+        gain = power.sqrt() * variance / (power * variance + 1 - power)
+        clean = mean + gain * (x_t - power.sqrt() * mean)
+        if index + 1 < len(sampler.timesteps):
+            x_t = sampler.step(index, clean, x_t, generators)
+    return 1000 * (clean.mean().item() - mean) / root
+
+
+def test_the_classic_recipe_does_not_drift_at_full_size():
+    assert abs(drift_in_hu()) < 5
+    assert drift_in_hu("diffusion.shift=1") > 50

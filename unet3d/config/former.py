@@ -23,6 +23,7 @@ _FORMER_RECIPES: dict[str, list[Any]] = {
     "train.epochs": [None],
     "train.steps": [20_000, 40_000],
     "train.warmup_steps": [200, 500],
+    "data.intensity._target_": ["unet3d.IntensityScale"],
 }
 
 

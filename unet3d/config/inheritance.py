@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from unet3d.config.augmentation import with_told_augmentation
 from unet3d.config.chosen import Chosen, is_within
 from unet3d.config.former import with_former_values
 from unet3d.config.keys import defaults, plugin_section
 from unet3d.config.pretrained import Pretrained, autoencoder_keys
+from unet3d.config.safeguards import with_air_margin, with_told_augmentation
 from unet3d.config.schema import UNET
 from unet3d.config.stored import read_earlier_parts, read_resumed
 from unet3d.runtime.errors import InputError
@@ -188,4 +188,4 @@ def inherit(keys: Keys, chosen: Chosen, run: Path | None) -> dict[str, Any]:
     if result["space.name"] == "latent" and autoencoder and result["train.part"] != "autoencoder":
         scale = stored or autoencoder_keys(Path(str(autoencoder)).expanduser())
         result = _with_scale(result, scale, chosen)
-    return with_told_augmentation(result, begun, chosen)
+    return with_told_augmentation(with_air_margin(result, begun), begun, chosen)

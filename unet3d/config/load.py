@@ -28,12 +28,19 @@ from unet3d.config.keys import (
     plugin_section,
     unknown_key,
 )
-from unet3d.config.schema import FORMAT_VERSION, LINEAR_SCALE, Config, DataConfig
+from unet3d.config.schema import (
+    AIR_MARGIN_SCALE,
+    FORMAT_VERSION,
+    LINEAR_SCALE,
+    STRETCHED_SCALE,
+    Config,
+    DataConfig,
+)
 from unet3d.config.types import Plugin
 from unet3d.runtime.errors import InputError, bullet_list
 from unet3d.runtime.formats import check_version
 from unet3d.runtime.plugins import locate
-from unet3d.structs import Modality
+from unet3d.structs import AIR_MARGIN, Modality
 
 
 def _split_overrides(overrides: Sequence[str]) -> tuple[list[str], dict[str, str]]:
@@ -124,7 +131,9 @@ def with_modality(data: DataConfig, name: str) -> DataConfig:
     modality, data = Modality(name), replace(data, modality=str(name))
     if data.window == list(Modality.CT.window):
         data = replace(data, window=list(modality.window))
-    if not modality.is_absolute and data.intensity == Plugin("unet3d.StretchedScale", {}):
+    scale = data.intensity
+    is_for_ct = scale.class_name in (STRETCHED_SCALE, AIR_MARGIN_SCALE)
+    if not modality.is_absolute and is_for_ct and scale.options in ({}, {"air_margin": AIR_MARGIN}):
         data = replace(data, intensity=Plugin(LINEAR_SCALE, {}))
     return data
 

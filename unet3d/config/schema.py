@@ -30,6 +30,7 @@ from unet3d.runtime.limits import MOST_PHANTOMS, MOST_SAMPLES
 
 FORMAT_VERSION = 1
 UNET, LINEAR_SCALE = "unet3d.UNet3DModel", "unet3d.IntensityScale"
+STRETCHED_SCALE, AIR_MARGIN_SCALE = "unet3d.StretchedScale", "unet3d.AirMarginScale"
 STAGE_NETWORK = "unet3d.StageNetwork"
 PAIRED = ("unet3d.ByImage", "unet3d.ThickSlices", "unet3d.NoisyScan")
 

@@ -10,7 +10,7 @@ import torch
 
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.plugins import TARGET, instantiate, portable, source_of
-from unet3d.structs import Modality, Window
+from unet3d.structs import AIR_MARGIN, Modality, Window
 
 AIR_HU = Modality.CT.air
 FEWEST_LEVELS = 32  # A window with fewer whole values than this is never rounded to them.
@@ -90,6 +90,13 @@ class StretchedScale(IntensityScale):
 
     def denormalise(self, voxels: np.ndarray) -> np.ndarray:
         return self.as_written(np.interp(voxels, self._voxels, self._hounsfield))
+
+
+class AirMarginScale(StretchedScale):
+    """Has the margin below air, and does not stretch soft tissue."""
+
+    def __init__(self, window: Window, air_margin: float = AIR_MARGIN) -> None:
+        super().__init__(window, share=0.0, air_margin=air_margin)
 
 
 def denormalise_tensor(scale: IntensityScale, voxels: torch.Tensor) -> torch.Tensor:
