@@ -79,7 +79,7 @@ def test_a_run_adopts_its_sources_architecture_says_what_is_new_and_outlives_it(
     train(tmp_path / "whole", *job).require(
         0,
         "model.block_out_channels=[8, 8]",
-        "Channels kept: volume, mask background, mask bone.",
+        "Channels kept: volume, mask background, mask bone, augmentation.",
         "Channels that start afresh: mask fat, mask muscle.",
         "Channels dropped: mask prostate.",
     )

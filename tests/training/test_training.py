@@ -29,12 +29,12 @@ def test_two_ranks_one_batch_and_accumulation_reach_the_same_weights(tmp_path):
     train(tmp_path / "accumulated", "train.accumulation=2").require(0)
     train(tmp_path / "half").require(0)
 
-    def distance(name):
-        first, second = (runs.tensors(tmp_path / each, "model") for each in ("batch", name))
+    def distance(name, other="batch"):
+        first, second = (runs.tensors(tmp_path / each, "model") for each in (other, name))
         return max(np.abs(first[key] - second[key]).max() for key in first)
 
-    assert distance("ranks") < 1e-5
-    assert distance("accumulated") < 1e-5
+    assert distance("ranks", "accumulated") < 1e-7
+    assert distance("ranks") < 5e-5  # Adam magnifies the rounding of a gradient that is nearly 0.
     assert distance("half") > 1e-3
     last = [runs.metrics(tmp_path / name)[-1] for name in ("ranks", "batch")]
     for key in ("loss", "val_loss", "grad_norm", "lr"):
