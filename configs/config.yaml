@@ -145,7 +145,8 @@ train:
   keep_checkpoints: 3 # the latest; the best is kept besides
   validate_every: 1000 # 0: never
   validation_cases: 32 # at most
-  quality_samples: 0 # score this many samples at each validation, and pick the best by them
+  quality_samples: 8 # score and screen this many at each validation, and keep the best by them
+  stop_early: true # end the run once those samples copy scans, or no longer gain
   preview_every: 5000 # 0: never
   preview_count: 4
   preview_steps: 50 # for quality samples too

@@ -10,3 +10,4 @@ data:
 train:
   steps: 400
   batch_size: 2
+  stop_early: false

@@ -28,6 +28,5 @@ train:
   checkpoint_every: 250
   validate_every: 250
   validation_cases: 8
-  quality_samples: 8
   preview_every: 500
   preview_steps: 10

@@ -14,6 +14,7 @@ train:
   warmup_steps: 2
   checkpoint_every: 100
   validate_every: 100
+  quality_samples: 0
   preview_every: 1000
   preview_count: 2
   preview_steps: 2

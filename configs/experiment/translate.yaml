@@ -12,5 +12,3 @@ diffusion:
   autoguidance: 1.0
 condition:
   drop_probability: 0.0
-train:
-  quality_samples: 0

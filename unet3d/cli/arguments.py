@@ -92,7 +92,11 @@ def add_model_arguments(parser: argparse.ArgumentParser, samples: bool = True) -
     add("--seed", type=int, default=0, help=f"{seeded} (default: 0)")
     if samples:
         add("--steps", type=positive, help="sampling steps (default: the model's own)")
-    add("--checkpoint", type=_checkpoint, default="latest", help="latest (default), best or a step")
+    add(
+        "--checkpoint",
+        type=_checkpoint,
+        help="best, latest or a step (default: best if the run scored its samples, or else latest)",
+    )
     add_hardware_arguments(parser)
 
 

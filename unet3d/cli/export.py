@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="samples for the card (default: 32, or 4 a pair)",
     )
     add("--no-evaluation", action="store_true", help="give the card no figures, and need no scans")
+    add("--allow-copies", action="store_true", help="export a model that copies, as patient data")
     add("--real", type=user_path, metavar="DIR", help="the run's scans, if they moved")
     add_model_arguments(parser)
 

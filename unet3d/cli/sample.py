@@ -64,9 +64,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sampler", choices=("ddpm", "ddim", "dpm++", "dpm++sde"), help="default: the model's own")
     add("--autoguidance", type=float, help="1 is none, and faster (default: the model's own)")
     add("--batch-size", type=positive, default=1, help="volumes at a time (default: 1)")
-    add("--withhold-copies", action="store_true", help="write no sample that the screen flags")
+    copies = parser.add_mutually_exclusive_group().add_argument
+    copies("--withhold-copies", action="store_true", help="also withhold what cannot be screened")
+    copies("--allow-copies", action="store_true", help="write copies too, marked as patient data")
+    add("--anonymous", action="store_true", help="give neutral names, and keep their key in RUN")
     add("--drop-implausible", action="store_true", help="write none whose labels are unlike real")
-    add("--real", type=user_path, metavar="DIR", help="for those: the run's scans, if they moved")
+    add("--real", type=user_path, metavar="DIR", help="the model's scans, if they moved")
 
     add = parser.add_argument_group("conditions (each DIR may be one file)").add_argument
     add("--masks", type=user_path, metavar="DIR", help="label maps to follow, or to keep")
@@ -111,7 +114,8 @@ def run(options: argparse.Namespace) -> int:
 
     watchdog = Watchdog(enabled=True, timeout=None)
     with watchdog.watching():
-        from unet3d.jobs.finished import FinishedRun
+        from unet3d.jobs.evaluate.bare import BareExport
+        from unet3d.jobs.finished import FinishedRun, run_folder_of
         from unet3d.jobs.sample.setup import SamplingOptions, run_sampling
         from unet3d.pipeline.inputs.prompt import Insertion, Prompt
 
@@ -127,8 +131,9 @@ def run(options: argparse.Namespace) -> int:
         asked = Prompt(inputs, options.deform, dict(options.extend))
         if insertion != Insertion():
             asked = replace(asked, insertion=insertion)
+        is_bare = options.real and run_folder_of(options.run) is None
         summary = run_sampling(
-            FinishedRun(
+            (BareExport if is_bare else FinishedRun)(
                 options.run,
                 options.checkpoint,
                 options.real,

@@ -54,8 +54,9 @@ def cascade_problems(config: Config) -> Iterator[str]:
     total = combined(cascade.factors)
     if any(size % factor for size, factor in zip(data.shape, total, strict=True)):
         yield f"data.shape is {data.shape}. For these cascade.factors, use multiples of {total}."
-    if len(cascade.steps) not in (1, len(cascade.factors)):
-        yield "cascade.steps needs one number, or one for each of cascade.factors."
+    for key, numbers in {"steps": cascade.steps, "minutes": cascade.minutes}.items():
+        if numbers and len(numbers) not in (1, len(cascade.factors)):
+            yield f"cascade.{key} needs one number, or one for each of cascade.factors."
     yield from cascade_obstacles(config)
     if config.train.init_from and cascade.coarse:
         yield "train.init_from fine-tunes every part, and cascade.coarse keeps a base. Set one."

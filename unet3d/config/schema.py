@@ -221,8 +221,8 @@ class TrainConfig:
     quality_samples: Annotated[
         Whole,
         rule(lambda v: v == 0 or 4 <= v <= MOST_SAMPLES, f"0, or 4 to {MOST_SAMPLES:,}"),
-        Mark.FIXED,
     ]
+    stop_early: bool
     preview_every: CountOrZero
     preview_count: Annotated[Whole, between(1, 1000)]
     preview_steps: Count

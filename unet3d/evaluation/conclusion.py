@@ -29,7 +29,7 @@ def _difference(found: Measurements) -> str | None:
     return None
 
 
-def conclusion(found: Measurements) -> Verdict:
+def conclusion(found: Measurements, with_names: bool = True) -> Verdict:
     codes = {verdict.code for verdict in found.verdicts()}
     step = next((text for code, text in _NEXT_STEPS.items() if code in codes), "improve the model")
     patients, samples = found.patients, len(found.evaluated.synthetic)
@@ -37,7 +37,11 @@ def conclusion(found: Measurements) -> Verdict:
     needed = f"at least {FEWEST_PATIENTS} of each"
 
     if "memorising" in codes:
-        text = "Do not use or share these samples as synthetic data, since some copy training scans"
+        cause = "some copy known patients"
+        if with_names and (sure := found.copies.sure):
+            others = f", and {len(sure) - 1} more are copies" if len(sure) > 1 else ""
+            cause = f"{sure[0].name} is a copy of {sure[0].nearest}{others}"
+        text = f"Do not use or share these samples as synthetic data, since {cause}"
         return Verdict("copies", f"{text}: train on more scans, or for fewer steps.")
     if missing := found.missing_tissues:
         text = (

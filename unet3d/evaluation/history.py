@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from unet3d.evaluation.metrics.fidelity import MOST_COPIES
+from unet3d.evaluation.privacy.memorisation import MOST_COPIES
 from unet3d.evaluation.verdicts import Verdict
 
 CURVES = ("distance", "variety", "copies")
-_LEAST_GAIN = 0.03  # Below this, a change in the score is noise.
+LEAST_GAIN = 0.03  # Below this, a change in the score is noise.
 
 
 def logged(run: Path, name: str) -> Iterator[dict[str, float]]:
@@ -30,7 +30,7 @@ class History:
 
     @classmethod
     def read(cls, run: Path) -> "History":
-        keys = ("step", "score", *CURVES)
+        keys = ("step", "score", "copying", *CURVES)
         return cls([{k: line[k] for k in keys if k in line} for line in logged(run, "score")])
 
     @property
@@ -38,14 +38,18 @@ class History:
         return min(self.points, key=lambda point: point["score"])
 
     def verdict(self) -> Verdict | None:
-        if len(self.points) < 2:
+        if not self.points:
             return None
         best, last = self.best, self.points[-1]
-        use = f"Step {best['step']} is the best. Sample from it with --checkpoint best."
-        copying = [point for point in self.points if point.get("copies", 0) > MOST_COPIES]
+        use = f"Step {best['step']} is the best, and is the one that samples are drawn from."
+        copying = [p for p in self.points if p.get("copying", p.get("copies", 0) > MOST_COPIES)]
         if best in copying:
-            text = "Stop: the model copied its scans at every validation. It needs more scans"
-            return Verdict("stop-copying", f"{text}, or a shorter run that is validated sooner.")
+            return Verdict(
+                "stop-copying",
+                "Stop: the model copied its scans at every validation, so all that it draws is "
+                "patient data. It needs more scans, or a shorter run that is validated sooner. "
+                "`unet3d audit --write-config` sizes one for the cohort.",
+            )
         if last in copying:
             return Verdict(
                 "stop-copying",
@@ -53,10 +57,12 @@ class History:
                 f"{last['copies']:.0%} of its samples were flagged at step {last['step']}. Those "
                 f"checkpoints cannot be the best, however real they look. {use}",
             )
+        if len(self.points) < 2 or "distance" not in last:
+            return None
         # One validation to the next is too short a stretch in a long run.
         earlier = [point for point in self.points if point["step"] <= 0.75 * last["step"]]
         before = min(earlier or self.points[:1], key=lambda point: point["score"])
-        if before["score"] - best["score"] > _LEAST_GAIN:
+        if before["score"] - best["score"] > LEAST_GAIN:
             return Verdict(
                 "go-on",
                 f"Go on: the score fell from {before['score']:.2f} at step {before['step']} to "

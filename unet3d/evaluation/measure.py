@@ -35,6 +35,7 @@ from unet3d.evaluation.metrics.metric import Metric
 from unet3d.evaluation.metrics.reconstruction import Reconstruction
 from unet3d.evaluation.metrics.statistics import Estimate, column_means, rounded
 from unet3d.evaluation.privacy.memorisation import MemorisationCheck, Screening
+from unet3d.evaluation.privacy.sending import FolderFile
 from unet3d.evaluation.scans import RealScans, Scan, evenly, one_a_patient
 from unet3d.evaluation.standard import StandardFigures
 from unet3d.evaluation.verdicts import (
@@ -55,23 +56,21 @@ class EvaluationSet:
     source: str  # Where the samples come from, in words.
     real: RealScans
     synthetic: Sequence[Scan]
-    zoom_range: Sequence[float] = (1.0, 1.0)  # That of the model's data augmentation.
+    screen: MemorisationCheck
+    files: Sequence[FolderFile] | None = (
+        None  # All that is in the samples' folder, if they have one.
+    )
     denoising: Denoising | None = None
     synthetic_labels: Mapping[str, int] | None = None  # If numbered unlike the real ones.
     reconstruction: Reconstruction | None = None
     follows_inputs: bool = False  # Each sample was made for a mask or from a scan.
     settings: Mapping[str, Any] = field(default_factory=dict)  # Which weights, and how sampled.
     history: History = field(default_factory=lambda: History([]))
-    # The samples of a cascade's base model, with the scans on its grid. They are only screened.
-    base: "EvaluationSet | None" = None
     earlier_steps: Sequence[int] = ()  # Of the checkpoints that the run keeps from before this one.
 
     @property
     def real_scans(self) -> list[Scan]:
         return [*self.real.training, *self.real.held_out]
-
-    def screened(self) -> Screening:
-        return Screening.of(MemorisationCheck(self.real, self.zoom_range), self.synthetic)
 
 
 @dataclass(frozen=True)
@@ -82,7 +81,6 @@ class Measurements:
     extractor: str
     described: dict[str, Descriptors]  # "real" and "synthetic"
     copies: Screening
-    base_copies: Screening | None
     by_label: dict[str, dict[str, Estimate]]  # Mean values, by label and side.
     classifier: TwoSampleTest | None
     anatomy: AnatomyReport | None
@@ -141,8 +139,8 @@ class Measurements:
                 bool(self.missing_tissues),
                 evaluated.earlier_steps,
             )
-        if any(each.is_beyond_chance for each in (self.copies, self.base_copies) if each):
-            text = "Memorising: more samples match a training scan than chance explains."
+        if self.copies.has_copies:
+            text = "Memorising: samples are nearer to a known patient than chance explains."
             found.append(Verdict("memorising", f"{text} Treat them as patient data."))
         alike = self.diversity and self.diversity["similarity"].beyond_baseline
         if alike and not evaluated.follows_inputs:
@@ -180,12 +178,11 @@ def measure(
     for side, scans in {"real": real, "synthetic": synthetic}.items():
         chosen = [scans[index] for index in evenly(len(scans), MOST_SCANS)]
         described[side] = describe_all(chosen, geometry, extractor, side)
-    patients = [real[at].group or real[at].name for at in evenly(len(real), MOST_SCANS)]
+    patients = [real[at].patient for at in evenly(len(real), MOST_SCANS)]
     textures = described["real"]["texture"], described["synthetic"]["texture"]
     classifier = two_sample_test(*textures, patients)
 
-    copies = evaluated.screened()
-    base_copies = evaluated.base.screened() if evaluated.base else None
+    copies = Screening.of(evaluated.screen, synthetic)
 
     generated = mean_by_label(synthetic, evaluated.synthetic_labels or evaluated.real.labels)
     usual = mean_by_label(real, evaluated.real.labels if generated else {})
@@ -196,7 +193,6 @@ def measure(
         extractor.name,
         described,
         copies,
-        base_copies,
         by_label,
         classifier,
         anatomy,
@@ -206,5 +202,5 @@ def measure(
         first, second = described["real"], described["synthetic"]
         found.fidelity.update(fidelity(first, second, geometry.window, geometry.modality.unit))
         found.diversity.update(diversity(first, second))
-        found.scores.update(scores(with_mean_texture(first), with_mean_texture(second), None))
+        found.scores.update(scores(with_mean_texture(first), with_mean_texture(second)))
     return found

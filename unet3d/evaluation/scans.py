@@ -1,7 +1,7 @@
 """The scans under evaluation. Each is read when it is needed, so a cohort need not fit in RAM."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 import numpy as np
@@ -25,6 +25,19 @@ class Scan:
     group: str | None = None  # Shared by one patient's scans, and by duplicates.
     load_labels: Callable[[], Volume | None] = lambda: None  # Resized scans differ in spacing.
     origin: Origin = field(default_factory=Origin)
+
+    @property
+    def patient(self) -> str:
+        return self.group or self.name
+
+    def on_grid(self, geometry: Geometry) -> "Scan":
+        """Return it resized, for a picture. Another run's scan may have another shape."""
+
+        def load() -> np.ndarray:
+            volume = torch.from_numpy(self.load().astype(np.float32))[None]
+            return F.adaptive_avg_pool3d(volume, geometry.shape)[0].numpy()
+
+        return replace(self, load=load)
 
     @classmethod
     def held(cls, name: str, volume: np.ndarray) -> "Scan":
@@ -50,8 +63,10 @@ class RealScans:
     training: Sequence[Scan]
     held_out: Sequence[Scan] = ()
     labels: Mapping[str, int] = field(default_factory=dict)
-    # Training volumes that a model made from patients' scans. Only the screen for copies uses them.
-    derived: Sequence[Scan] = ()
+    # For the screen for copies alone: training volumes that a model made from patients' scans, and
+    # the scans of any model that this one builds on.
+    further: Sequence[Scan] = ()
+    is_complete: bool = True  # Whether these are all the patients that the model has learnt from.
 
     @classmethod
     def of(cls, cohort: Cohort, settings: Preprocessing) -> "RealScans":
@@ -69,7 +84,7 @@ def grid_of(case: CachedCase) -> np.ndarray:
 
 
 def one_a_patient(scans: Sequence[Scan]) -> list[Scan]:
-    return list({scan.group or scan.name: scan for scan in scans}.values())
+    return list({scan.patient: scan for scan in scans}.values())
 
 
 def evenly(count: int, most: int) -> list[int]:

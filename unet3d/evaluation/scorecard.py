@@ -1,32 +1,30 @@
 """Score a few samples at each validation, so that training can keep its best checkpoint."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-
-import numpy as np
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from unet3d.evaluation.metrics.descriptors import Descriptors, describe_with_texture, stack
 from unet3d.evaluation.metrics.features import RandomFeatures
-from unet3d.evaluation.metrics.fidelity import fidelity, quality, scores
-from unet3d.evaluation.privacy.memorisation import MemorisationCheck
+from unet3d.evaluation.metrics.fidelity import FEWEST_SCANS, scores
+from unet3d.evaluation.privacy.memorisation import MemorisationCheck, Screening
 from unet3d.evaluation.scans import RealScans, Scan, evenly
-from unet3d.runtime.console import OnProgress, no_progress
+from unet3d.runtime.console import OnProgress
 
-_CLEARLY = 0.85  # A small cohort's threshold is noisy, and a false alarm here costs a checkpoint.
 _MOST_REAL = 64
-_CALIBRATING = 59  # The fewest that bound the share of false flags at 5%.
+_COPYING_PENALTY = 100  # Puts a model that copies behind every one that does not, however poor.
 
 
 @dataclass
 class Scorecard:
-    """`zoom_range` is that of the data augmentation, or None if copies are not sought."""
+    """The screen's calibration is stored in the folder `run`, if there is one."""
 
     real: RealScans
     samples: int
-    zoom_range: Sequence[float] | None
+    run: Path | None = None
     _extractor: RandomFeatures = field(default_factory=RandomFeatures)
     _described: Descriptors = field(default_factory=dict)
-    _check: MemorisationCheck | None = None
+    _screen: MemorisationCheck | None = None
 
     def _describe(self, scans: Sequence[Scan], on_scan: OnProgress) -> Descriptors:
         rows = []
@@ -36,31 +34,27 @@ class Scorecard:
             rows.append(row | {"texture": row["texture"].mean(axis=0)})
         return stack(rows)
 
-    def _copies(self, samples: Sequence[Scan], on_scan: OnProgress) -> float | None:
-        if self.zoom_range is None:
-            return None
-        if self._check is None:
-            self._check = MemorisationCheck(self.real, self.zoom_range, _CALIBRATING, on_scan)
-        if self._check.threshold is None:
-            return None
-        flagged = 0
-        for sample in samples:
-            on_scan()
-            flagged += self._check.match(sample).ratio < _CLEARLY * self._check.threshold
-        return flagged / len(samples)
-
-    def __call__(
-        self, volumes: Sequence[np.ndarray], on_scan: OnProgress = no_progress
-    ) -> dict[str, float]:
+    def _realism(self, samples: Sequence[Scan], on_scan: OnProgress) -> dict[str, float]:
+        """With too few scans to measure it, checkpoints differ only in whether they copy."""
+        scans = [*self.real.training, *self.real.held_out]
+        if len(scans) < FEWEST_SCANS:
+            return {"score": 0.0}
         if not self._described:
-            scans = [*self.real.training, *self.real.held_out]
             chosen = [scans[at] for at in evenly(len(scans), _MOST_REAL)]
             self._described = self._describe(chosen, on_scan)
-        samples = [Scan.held(str(at), volume) for at, volume in enumerate(volumes)]
-        real, synthetic = self._described, self._describe(samples, on_scan)
-        found = fidelity(real, synthetic, self.real.geometry.window)
-        return {
-            "quality": quality(found),
-            **{f"fidelity/{name}": metric.estimate.value for name, metric in found.items()},
-            **scores(real, synthetic, self._copies(samples, on_scan)),
-        }
+        return scores(self._described, self._describe(samples, on_scan))
+
+    def __call__(
+        self, samples: Sequence[Scan], controls: Sequence[Scan], on_scan: OnProgress
+    ) -> dict[str, float]:
+        """`controls` are further samples, which follow held-out patients' masks."""
+        if self._screen is None:
+            self._screen = MemorisationCheck.of(self.real, None, self.run, on_scan, show=False)
+        screen, matches = replace(self._screen, draw_controls=lambda: controls), []
+        for sample in samples:
+            on_scan()
+            matches.append(screen.match(sample))
+        screening, found = Screening(screen, matches), self._realism([*samples, *controls], on_scan)
+        copies, is_copying = len(screening.flagged) / len(samples), screening.model_copies
+        score = found["score"] + copies + _COPYING_PENALTY * is_copying
+        return found | {"score": score, "copies": copies, "copying": float(is_copying)}

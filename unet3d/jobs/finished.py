@@ -24,16 +24,15 @@ from unet3d.data.preparation.preprocess import Preprocessing
 from unet3d.diffusion.spaces.base import Space
 from unet3d.diffusion.spaces.latent import LatentSpace
 from unet3d.evaluation.metrics.anatomy import FEWEST_MASKS, AnatomyCheck, measure_cases
-from unet3d.evaluation.privacy.memorisation import MemorisationCheck
 from unet3d.evaluation.scans import RealScans
 from unet3d.jobs.cohort import described, survey_data
-from unet3d.jobs.kept import Checkpoint, open_checkpoint
+from unet3d.jobs.kept import Checkpoint, latest_progress, open_checkpoint
 from unet3d.models.network import Network, with_weights
 from unet3d.pipeline import VolumePipeline
 from unet3d.pipeline.export import CODE, INDEX, find_export, read_index
-from unet3d.runtime.console import say
 from unet3d.runtime.digests import weights_digest
 from unet3d.runtime.errors import InputError, JobError, bullet_list
+from unet3d.runtime.folders import checkpoint_steps
 from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.runtime.plugins import locate, portable, require_trust
 from unet3d.runtime.upgrades import upgrade_data_root
@@ -48,10 +47,14 @@ def run_folder_of(path: Path) -> Path | None:
 
 @dataclass(frozen=True)
 class FinishedRun:
-    """`checkpoint` is "latest", "best" or a step. `root` is where the data is now, if it moved."""
+    """`root` is where the data is now, if it moved.
+
+    `checkpoint` is "latest", "best" or a step. None is the best if the run scored its samples, and
+    else the latest.
+    """
 
     path: Path
-    checkpoint: str = "latest"
+    checkpoint: str | None = None
     root: Path | None = None
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
     trust_remote_code: bool = False
@@ -90,7 +93,7 @@ class FinishedRun:
         folder = part_folder(whole_folder(self.config, self.folder.absolute()), 0)
         if not (self.config.cascade.factors and (folder / "split.json").is_file()):
             return None
-        return replace(self, path=folder, checkpoint="latest")
+        return replace(self, path=folder, checkpoint=None)
 
     @property
     def settings(self) -> Preprocessing:
@@ -111,19 +114,42 @@ class FinishedRun:
         return None
 
     @cached_property
+    def _chosen(self) -> str:
+        """The checkpoint's name. A model's own folder stands for the weights that it holds."""
+        if self.checkpoint or (self.path / INDEX).is_file():
+            return self.checkpoint or "latest"
+        with suppress(InputError):
+            if latest_progress(self.folder, checkpoint_steps(self.folder)).best_score is not None:
+                return "best"
+        return "latest"
+
+    @cached_property
+    def _takes_export(self) -> bool:
+        """Whether the exported weights are those that are wanted, so that none need be read."""
+        if self.checkpoint not in (None, "latest"):
+            return False
+        if (self.path / INDEX).is_file():
+            return True
+        with suppress(InputError):
+            progress = latest_progress(self.folder, checkpoint_steps(self.folder))
+            step = progress.best_step if self._chosen == "best" else progress.step
+            return progress.best_score is None or step == self._exported_step()
+        return True
+
+    @cached_property
     def opened(self) -> Checkpoint | None:
         try:
             # What `unet3d export` wrote into the run may be of any step.
-            step = self._exported_step() if self.checkpoint == "latest" else None
-            return open_checkpoint(self.folder, str(step or self.checkpoint))
+            step = self._exported_step() if self._takes_export else None
+            return open_checkpoint(self.folder, str(step or self._chosen))
         except InputError:
-            if self.checkpoint == "latest":
+            if self._takes_export:
                 return None  # The export stands without it.
             raise
 
     def _exported_step(self) -> int | None:
-        is_model = (self.path / INDEX).is_file()
-        return read_index(self.path)["step"] if is_model else None
+        folders = (each for each in (self.path, self.path / "model") if (each / INDEX).is_file())
+        return next((read_index(folder)["step"] for folder in folders), None)
 
     def pipeline(self) -> VolumePipeline:
         if not (self.path / "model" / "model_index.json").exists() and self.is_autoencoder:
@@ -139,11 +165,9 @@ class FinishedRun:
             raise
         except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
             raise InputError(f"{folder} is damaged or incomplete: {error} Copy it again.") from None
-        self._choose_weights(pipeline.unet)
-        if self.checkpoint != "latest" and self.opened:
-            guide = self.opened.guide
-            pipeline.note_step(self.opened.step)
-            pipeline.guide = None if guide is None else with_weights(pipeline.unet, guide)
+        if not self._takes_export and self.opened:
+            was_marked = pipeline.config["copies"] and pipeline.config["step"] == self.opened.step
+            replace(self.opened, copies=self.opened.copies or was_marked).load_into(pipeline)
         return pipeline
 
     @property
@@ -152,17 +176,14 @@ class FinishedRun:
 
     def autoencoder(self, device: torch.device) -> Space:
         model = open_autoencoder(self.folder, self.config.space.monai_range)
-        self._choose_weights(model)
-        return LatentSpace(model.to(device), self.config.space.tile)
-
-    def _choose_weights(self, model: nn.Module) -> None:
-        if self.checkpoint != "latest" and self.opened:
+        if not self._takes_export and self.opened:
             model.load_state_dict(self.opened.ema)
+        return LatentSpace(model.to(device), self.config.space.tile)
 
     def measured(self, model: nn.Module) -> dict[str, Any]:
         """Which weights these are, for a report."""
         step = self.opened.step if self.opened else self._exported_step()
-        return {"checkpoint": self.checkpoint, "step": step, "model": weights_digest(model)}
+        return {"checkpoint": self._chosen, "step": step, "model": weights_digest(model)}
 
     def raw_network(self, ema: Network) -> Network | None:
         return None if self.opened is None else with_weights(ema, self.opened.raw)
@@ -201,24 +222,3 @@ class FinishedRun:
                 f"or more, and {self.folder} was not. Leave it out."
             )
         return AnatomyCheck([*cases.values()])
-
-    def warn_of_unscreened_scans(self) -> None:
-        """A cascade's base model may have learnt from scans that its last stage never saw."""
-        if not self.config.cascade.factors:
-            return
-        seen = self.base and self.base.training_cases
-        if not seen or not set(seen) <= set(self.training_cases or ()):
-            say(
-                "Warning: the base model may have been trained on other scans than the last stage. "
-                "Samples are not screened for copies of those."
-            )
-
-    def screen(self) -> MemorisationCheck:
-        self.warn_of_unscreened_scans()
-        screen = MemorisationCheck(self.real_scans(), self.config.data.augment.zoom_range)
-        if screen.threshold is None:
-            raise InputError(
-                f"{self.folder} has too few scans to tell a copy from a new sample, and none held "
-                "out. Treat every sample as patient data."
-            )
-        return screen

@@ -6,10 +6,13 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
+from unet3d.models.network import with_weights
+from unet3d.pipeline import VolumePipeline
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.folders import checkpoint_steps
 from unet3d.training.checkpoint import find_damage, read_progress
 from unet3d.training.checkpointer import checkpoint_path
+from unet3d.training.state import Progress
 from unet3d.training.tensors import Named
 
 _ATTEMPTS = 5
@@ -23,22 +26,30 @@ class Checkpoint:
     ema: Named
     raw: Named
     guide: Named | None
+    copies: bool
+
+    def load_into(self, pipeline: VolumePipeline) -> None:
+        """Give the pipeline networks of its own, with this checkpoint's averaged weights."""
+        pipeline.unet = with_weights(pipeline.unet, self.ema)
+        pipeline.guide = None if self.guide is None else with_weights(pipeline.unet, self.guide)
+        pipeline.note_step(self.step, self.copies)
 
 
-def _best_step(run: Path, steps: list[int]) -> int | None:
+def latest_progress(run: Path, steps: list[int]) -> Progress:
+    """Return that of the newest checkpoint whose record can be read."""
     for step in reversed(steps):
         try:
-            return read_progress(checkpoint_path(run, step)).best_step
+            return read_progress(checkpoint_path(run, step))
         except InputError:
             if step == steps[0]:
                 raise
-    return None
+    return Progress()
 
 
 def _open(run: Path, wanted: str, steps: list[int]) -> Checkpoint:
     step = max(steps, default=None)
     if wanted != "latest":
-        step = _best_step(run, steps) if wanted == "best" else int(wanted)
+        step = latest_progress(run, steps).best_step if wanted == "best" else int(wanted)
     if step is None or step not in steps:
         aside = next(run.glob(f"checkpoints/damaged-step-{step or 0:08d}-*"), None)
         found = f"has no checkpoint {wanted!r}"
@@ -54,7 +65,9 @@ def _open(run: Path, wanted: str, steps: list[int]) -> Checkpoint:
             guide = folder / "guide.safetensors"
             # If the folder was pruned meanwhile, this raises, and is not taken for no guide.
             has_guide = guide in folder.iterdir()
-            return Checkpoint(step, ema, raw, load_file(guide) if has_guide else None)
+            progress = read_progress(folder)
+            copies = progress.copies or progress.source_copies
+            return Checkpoint(step, ema, raw, load_file(guide) if has_guide else None, copies)
     except (OSError, SafetensorError) as error:
         damage = str(error)
     raise InputError(

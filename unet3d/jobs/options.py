@@ -14,7 +14,7 @@ from unet3d.runtime.placement import Placement
 
 @dataclass(frozen=True)
 class ModelOptions:
-    checkpoint: str = "latest"
+    checkpoint: str | None = None
     seed: int = 0
     steps: int | None = None
     trust_remote_code: bool = False

@@ -36,9 +36,8 @@ def _retraining(run: Path) -> list[str]:
     return words
 
 
-def training_scans(trained: FinishedRun) -> TrainingScans:
-    if (own := run_folder_of(trained.path)) is None:
-        return TrainingScans()
+def lineage(own: Path) -> tuple[list[Path], str | None]:
+    """Return this run and all that it builds on, and why there may be more, if there may."""
     runs, gap = [own.resolve()], None
     for run in runs:  # It grows as sources are found.
         for key, path in _sources(run):
@@ -48,6 +47,13 @@ def training_scans(trained: FinishedRun) -> TrainingScans:
             # An autoencoder from elsewhere only decodes, and phantoms are nobody.
             elif key != "space.autoencoder" and source.learnt_from() != {"phantoms"}:
                 gap = f"its {key}, {path}, is gone or lies in no run folder"
+    return runs, gap
+
+
+def training_scans(trained: FinishedRun) -> TrainingScans:
+    if (own := run_folder_of(trained.path)) is None:
+        return TrainingScans()
+    runs, gap = lineage(own)
     splits = [read_split(run) for run in runs]
     return TrainingScans(
         trained.identity,

@@ -16,7 +16,9 @@ from unet3d.runtime.permissions import note_input
 from unet3d.runtime.plugins import TARGET, locate, require_trust
 from unet3d.runtime.upgrades import upgrade_export_index
 
-FORMAT_VERSION = 2  # Version 2 names the classes and the channels, and may hold a guide.
+# Version 2 names the classes and the channels, and may hold a guide. Version 3 says whether the
+# model copies its training scans.
+FORMAT_VERSION = 3
 INDEX, CODE = "model_index.json", "code"
 COARSE = "coarse"  # The folder of a cascade's export that holds its coarser model.
 _LOADED_FROM = "_name_or_path"  # diffusers stores the path that it loaded a part from.
@@ -119,6 +121,12 @@ def forget_paths(folder: Path) -> None:
     for path in folder.rglob("*.json"):
         if (config := json.loads(path.read_bytes())).pop(_LOADED_FROM, None) is not None:
             write_text(path, json.dumps(config, indent=2) + "\n")
+
+
+def mark_as_copying(folder: Path) -> None:
+    index = json.loads((folder / INDEX).read_bytes())
+    marked = index | {"copies": True, "format_version": FORMAT_VERSION}
+    write_text(folder / INDEX, json.dumps(marked, indent=2) + "\n")
 
 
 def prepare_loading(

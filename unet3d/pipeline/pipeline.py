@@ -115,6 +115,7 @@ class VolumePipeline(DiffusionPipeline):
         modality: str = "ct",
         trained_on: str = "scans",
         step: int | None = None,
+        copies: bool = False,
         network: dict | None = None,
         channels: dict | None = None,
         format_version: int = export.FORMAT_VERSION,
@@ -145,6 +146,7 @@ class VolumePipeline(DiffusionPipeline):
             modality: `ct`, `mr` or `pet`.
             trained_on: `scans`, `phantoms` or `scans and phantoms`, fine-tuning included.
             step: How many steps of training the weights have had, if that is known.
+            copies: Whether the weights were seen to copy training scans.
             network, channels, format_version: Written when it is saved. Leave them unset.
         """
         super().__init__()
@@ -174,6 +176,7 @@ class VolumePipeline(DiffusionPipeline):
             modality=str(modality),
             trained_on=trained_on,
             step=step,
+            copies=copies,
             format_version=export.FORMAT_VERSION,
         )
         known = Vocabulary(**self.config["vocabulary"])
@@ -213,6 +216,11 @@ class VolumePipeline(DiffusionPipeline):
     def pipelines(self) -> list["VolumePipeline"]:
         """Every model that a sample passes through, in order. Only a cascade has several."""
         return [self]
+
+    @property
+    def copies(self) -> bool:
+        """Whether it was seen to copy its scans. All that it draws is then patient data."""
+        return any(each.config["copies"] for each in self.pipelines)
 
     # Sampling. `__call__` is public. The verbs call its steps themselves.
 
@@ -300,6 +308,8 @@ class VolumePipeline(DiffusionPipeline):
         placed = [self.prepare(prompt, settings, draw) for draw in draws]
         for notice in placed[0].notices:
             warnings.warn(notice, stacklevel=2)
+        if self.copies:
+            warnings.warn("This model copies patients: its samples are patient data.", stacklevel=2)
 
         # 3. Denoise, and decode to HU or RU.
         if latents is not None:
@@ -422,8 +432,8 @@ class VolumePipeline(DiffusionPipeline):
                 edits.append(edit)
             clean = reverse_process(network, sampler, x_t, inputs, generators, on_step, edits)
 
-        # A caller's own noise or callback may have brought a patient in.
-        unknown = [Origin()] if noise is not None or edit is not None else []
+        # The weights may have brought a patient in, and so may a caller's own noise or callback.
+        unknown = [Origin()] if self.copies or noise is not None or edit is not None else []
         note = f"from {self.config['trained_on']}, {settings.sampler}/{settings.steps}"
         affine, samples = centred_affine(shape, self.geometry.spacing), []
         decoded = self._decode_samples(clean, inputs, shape)
@@ -566,8 +576,8 @@ class VolumePipeline(DiffusionPipeline):
 
     # Saving and loading.
 
-    def note_step(self, step: int) -> None:
-        self.register_to_config(step=step)
+    def note_step(self, step: int, copies: bool) -> None:
+        self.register_to_config(step=step, copies=copies)
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_built = "trained_scheduler" in vars(self)

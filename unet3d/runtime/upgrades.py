@@ -60,7 +60,9 @@ def upgrade_sample_record(record: Record, name: str) -> Record:
         maps = [f"uncertainty/{name.rpartition('_s')[0]}_{kind}" for kind in ("mean", "deviation")]
         shown_in = [f"montage_{request.get('seed')}.png", *(f"{each}.nii.gz" for each in maps)]
         record = {**record, "shown_in": shown_in}
-    return {"labels": {}, "is_mismarked": False, **record}
+    # Before version 4, a screen that missed warped copies ran only on request.
+    screen = {"result": "not screened", "why": "an earlier release made it"}
+    return {"labels": {}, "is_mismarked": False, "screen": screen, **record}
 
 
 def upgrade_origin(text: str, find_record: Callable[[], Record]) -> Origin:
@@ -84,9 +86,20 @@ def upgrade_origin(text: str, find_record: Callable[[], Record]) -> Origin:
     )
 
 
+def upgrade_progress(progress: Record) -> Record:
+    """Versions 1 and 2 kept the best score in `best_loss`, with 25 or more added for copying."""
+    progress = dict(progress)
+    if progress.pop("best_by_score", False) and (score := progress.pop("best_loss")) is not None:
+        copies = score > 25
+        is_best = progress["best_step"] == progress["step"]
+        progress |= {"best_score": score, "best_copies": copies, "copies": copies and is_best}
+    return progress
+
+
 def upgrade_export_index(record: Record) -> Record:
-    """Version 1 names no classes, channels, modality or step."""
-    return {"network": None, "channels": None, "modality": "ct", "step": None, **record}
+    """Version 1 names no classes, channels, modality or step. Version 2 has no `copies`."""
+    older = {"network": None, "channels": None, "modality": "ct", "step": None, "copies": False}
+    return older | record
 
 
 def upgrade_data_root(stored: str, run: Path) -> Path:

@@ -82,7 +82,7 @@ class AutoencoderExport:
     def preview(self, seed: int, steps: int, index: int, example: Batch) -> Volume:
         return self.reconstruct(example.voxels)
 
-    def note_step(self, step: int) -> None:
+    def note_step(self, step: int, copies: bool) -> None:
         """Do nothing. An autoencoder is not sampled from, so its export records no step."""
 
     def save_pretrained(self, save_directory: str, **options: Any) -> None:

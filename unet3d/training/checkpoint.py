@@ -10,18 +10,22 @@ from safetensors.torch import load_file, save_file
 from unet3d.runtime.atomic import atomic_folder
 from unet3d.runtime.formats import NewerFormatError, read_record, write_record
 from unet3d.runtime.integrity import crc32
+from unet3d.runtime.upgrades import upgrade_progress
 from unet3d.training.scaling import LossScale
 from unet3d.training.state import Progress, TrainState
 from unet3d.training.tensors import Named, import_tensors
 
-FORMAT_VERSION = 2  # Version 2 adds a checksum of the record itself, and may hold a guide.
+# Version 2 adds a checksum of the record itself, and may hold a guide. Version 3 says whether the
+# model copies, and counts its gains and its seconds.
+FORMAT_VERSION = 3
 _RECORD = "state.json"
 _SUFFIX = ".safetensors"
 
 
 def _read(folder: Path) -> dict[str, Any]:
     keys = ("progress", "loss_scale", "crc32")
-    return read_record(folder / _RECORD, FORMAT_VERSION, keys, sealed_since=2)
+    record = read_record(folder / _RECORD, FORMAT_VERSION, keys, sealed_since=2)
+    return record | {"progress": upgrade_progress(record["progress"])}
 
 
 def save_checkpoint(

@@ -106,11 +106,17 @@ class Checkpointer:
         self.export(state)
 
     def export(self, state: TrainState) -> None:
+        """Make this step the run's model, unless an earlier one scored better."""
+        progress = state.progress
+        if progress.exports_this_step:
+            state.export.note_step(progress.step, progress.copies or progress.source_copies)
+            self.write_model(state.export)
+
+    def write_model(self, export: Export) -> None:
         self.heartbeat.beat("checkpoint", str(self.run_dir / "model"))
-        state.export.note_step(state.progress.step)
         try:
             with atomic_folder(self.run_dir / "model") as partial:
-                save_sealed(state.export, partial)
+                save_sealed(export, partial)
         except (OSError, SafetensorError) as error:
             raise self._disk_error(str(error)) from None
 

@@ -11,8 +11,10 @@ from unet3d.runtime.group import Group
 from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.structs import Batch
 from unet3d.training.checkpointer import Checkpointer
+from unet3d.training.ending import Ending, Reason
 from unet3d.training.guide import guide_step, keep_as_guide
 from unet3d.training.metrics import MetricsLogger
+from unet3d.training.result import OUT_OF_TIME
 from unet3d.training.state import StepSettings, TrainState
 from unet3d.training.step import train_step
 from unet3d.training.stopping import Stopping, suspects
@@ -33,9 +35,6 @@ class Intervals:
     preview_every: int
     keeps_guide: bool
 
-    def is_due(self, every: int, step: int) -> bool:
-        return every > 0 and (step % every == 0 or step == self.steps)
-
 
 @dataclass(frozen=True)
 class Job:
@@ -47,13 +46,16 @@ class Job:
     checkpointer: Checkpointer
     logger: MetricsLogger | None  # Only rank 0 has one.
     stopping: Stopping
+    ending: Ending
     intervals: Intervals
     group: Group
     heartbeat: Heartbeat
 
 
-def train(job: Job) -> None:
+def train(job: Job) -> Reason | None:
     """Train up to the last step, and validate, save and sample previews when they are due.
+
+    Return the reason, if the run ends earlier.
 
     All ranks must run the same collective operations. A branch that holds one therefore depends
     only on the step and on values that are the same on every rank.
@@ -62,16 +64,16 @@ def train(job: Job) -> None:
     intervals = job.intervals
     logger = job.logger
     checkpoint_pending = False
-    while progress.step < intervals.steps:
+    reason = job.ending.on_resuming(progress)
+    while progress.step < intervals.steps and not reason:
         began = time.perf_counter()
         result = train_step(job.state, job.batches, job.settings, job.stopping.code)
         seconds = time.perf_counter() - began
         step = progress.step
+        is_out_of_time = OUT_OF_TIME in result.stop_codes and result.finite
+        is_last = step == intervals.steps or is_out_of_time
 
-        validation = {}
-        if intervals.is_due(intervals.validate_every, step):
-            with _activity(job, "Validating"):
-                validation = job.validator.validate()
+        validation = _validate(job) if _is_due(intervals.validate_every, step, is_last) else {}
         if intervals.keeps_guide and step == guide_step(intervals.steps):
             job.heartbeat.beat("checkpoint", "keeping the guide")
             keep_as_guide(job.state)
@@ -80,25 +82,40 @@ def train(job: Job) -> None:
             logger.log(result, seconds, validation, suspects(result, job.stream, progress))
         job.stopping.check_divergence(result, job.stream, job.state, intervals.steps)
 
-        if intervals.is_due(intervals.checkpoint_every, step):
+        if _is_due(intervals.checkpoint_every, step, is_last):
             checkpoint_pending = True
-        if not result.finite and step < intervals.steps:
+        if not result.finite and not is_last:
             continue  # These weights may be the cause, so they must not replace a good checkpoint.
         job.stopping.announce(result, step)
         is_best = progress.note_validation(validation)
-        if checkpoint_pending or is_best or any(result.stop_codes):
+        reason = job.ending.by_validation(progress) or (Reason.TIME if is_out_of_time else None)
+        if checkpoint_pending or is_best or reason or result.is_interrupted:
+            progress.seconds = job.ending.clock.spent(is_out_of_time)
             with _activity(job, "Saving"):
                 _checkpoint(job)
             checkpoint_pending = False
-        if any(result.stop_codes) and step < intervals.steps:
+        if result.is_interrupted and step < intervals.steps:
             raise job.stopping.error(result, step)
 
-        if intervals.is_due(intervals.preview_every, step):
+        if _is_due(intervals.preview_every, step, is_last or bool(reason)):
             with _activity(job, "Sampling previews"):
                 pictures = job.validator.preview()
             job.heartbeat.beat("log")
             if logger:
                 logger.log_preview(*pictures)
+    return reason if progress.step < intervals.steps else None
+
+
+def _is_due(every: int, step: int, is_last: bool) -> bool:
+    return every > 0 and (step % every == 0 or is_last)
+
+
+def _validate(job: Job) -> dict[str, float]:
+    began = time.perf_counter()
+    with _activity(job, "Validating"):
+        validation = job.validator.validate()
+    job.ending.clock.reserve = time.perf_counter() - began
+    return validation
 
 
 def _activity(job: Job, name: str) -> AbstractContextManager[None]:

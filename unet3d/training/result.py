@@ -10,6 +10,8 @@ from torch import Tensor
 
 from unet3d.runtime.placement import Placement
 
+LOW_MEMORY, OUT_OF_TIME = -1, -2  # Any other stop code is a signal's number.
+
 
 @dataclass(frozen=True)
 class StepResult:
@@ -23,6 +25,10 @@ class StepResult:
     @property
     def loss(self) -> float:
         return sum(self.losses) / len(self.losses)
+
+    @property
+    def is_interrupted(self) -> bool:
+        return any(code not in (0, OUT_OF_TIME) for code in self.stop_codes)
 
     @property
     def finite(self) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from unet3d.data.intensity import IntensityScale
+from unet3d.evaluation.history import LEAST_GAIN
 from unet3d.models.network import Network
 from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.runtime.placement import Placement
@@ -17,6 +18,8 @@ from unet3d.structs import Batch, Geometry, Volume
 from unet3d.training.parallel import Replicated
 from unet3d.training.scaling import LossScale
 from unet3d.training.schedule import LearningRate
+
+_LEAST_FALL = 0.99  # Of the held-out loss, to count as a gain.
 
 
 class Task(Protocol):
@@ -58,7 +61,7 @@ class Export(Protocol):
 
     def preview(self, seed: int, steps: int, index: int, example: Batch) -> Volume: ...
 
-    def note_step(self, step: int) -> None: ...
+    def note_step(self, step: int, copies: bool) -> None: ...
 
     def save_pretrained(self, save_directory: str, **options: Any) -> None: ...
 
@@ -80,21 +83,48 @@ class StepSettings:
 class Progress:
     step: int = 0
     position: int = 0  # Examples taken from the stream by all ranks together.
+    seconds: float = 0.0  # Counted only against a limit.
     skipped_in_a_row: int = 0
     best_step: int | None = None
     best_loss: float | None = None
-    best_by_score: bool = False
+    best_score: float | None = None  # None until samples have been scored.
+    best_copies: bool = False  # Then it has copied at every validation.
+    copies: bool = False  # At the last validation.
+    source_copies: bool = False  # The model that it was fine-tuned from did.
+    # The score and the held-out loss at their last real falls, the later of which was `gain_step`.
+    gains: dict[str, float] = field(default_factory=dict)
+    gain_step: int = 0
+    without_gain: int = 0  # Validations since then.
+
+    @property
+    def exports_this_step(self) -> bool:
+        """A run's model is its best checkpoint if samples are scored, and else its latest."""
+        return self.best_score is None or self.best_step == self.step
 
     def note_validation(self, results: dict[str, float]) -> bool:
         """Return whether this step is the best so far: by score if measured, else by loss."""
-        if "score" in results and self.best_loss is None:
-            self.best_by_score = True
-        # A run whose best is recorded in `quality` must go on comparing by that.
-        loss = results.get("score" if self.best_by_score else "quality", results.get("val_loss"))
-        best = math.inf if self.best_loss is None else self.best_loss
-        if loss is not None and loss < best:
-            self.best_step, self.best_loss = self.step, loss
+        lowest_loss = math.inf if self.best_loss is None else self.best_loss
+        if "score" in results:
+            self.copies = bool(results["copying"])
+            if self.best_score is None or results["score"] <= self.best_score:
+                self.best_step, self.best_score = self.step, results["score"]
+                self.best_copies = self.copies
+        elif self.best_score is None and results.get("val_loss", math.inf) < lowest_loss:
+            self.best_step, self.best_loss = self.step, results["val_loss"]
+        if "distance" in results:
+            self._note_gains(results)
         return self.best_step == self.step
+
+    def _note_gains(self, results: dict[str, float]) -> None:
+        """A young model's samples are noise for a long while, in which only its loss falls."""
+        self.without_gain += 1
+        to_beat = {
+            "score": self.gains.get("score", math.inf) - LEAST_GAIN,
+            "val_loss": self.gains.get("val_loss", math.inf) * _LEAST_FALL,
+        }
+        for name, bar in to_beat.items():
+            if results.get(name, math.inf) < bar:
+                self.gains[name], self.gain_step, self.without_gain = results[name], self.step, 0
 
 
 @dataclass

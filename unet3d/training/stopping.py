@@ -9,10 +9,8 @@ from pathlib import Path
 from unet3d.data.stream.examples import ExampleStream
 from unet3d.runtime.errors import DivergenceError, JobError, PreemptedError, ResourceError
 from unet3d.runtime.folders import checkpoint_steps
-from unet3d.training.result import StepResult
+from unet3d.training.result import LOW_MEMORY, OUT_OF_TIME, StepResult
 from unet3d.training.state import Progress, TrainState
-
-_LOW_MEMORY = -1  # Any other stop code is a signal's number.
 
 
 def suspects(result: StepResult, stream: ExampleStream, progress: Progress) -> list[str]:
@@ -37,21 +35,25 @@ class Stopping:
     max_skipped_steps: int
     signal_received: Callable[[], int]
     memory_is_low: Callable[[], bool]
+    time_is_up: Callable[[], bool]
     on_signal: Callable[[str], object]
 
     def code(self) -> int:
         """Return this rank's stop code, or 0. It takes effect once the ranks have exchanged it."""
         if signal_number := self.signal_received():
             return signal_number
-        return _LOW_MEMORY if self.memory_is_low() else 0
+        if self.memory_is_low():
+            return LOW_MEMORY
+        return OUT_OF_TIME if self.time_is_up() else 0
 
     def error(self, result: StepResult, step: int) -> JobError:
         """Return the error that ends the run, for the first rank that asked to stop."""
-        rank, code = next((rank, code) for rank, code in enumerate(result.stop_codes) if code)
+        asked = enumerate(result.stop_codes)
+        rank, code = next((rank, code) for rank, code in asked if code not in (0, OUT_OF_TIME))
         saved = (
             f"Step {step} is saved. Run the same command with run.dir={self.resume_dir} to go on."
         )
-        if code == _LOW_MEMORY:
+        if code == LOW_MEMORY:
             return ResourceError(
                 f"Stopped because rank {rank}'s machine is running out of RAM. End other jobs or "
                 f"lower hardware.workers; the limit is watchdog.memory_reserve_gib. {saved}"

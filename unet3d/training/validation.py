@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
+from itertools import cycle, islice, product
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from unet3d.data.sample import Sample
 from unet3d.data.stream.examples import ExampleStream, plain_batch
 from unet3d.diffusion.denoiser import Denoiser
 from unet3d.evaluation.metrics.denoising import ErrorMeter
+from unet3d.evaluation.scans import Scan
 from unet3d.evaluation.scorecard import Scorecard
 from unet3d.reports.montage import display_window, montage
 from unet3d.runtime.devices import autocast
@@ -27,6 +28,11 @@ from unet3d.training.state import TrainState, total_loss
 
 _QUANTILES = (0.125, 0.375, 0.625, 0.875)
 _ERROR_CASES = 8  # Each is decoded several times, which is costly in latent space.
+_CONTROLS = 4
+
+
+def _in_turn(cases: Sequence[CachedCase], count: int) -> list[CachedCase]:
+    return list(islice(cycle(cases), count))
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,10 @@ class Validator:
     group: Group
     heartbeat: Heartbeat
 
+    @property
+    def _any_cases(self) -> list[CachedCase]:
+        return [*self.cases, *self.stream.cases]
+
     def validate(self) -> dict[str, float]:
         """Return `val_loss` and `val_error` on held-out cases, and any scores. Noise is fixed."""
         if not self.cases and self.scorecard is None:
@@ -56,8 +66,7 @@ class Validator:
             if self.cases and self.meter is not None:
                 results["val_error"] = self._mean_error(self.meter)
             if self.scorecard is not None:
-                samples = self.samples(self.scorecard.samples, "validate")
-                results |= self._agreed_scores(self.scorecard, [each[0] for each in samples])
+                results |= self._agreed_scores(self.scorecard)
         return results
 
     def preview(self) -> tuple[Image.Image, Image.Image | None]:
@@ -67,7 +76,7 @@ class Validator:
         """
         self.heartbeat.beat("preview")
         with self.state.parallel.ready_to_run(self.state.ema, self.state.export.guide):
-            samples = self.samples(self.preview_count, "preview")
+            samples = self.samples(_in_turn(self._any_cases, self.preview_count), "preview")
         geometry = self.state.export.geometry
         affine, step = centred_affine(geometry.shape, geometry.spacing), self.state.progress.step
         # Both were summed over the ranks as floats.
@@ -76,7 +85,7 @@ class Validator:
             for each in samples
         ]
         captions = [f"Step {step:,}, preview {index + 1}" for index in range(len(samples))]
-        case, names = [*self.cases, *self.stream.cases][0], self.stream.vocabulary.labels
+        case, names = self._any_cases[0], self.stream.vocabulary.labels
         scan = self.state.export.scale.denormalise(case.load())
         scan_labels = case.load_mask() if names else None
         if scan_labels is not None:
@@ -91,9 +100,20 @@ class Validator:
             return with_scan, None
         return with_scan, montage(volumes, window, captions=captions, names=names)
 
-    def _agreed_scores(self, scorecard: Scorecard, samples: list[np.ndarray]) -> dict[str, float]:
-        """Return the first rank's scores: the loop branches on them, and rounding may differ."""
-        return self.group.gather(scorecard(samples, lambda: self.heartbeat.beat("validate")))[0]
+    def _agreed_scores(self, scorecard: Scorecard) -> dict[str, float]:
+        """Return the first rank's scores: the loop branches on them, and rounding may differ.
+
+        A model that follows masks copies where it is given a training scan's. Samples for held-out
+        masks show how much likeness a mask explains.
+        """
+        task, count = self.state.task, scorecard.samples
+        cases = _in_turn(self._any_cases, count)
+        if isinstance(task, Denoiser) and task.conditioner.follows_images:
+            cases = [*_in_turn(self.stream.cases, count), *self.cases[:_CONTROLS]]
+        volumes = zip(cases, self.samples(cases, "validate"), strict=True)
+        scans = [Scan.held(case.name, volume[0]) for case, volume in volumes]
+        found = scorecard(scans[:count], scans[count:], lambda: self.heartbeat.beat("validate"))
+        return self.group.gather(found)[0]
 
     def _mean_loss(self) -> float:
         device = self.state.parallel.device
@@ -126,14 +146,14 @@ class Validator:
                 errors[index] = meter(self.state.ema, example(index), beat)
         return sum_over_ranks(errors).mean().item()
 
-    def samples(self, count: int, phase: str) -> list[np.ndarray]:
-        """Return samples as arrays whose second channel, if the model has labels, holds those."""
+    def samples(self, cases: Sequence[CachedCase], phase: str) -> list[np.ndarray]:
+        """Return a sample for each case's condition. A second channel holds any labels."""
         device = self.state.parallel.device
         channels = 2 if self.stream.vocabulary.labels else 1
         shape = (channels, *self.state.export.geometry.shape)
-        cases, own = [*self.cases, *self.stream.cases], {}
+        count, own = len(cases), {}
         for index in self.group.placement.share(count):
-            example = plain_batch(cases[index % len(cases)], self.stream.vocabulary)
+            example = plain_batch(cases[index], self.stream.vocabulary)
             with autocast(device, self.precision), beating(self.heartbeat, phase):
                 volume = self.state.export.preview(self.seed, self.preview_steps, index, example)
             own[index] = torch.zeros(shape)

@@ -3,6 +3,7 @@
 import copy
 import math
 from dataclasses import asdict, replace
+from pathlib import Path
 
 import torch
 from accelerate import Accelerator
@@ -15,7 +16,6 @@ from unet3d.data.stream import loader
 from unet3d.data.stream.augment import Augmentation
 from unet3d.data.stream.examples import ExampleStream, with_labelled_repeated
 from unet3d.data.stream.sides import Mirror
-from unet3d.evaluation.metrics.fidelity import FEWEST_SCANS
 from unet3d.evaluation.scans import RealScans
 from unet3d.evaluation.scorecard import Scorecard
 from unet3d.models.network import Network
@@ -127,15 +127,11 @@ def learning_rate(
     return LearningRate(peak, train.warmup_steps, steps, train.lr_schedule)
 
 
-def scorecard(blueprint: Blueprint, cohort: Cohort) -> Scorecard | None:
+def scorecard(blueprint: Blueprint, cohort: Cohort, run: Path | None = None) -> Scorecard | None:
     """Return None where scores would say nothing, as for inpainted samples, which are real."""
     config, conditioner = blueprint.config, blueprint.unfitted_conditioner()
-    can_score = blueprint.samples and conditioner.generates_whole_scans
-    real_training = len(cohort.real_training)
-    has_enough = real_training > 0 and real_training + len(cohort.validation) >= FEWEST_SCANS
-    if not (config.train.quality_samples and can_score and has_enough):
+    can_score = blueprint.samples and conditioner.generates_whole_scans and cohort.real_training
+    if not (config.train.quality_samples and can_score):
         return None
-    # A sample for a training scan's mask resembles that scan by design.
-    zoom_range = None if conditioner.follows_images else config.data.augment.zoom_range
     real = RealScans.of(cohort, preprocessing(config.data))
-    return Scorecard(real, config.train.quality_samples, zoom_range)
+    return Scorecard(real, config.train.quality_samples, run)

@@ -9,8 +9,8 @@ from unet3d.runtime.formats import NewerFormatError, read_record
 from unet3d.runtime.upgrades import upgrade_sample_record
 
 # Version 2 adds `files`, `run` and `derived_from_patient`. Version 3 adds `shown_in`, `labels` and
-# `lesion`.
-RECORD_VERSION = 3
+# `lesion`. Version 4 adds `screen`, and its lesion names no donor.
+RECORD_VERSION = 4
 RECORDS, LABELS, CHANNELS = "records", "labels", "channels"  # The folders beside samples.
 SUBFOLDERS = (RECORDS, LABELS, CHANNELS, "uncertainty")
 STRUCTURE_SET = ".rtstruct.dcm"

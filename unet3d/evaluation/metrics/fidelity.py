@@ -1,7 +1,5 @@
 """How realistic and how varied samples are, and the score that sums the two up."""
 
-import math
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -16,8 +14,6 @@ from unet3d.structs import Window
 
 FEWEST_SCANS = 4
 MOST_SCANS = 256
-MOST_COPIES = 0.25  # A model that has more of its samples flagged is copying.
-_COPYING_PENALTY = 100  # Puts it behind every model that is not, however poor.
 _LEAST_TISSUE = 0.0005  # Of a scan's voxels. Less may be noise at the edge of another class.
 _MISSING_BELOW = 0.25
 
@@ -95,32 +91,14 @@ def variety(real: np.ndarray, synthetic: np.ndarray) -> float:
     return float(pdist(synthetic, "cityblock").mean() / max(pdist(real, "cityblock").mean(), 1e-6))
 
 
-def scores(real: Descriptors, synthetic: Descriptors, copies: float | None) -> dict[str, float]:
+def scores(real: Descriptors, synthetic: Descriptors) -> dict[str, float]:
     """Return the distance from real scans, the variety, and a `score` of which 0 is best.
 
-    None of them depends on the number of samples. `copies` is the share that the screen flags.
+    None of them depends on the number of samples.
     """
     spread = real["texture"].std(axis=0)
     scale = spread + 0.1 * spread.mean() + 1e-6  # A band of HU may be empty.
     texture = energy_distance(real["texture"] / scale, synthetic["texture"] / scale)
     distance = (texture + energy_distance(real["layout"], synthetic["layout"])) / 2
     found = {"distance": distance, "variety": variety(real["layout"], synthetic["layout"])}
-    score = distance + max(1 - found["variety"], 0)
-    if copies is not None:
-        found["copies"] = copies
-        if copies > MOST_COPIES:
-            score += _COPYING_PENALTY * copies
-    return {**found, "score": score}
-
-
-def quality(metrics: Mapping[str, Metric]) -> float:
-    """Return the geometric mean of how many times each fidelity metric exceeds its baseline.
-
-    The score is what ranks samples. This is kept because released JSON files have the field.
-    """
-    logarithms = []
-    for key, metric in metrics.items():
-        assert metric.baseline is not None
-        logarithm = math.log(max(metric.estimate.value / max(metric.baseline.high, 1e-6), 1))
-        logarithms.append(logarithm / 2 if key.startswith("kid") else logarithm)  # KID is squared.
-    return math.exp(sum(logarithms) / len(logarithms))
+    return {**found, "score": distance + max(1 - found["variety"], 0)}

@@ -49,7 +49,7 @@ def sample_metrics(
     for scans, samples in groups.kept():
         first = {key: values[scans] for key, values in real.items()}
         second = {key: values[samples] for key, values in synthetic.items()}
-        row = scores(with_mean_texture(first), with_mean_texture(second), None)
+        row = scores(with_mean_texture(first), with_mean_texture(second))
         for key, metric in fidelity(first, second, geometry.window, geometry.modality.unit).items():
             row[key], kinds[key] = metric.estimate.value, (metric.title, metric.best)
         rows.append(row)

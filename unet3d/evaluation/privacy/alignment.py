@@ -1,128 +1,163 @@
-"""How alike two volumes are once one is flipped, zoomed and shifted onto the other."""
+"""Register a volume to other scans, allowing for turns, zooms, shifts and smooth warps.
+
+Block matching gives a first displacement field, and Lucas-Kanade steps refine it. A field is
+(scan, axis, depth, height, width) in voxels, and says where each of a scan's voxels lies in the
+volume.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy import ndimage
 from torch import Tensor
 
-from unet3d.evaluation.scans import shrunk
-from unet3d.reports.montage import display_window
-from unet3d.runtime.seeding import torch_generator
-from unet3d.structs import Geometry
+from unet3d.structs import Shape
 
-_FINE = (16, 48, 48)
-_COARSE = (8, 16, 16)
-_COARSE_REACH = (1, 2, 2)  # Voxels of shift, each way.
-_BAND = (0.7, 2.0)  # Gaussian widths in voxels: the edges are the difference of two blurs.
-_ZOOM_STEP = 0.08
-_ITERATIONS = 4
+BLOCK = 5  # A block's side, in voxels.
+_STRIDE, _REACH = 4, 4  # Between blocks, and how far each is searched for.
+_STIFFNESS = (0.003, 0.01, 0.03)  # Of the field, in each round of the choice of shifts.
+_SITE_SPACING = 4  # Of the local fits of a Lucas-Kanade step.
+_DAMPING, _GAIN = 0.05, 1.5  # Averaging the local fits shortens a step, and the gain makes up.
+_CORRELATION_WIDTH, _SOFTENING = 2.0, 0.02
+
+
+def _gaussian(rows: Tensor, columns: Tensor, width: float) -> Tensor:
+    """Return the matrix that averages values at the positions `columns` around each of `rows`."""
+    return torch.softmax(-0.5 * ((rows[:, None] - columns) / width) ** 2, dim=1)
+
+
+def _separable(volumes: Tensor, matrices: Sequence[Tensor]) -> Tensor:
+    """Apply one matrix to each of the last three axes."""
+    depth, height, width = matrices
+    planes = height @ (volumes @ width.T)
+    return (depth @ planes.flatten(-2)).unflatten(-1, planes.shape[-2:])
+
+
+def _to_voxels(values: Tensor, sites: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+    """Interpolate from a lattice, whose `sites` are the positions along each axis."""
+    axes = zip(shape, sites, strict=True)
+    return _separable(values, [_gaussian(torch.arange(n), at, _STRIDE / 2) for n, at in axes])
+
+
+def _to_sites(volumes: Tensor, sites: Sequence[Tensor], width: float) -> Tensor:
+    """Average the voxels around each site."""
+    axes = zip(volumes.shape[-3:], sites, strict=True)
+    return _separable(volumes, [_gaussian(at, torch.arange(n), width) for n, at in axes])
+
+
+def _even_sites(shape: Sequence[int]) -> list[Tensor]:
+    counts = [max(round(size / _SITE_SPACING), 1) for size in shape]
+    return [(torch.arange(m) + 0.5) * n / m - 0.5 for n, m in zip(shape, counts, strict=True)]
+
+
+def warp(volume: Tensor, fields: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the volume as each field deforms it, and which voxels came from inside it."""
+    sizes = torch.tensor(volume.shape).view(3, 1, 1, 1)
+    points = torch.from_numpy(np.indices(volume.shape, np.float32)) + fields
+    grid = ((2 * points + 1) / sizes - 1).flip(1).movedim(1, -1)
+    stacked = grid.flatten(0, 1)[None]
+    values = F.grid_sample(volume[None, None], stacked, padding_mode="border", align_corners=False)
+    return values.view(grid.shape[:-1]), (grid.abs() <= 1).all(dim=-1)
+
+
+def resized(fields: Tensor, shape: Sequence[int]) -> Tensor:
+    zoom = torch.tensor(shape) / torch.tensor(fields.shape[2:])
+    return F.interpolate(fields, tuple(shape), mode="trilinear") * zoom.view(3, 1, 1, 1)
 
 
 @dataclass(frozen=True)
-class Sketch:
-    """A volume's edges at two sizes: without noise, and without the outline that all share."""
+class BlockMatching:
+    """Compares small blocks on a lattice, each at every shift within reach."""
 
-    fine: Tensor
-    coarse: Tensor
+    shape: Shape
 
-    @classmethod
-    def of(cls, values: np.ndarray, geometry: Geometry) -> "Sketch":
-        volume = np.clip(values.astype(np.float32), *display_window(geometry))
+    @property
+    def _sides(self) -> list[int]:
+        return [min(BLOCK, size) for size in self.shape]
 
-        def edges(most: Sequence[int]) -> Tensor:
-            small = shrunk(volume, most)
-            sharp, blurred = (ndimage.gaussian_filter(small, s, mode="nearest") for s in _BAND)
-            return torch.from_numpy(sharp - blurred)
+    @property
+    def _reach(self) -> list[int]:
+        return [min(_REACH, size // 4) for size in self.shape]
 
-        return cls(edges(_FINE), edges(_COARSE))
+    @property
+    def _corners(self) -> list[Tensor]:
+        rooms = (size - side for size, side in zip(self.shape, self._sides, strict=True))
+        return [torch.arange(room % _STRIDE // 2, room + 1, _STRIDE) for room in rooms]
 
+    @property
+    def _shifts(self) -> Tensor:
+        return torch.cartesian_prod(*(torch.arange(-far, far + 1) for far in self._reach))
 
-def _unit(rows: Tensor) -> Tensor:
-    return F.normalize(rows - rows.mean(dim=-1, keepdim=True), dim=-1)
+    def _windows(self, volume: Tensor) -> Tensor:
+        for axis, side in enumerate(self._sides):
+            volume = volume.unfold(axis, side, 1)
+        return volume
 
+    def blocks(self, scan: Tensor) -> Tensor:
+        """Return (site, voxel). Each block has unit length, unless it is nearly flat."""
+        corners = torch.cartesian_prod(*self._corners)
+        return F.normalize(self._windows(scan)[corners.unbind(-1)].flatten(1), dim=-1, eps=1.0)
 
-def _coordinates(shape: Sequence[int]) -> Tensor:
-    """(voxel, xyz) in grid_sample's terms."""
-    return F.affine_grid(torch.eye(3, 4)[None], [1, 1, *shape], align_corners=False).view(-1, 3)
+    def shifted_blocks(self, volume: Tensor) -> Tensor:
+        """Return (site, shift, voxel)."""
+        padded = F.pad(volume, [far for far in reversed(self._reach) for _ in range(2)])
+        every = F.normalize(self._windows(padded).flatten(3), dim=-1, eps=1.0)
+        corners = torch.cartesian_prod(*self._corners) + torch.tensor(self._reach)
+        return every[(corners[:, None] + self._shifts).unbind(-1)]
 
+    def likeness(self, blocks: Tensor, shifted: Tensor) -> Tensor:
+        """Return, for (site, scan, voxel) `blocks`, how well each scan's match at their best."""
+        sites = zip(blocks, shifted, strict=True)
+        return torch.stack([(own @ moved.T).amax(dim=1) for own, moved in sites]).mean(dim=0)
 
-def _sample(channels: Tensor, points: Tensor) -> Tensor:
-    """From (channel, depth, height, width) at (pose, voxel, xyz) to (pose, voxel, channel)."""
-    grid = points[None, None]
-    values = F.grid_sample(channels[None], grid, padding_mode="border", align_corners=False)
-    return values[0, :, 0].permute(1, 2, 0)
-
-
-def search(query: Sketch, bank: Tensor, widest_zoom: float) -> tuple[Tensor, Tensor]:
-    """Try a lattice of poses on (scan, *coarse). Return the best correlations and their poses.
-
-    There is one for each scan, then one for each scan mirrored, since bodies are near symmetric.
-    A pose is three scales, of which a negative first one is a flip, and three shifts.
-    """
-    shape, count = query.coarse.shape, int(np.ceil(np.log(widest_zoom) / _ZOOM_STEP))
-    reach = [min(most, (size - 1) // 3) for most, size in zip(_COARSE_REACH, shape, strict=True)]
-    zooms = np.exp(_ZOOM_STEP * np.arange(-count, count + 1))
-    scales = torch.tensor([[side * z, z, z] for side in (1, -1) for z in zooms]).float()
-    # Each zoom is drawn once on a wider grid, whose windows are the shifts.
-    wide = [size + 2 * extra for size, extra in zip(shape, reach, strict=True)]
-    points = _coordinates(wide) * (torch.tensor(wide) / torch.tensor(shape)).flip(0)
-    windows = _sample(query.coarse[None], points * scales[:, None]).reshape(-1, *wide)
-    for axis, size in enumerate(shape):
-        windows = windows.unfold(1 + axis, size, 1)
-    variants = _unit(windows.reshape(-1, shape.numel()))
-    best, chosen = (variants @ _unit(bank.flatten(1)).T).unflatten(0, (2, -1)).max(dim=1)
-    chosen[1] += len(variants) // 2
-    best, chosen = best.flatten(), chosen.flatten()
-    offsets = torch.tensor(list(product(*(range(-extra, extra + 1) for extra in reach))))
-    scale = scales[chosen // len(offsets)]
-    shift = (2 * offsets[chosen % len(offsets)] / torch.tensor(shape)).flip(1)
-    return best, torch.cat([scale, scale * shift], dim=1)
+    def fields(self, blocks: Tensor, shifted: Tensor) -> Tensor:
+        """Choose for each block a shift that matches well, and agrees with its neighbours'."""
+        scores, shifts = (blocks @ shifted.mT).transpose(0, 1), self._shifts.float()
+        sites = [at + (side - 1) / 2 for at, side in zip(self._corners, self._sides, strict=True)]
+        points = torch.cartesian_prod(*sites)
+        neighbours = torch.softmax(-0.5 * (torch.cdist(points, points) / _STRIDE) ** 2, dim=1)
+        confidence = scores.amax(dim=-1, keepdim=True).clamp(min=0) ** 4 + 1e-4
+        field = torch.zeros(len(scores), len(points), 3)
+        for stiffness in _STIFFNESS:
+            chosen = (scores - stiffness * torch.cdist(field, shifts[None]) ** 2).argmax(dim=-1)
+            field = neighbours @ (confidence * shifts[chosen]) / (neighbours @ confidence)
+        return _to_voxels(field.mT.unflatten(2, [len(at) for at in sites]), sites, self.shape)
 
 
-def _blurs(volumes: Tensor) -> Tensor:
-    """(scan, voxel, 4): each volume, and how it changes when blurred along each axis."""
-    padded = F.pad(volumes, (1,) * 6, mode="replicate")
-    curvatures = [
-        (padded.roll(1, axis) + padded.roll(-1, axis))[:, 1:-1, 1:-1, 1:-1] - 2 * volumes
+def _slopes(scans: Tensor) -> Tensor:
+    slopes = [
+        torch.gradient(scans, dim=axis)[0] if scans.shape[axis] > 1 else torch.zeros_like(scans)
         for axis in (1, 2, 3)
     ]
-    return torch.stack([volumes, *curvatures], dim=-1).flatten(1, 3)
+    return torch.stack(slopes, dim=1)
 
 
-def _least_squares(columns: Tensor, wanted: Tensor) -> Tensor:
-    normal = columns.mT @ columns
-    damping = torch.diag_embed(1e-5 * normal.diagonal(dim1=1, dim2=2) + 1e-6)
-    return torch.linalg.solve(normal + damping, columns.mT @ wanted)
+def refined(volume: Tensor, scans: Tensor, fields: Tensor, widths: Sequence[float]) -> Tensor:
+    """Take one Lucas-Kanade step for each of these window widths, in voxels."""
+    sites, slopes = _even_sites(volume.shape), _slopes(scans)
+    products = slopes[:, :, None] * slopes[:, None]
+    normals = {w: _to_sites(products, sites, w).movedim((1, 2), (-2, -1)) for w in set(widths)}
+    damping = _DAMPING * slopes.square().mean(dim=(2, 3, 4)).amax(dim=1) + 1e-6
+    ridge = damping.view(-1, 1, 1, 1, 1, 1) * torch.eye(3)
+    for width in widths:
+        warped, inside = warp(volume, fields)
+        errors = _to_sites(slopes * ((scans - warped) * inside)[:, None], sites, width)
+        step = torch.linalg.solve(normals[width] + ridge, errors.movedim(1, -1)[..., None])
+        fields = fields + _GAIN * _to_voxels(step[..., 0].movedim(-1, 1), sites, volume.shape)
+    return fields
 
 
-def refine(
-    volume: Tensor, targets: Tensor, poses: Tensor, most_points: int
-) -> tuple[Tensor, Tensor]:
-    """Improve the poses by Gauss-Newton steps. Return the correlations in the overlap, and them.
+def distances(volume: Tensor, scans: Tensor, fields: Tensor) -> Tensor:
+    """Return 1 - the local correlation with each scan, as a geometric mean over the volume.
 
-    Resampling blurs a copy, so each target may be blurred to match.
+    That mean is low for a copy even if a part of it did not register.
     """
-    slopes = [
-        torch.gradient(volume, spacing=2 / size, dim=axis)[0] if size > 1 else volume * 0
-        for axis, size in enumerate(volume.shape)
-    ]
-    channels, points = torch.stack([volume, *slopes[::-1]]), _coordinates(volume.shape)
-    # The outermost voxels are left out: a zoom or a shift fills them with padding.
-    bounds = torch.tensor([1 - 2 / size if size > 4 else 1 for size in volume.shape[::-1]])
-    kept = (points.abs() <= bounds).all(dim=-1).nonzero()[:, 0]
-    kept = kept[torch.randperm(len(kept), generator=torch_generator("points"))[:most_points]]
-    points, blurs, start = points[kept], _blurs(targets)[:, kept], poses
-    for _ in range(_ITERATIONS):
-        moved = points * poses[:, None, :3] + poses[:, None, 3:]
-        inside = (moved.abs() <= bounds).all(dim=-1, keepdim=True)
-        values, slope = (_sample(channels, moved) * inside).split([1, 3], dim=-1)
-        columns = torch.cat([-slope * points, -slope, blurs * inside], dim=-1)
-        poses = poses + _least_squares(columns, values)[:, :6, 0]
-        poses = poses.clamp(start - 0.2, start + 0.2)
-    fitted = columns[..., 6:] @ _least_squares(columns[..., 6:], values)
-    return F.cosine_similarity(values, fitted)[:, 0], poses
+    warped, inside = warp(volume, fields)
+    moments = torch.stack([warped * scans, warped**2, scans**2]) * inside
+    shared, own, theirs = _to_sites(moments, _even_sites(volume.shape), _CORRELATION_WIDTH)
+    contrast = (own * theirs + 1e-8).sqrt()
+    logarithms = (1 + _SOFTENING - shared / contrast).log()
+    mean = (logarithms * contrast).sum(dim=(1, 2, 3)) / contrast.sum(dim=(1, 2, 3))
+    return (mean.exp() - _SOFTENING).clamp(min=1e-6)

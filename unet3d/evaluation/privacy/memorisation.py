@@ -1,135 +1,135 @@
-"""Flag a sample that is nearer to one training scan than unseen scans ever come."""
+"""Flag a sample that is nearer to one known patient than unseen patients ever come."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
 
-import numpy as np
-import torch
 from scipy import stats
 
-from unet3d.evaluation.privacy.alignment import Sketch, refine, search
+from unet3d.evaluation.privacy.calibration import Calibration, read_ratios, store_ratios
+from unet3d.evaluation.privacy.gallery import Gallery, Neighbour
 from unet3d.evaluation.scans import RealScans, Scan, evenly
 from unet3d.runtime.console import OnProgress, no_progress, progress_bar
+from unet3d.structs import Geometry
 
-_RATE = 0.05
-_CONFIDENCE = 0.95
-_SHORTLIST, _FEW_POINTS = 128, 512
-_CANDIDATES, _POINTS = 6, 4096
-_MOST_CALIBRATING = 130
-_LEAST_ZOOM = 1.15
+_MOST_CALIBRATING, _FEWEST_PATIENTS = 100, 3
 _SURPRISE = 0.01
+MOST_COPIES, _MOST_SURE_COPIES = 0.25, 0.1  # Shares of its samples, beyond which a model copies.
 
 
 @dataclass(frozen=True)
 class Match:
-    """`ratio` is the distance to the nearest scan over that to the next few: low for a copy.
-
-    A blurred sample correlates well with every scan, so the distance alone would flag it.
-    """
+    """A sample and its nearest patient. A cascade's sample is also judged on its base's grid."""
 
     name: str
     nearest: str
     correlation: float
     ratio: float
+    flagged: bool
+    is_sure: bool
+    flagged_at_the_base: bool | None = None
 
 
+def _digest(scans: Sequence[Scan], geometry: Geometry) -> str:
+    digest = hashlib.sha256(repr((tuple(geometry.shape), [s.patient for s in scans])).encode())
+    for scan in scans:
+        digest.update(scan.load().round().astype("<i4").tobytes())
+    return digest.hexdigest()
+
+
+@dataclass(frozen=True)
 class MemorisationCheck:
-    """`zoom_range` is the training augmentation's. `on_scan` takes the progress bar's place."""
+    """Screens samples against every patient in `real`, trained on or held out."""
 
-    def __init__(
-        self,
+    real: RealScans
+    galleries: Sequence[Gallery]  # On the samples' grid, and then on that of a cascade's base.
+    calibrations: Sequence[Calibration]  # One for each gallery.
+    # For a model that follows masks: samples for held-out patients' masks, each named as its scan.
+    draw_controls: Callable[[], Sequence[Scan]] = tuple
+
+    @classmethod
+    def of(
+        cls,
         real: RealScans,
-        zoom_range: Sequence[float] = (1.0, 1.0),
-        most_calibrating: int = _MOST_CALIBRATING,
-        on_scan: OnProgress | None = None,
-    ) -> None:
-        self._training, self._geometry = [*real.training, *real.derived], real.geometry
-        self._real_count = len(real.training)
-        self._zoom = max(_LEAST_ZOOM, 1 / zoom_range[0], zoom_range[1])
-        sketches, beat = [], on_scan or no_progress
-        for scan in self._training:
-            beat()
-            sketches.append(Sketch.of(scan.load(), self._geometry))
-        self._fine = torch.stack([each.fine for each in sketches])
-        self._coarse = torch.stack([each.coarse for each in sketches])
-        # A training scan, matched against the other patients, is as unseen as a held-out one.
-        unseen = [real.held_out[at] for at in evenly(len(real.held_out), most_calibrating)]
-        if len({scan.group or scan.name for scan in real.training}) > _CANDIDATES:
-            room = most_calibrating - len(unseen)
-            unseen += [real.training[at] for at in evenly(len(real.training), room)]
-        self.calibration: list[Match] = []
-        with progress_bar("Calibrating the screen", len(unseen), "scan", not on_scan) as bar:
-            for scan in unseen:
-                beat()
-                # Among real scans alone, or one would match what was derived from it.
-                if match := self._match(scan, scan.group or scan.name, self._real_count):
-                    self.calibration.append(match)
-                bar.update()
-        ranks = range(1, len(self.calibration) + 1)
-        self._rank = max((rank for rank in ranks if self._rate_at(rank) <= _RATE), default=1)
-
-    def _rate_at(self, rank: int) -> float:
-        return float(stats.beta.ppf(_CONFIDENCE, rank, len(self.calibration) + 1 - rank))
+        base: Geometry | None = None,
+        run: Path | None = None,
+        on_scan: OnProgress = no_progress,
+        show: bool = True,
+    ) -> "MemorisationCheck":
+        """The calibration is stored in the folder `run`, and taken from there the next time."""
+        scans = sorted((*real.training, *real.held_out), key=lambda scan: scan.name)
+        has_enough = len({scan.patient for scan in scans}) >= _FEWEST_PATIENTS
+        unseen = [scans[at] for at in evenly(len(scans), _MOST_CALIBRATING if has_enough else 0)]
+        stored, ratios, galleries = read_ratios(run) if run else {}, {}, []
+        for geometry in filter(None, (real.geometry, base)):
+            galleries.append(gallery := Gallery(scans, real.further, geometry, on_scan))
+            key = _digest(scans, geometry)
+            ratios[key] = stored.get(key) or _calibrate(gallery, unseen, on_scan, show)
+        if run and not ratios.keys() <= stored.keys():
+            store_ratios(run, ratios)
+        return cls(real, galleries, [Calibration.of(each) for each in ratios.values()])
 
     @property
-    def threshold(self) -> float | None:
-        ratios = sorted(match.ratio for match in self.calibration)
-        return ratios[self._rank - 1] if ratios else None
+    def calibration(self) -> Calibration:
+        return self.calibrations[0]
 
     @property
-    def rate(self) -> float | None:
-        """A bound, with 95% confidence, on the share of unseen scans that are flagged."""
-        return self._rate_at(self._rank) if self.calibration else None
+    def _ranks(self) -> tuple[int, int]:
+        """How many of the gaps between the unseen ratios lie below a threshold, and above."""
+        below = sum(each.rank for each in self.calibrations)
+        return below, max(len(self.calibration.unseen) + 1 - below, 1)
 
     @property
-    def expected_rate(self) -> float:
-        """The share of unseen scans that are flagged, on average over cohorts of this size."""
-        return self._rank / (len(self.calibration) + 1)
-
-    def match(self, scan: Scan) -> Match:
-        """Derived volumes could crowd a real one out, so the real ones are also searched alone."""
-        found = (
-            self._match(scan, None, n) for n in sorted({self._real_count, len(self._training)})
-        )
-        return min(filter(None, found), key=lambda match: match.ratio)
-
-    def flags(self, match: Match) -> bool:
-        return self.threshold is not None and match.ratio < self.threshold
+    def expected_rate(self) -> float | None:
+        """The share of unseen patients that are flagged, on average over cohorts of this size."""
+        return self._ranks[0] / sum(self._ranks) if self.calibration.unseen else None
 
     def most_by_chance(self, count: int) -> int:
-        """Return how many of `count` unseen scans may be flagged, in all but 1% of evaluations.
+        """Return how many of `count` unseen patients may be flagged, in all but 1% of evaluations.
 
         It allows for the threshold's own uncertainty, which is large for a small cohort.
         """
-        if not self.calibration:
-            return count
-        others = len(self.calibration) + 1 - self._rank
-        return int(stats.betabinom.ppf(1 - _SURPRISE, count, self._rank, others))
+        if not self.calibration.unseen:
+            return 0
+        return int(stats.betabinom.ppf(1 - _SURPRISE, count, *self._ranks))
 
-    def beyond_chance(self, flagged: int, count: int) -> bool:
-        return flagged > self.most_by_chance(count)
+    @cached_property
+    def _allowing_for_masks(self) -> list[Calibration]:
+        controls, calibrations = self.draw_controls(), []
+        for gallery, calibration in zip(self.galleries, self.calibrations, strict=True):
+            found = [(each.name, gallery.nearest(each)) for each in controls]
+            by_design = [near.ratio for name, near in found if near and near.scan.name == name]
+            calibrations.append(replace(calibration, by_design=by_design))
+        return calibrations
 
-    def _match(self, scan: Scan, own_group: str | None, count: int) -> Match | None:
-        """Find the nearest of the first `count` training volumes, outside of `own_group`."""
-        sketch = Sketch.of(scan.load(), self._geometry)
-        rough, poses = search(sketch, self._coarse[:count], self._zoom)
-        shortlist = rough.argsort(descending=True, stable=True)[:_SHORTLIST]
-        indices = shortlist % count
-        rough, poses = refine(sketch.coarse, self._coarse[indices], poses[shortlist], _FEW_POINTS)
-        # One candidate a patient, or a duplicate of the nearest scan would hide a copy.
-        by_group: dict[str, int] = {}
-        for place in rough.argsort(descending=True, stable=True).tolist():
-            candidate = self._training[int(indices[place])]
-            by_group.setdefault(candidate.group or candidate.name, place)
-        places = [place for group, place in by_group.items() if group != own_group][:_CANDIDATES]
-        if not places:
-            return None
-        chosen = indices[places]
-        correlations = refine(sketch.fine, self._fine[chosen], poses[places], _POINTS)[0].numpy()
-        nearest, *others = np.sort(np.maximum(1 - correlations, 1e-6))
-        name = self._training[int(chosen[correlations.argmax()])].name
-        ratio = nearest / (np.mean(others) if others else 1)
-        return Match(scan.name, name, float(1 - nearest), float(ratio))
+    def match(self, scan: Scan) -> Match:
+        """If the sample was made for a held-out patient, `scan.group` leaves that one out."""
+        found = [gallery.nearest(scan) or Neighbour(scan, 1, 1) for gallery in self.galleries]
+        levels = list(zip(found, self.calibrations, strict=True))
+        if any(near.ratio < each.threshold for near, each in levels):  # Controls take time to draw.
+            levels = list(zip(found, self._allowing_for_masks, strict=True))
+        flags = [near.ratio < each.threshold for near, each in levels]
+        is_sure = any(near.ratio < each.sure for near, each in levels)
+        near = found[flags.index(True) if any(flags) else 0]
+        at_the_base = flags[1] if len(flags) > 1 else None
+        figures = (1 - near.distance, near.ratio, any(flags), is_sure, at_the_base)
+        return Match(scan.name, near.scan.name, *figures)
+
+
+def _calibrate(
+    gallery: Gallery, scans: Sequence[Scan], on_scan: OnProgress, show: bool
+) -> list[float]:
+    """A real scan, matched against the other patients, stands for an unseen one."""
+    ratios = []
+    with progress_bar("Calibrating the screen", len(scans), "scan", show) as bar:
+        for scan in scans:
+            on_scan()
+            if near := gallery.nearest(replace(scan, group=scan.patient), only_real=True):
+                ratios.append(near.ratio)
+            bar.update()
+    return ratios
 
 
 @dataclass(frozen=True)
@@ -137,21 +137,41 @@ class Screening:
     """What a screen found in a set of samples."""
 
     screen: MemorisationCheck
-    matches: list[Match]  # The one that is most like a copy comes first.
+    matches: Sequence[Match]
 
     @classmethod
     def of(cls, screen: MemorisationCheck, samples: Sequence[Scan]) -> "Screening":
+        """The sample that is most like a copy comes first."""
         matches = []
         with progress_bar("Screening for copies", len(samples), "scan") as bar:
             for scan in samples:
                 matches.append(screen.match(scan))
                 bar.update()
-        return cls(screen, sorted(matches, key=lambda match: match.ratio))
+        return cls(screen, sorted(matches, key=lambda m: (not m.is_sure, not m.flagged, m.ratio)))
 
     @property
     def flagged(self) -> list[Match]:
-        return list(filter(self.screen.flags, self.matches))
+        return [match for match in self.matches if match.flagged]
+
+    @property
+    def sure(self) -> list[Match]:
+        return [match for match in self.matches if match.is_sure]
 
     @property
     def is_beyond_chance(self) -> bool:
-        return self.screen.beyond_chance(len(self.flagged), len(self.matches))
+        return len(self.flagged) > self.screen.most_by_chance(len(self.matches))
+
+    @property
+    def has_copies(self) -> bool:
+        """Whether this set of samples holds a patient."""
+        return bool(self.sure) or self.is_beyond_chance
+
+    def copies_over(self, sure_share: float, flagged_share: float) -> bool:
+        count = len(self.matches)
+        has_many_flags = self.is_beyond_chance and len(self.flagged) > flagged_share * count
+        return has_many_flags or len(self.sure) > sure_share * count
+
+    @property
+    def model_copies(self) -> bool:
+        """Whether copies are so common that all that the model draws counts as patient data."""
+        return self.copies_over(_MOST_SURE_COPIES, MOST_COPIES)

@@ -9,12 +9,12 @@ from unet3d.evaluation.scans import Scan
 
 # A field that is not listed here is left out, so a new one is private until it is looked at.
 _FIGURES = {
-    *("format_version", "settings", "geometry", "counts", "verdicts", "score", "quality"),
+    *("format_version", "settings", "geometry", "counts", "verdicts", "score"),
     *("classifier", "history", "fidelity", "diversity", "tissue_percent", "hu_by_label"),
     *("ru_by_label", "autoencoder", "denoising", "paired", "differing", "runs"),
     *("conclusion", "standard"),
 }
-_LISTS_OF_NAMES = {"anatomy": "faults", "memorisation": "matches"}
+_LISTS_OF_NAMES = {"anatomy": "faults", "memorisation": "matches", "sending": "files"}
 
 
 def extractor_name(name: str) -> str:
@@ -36,9 +36,9 @@ def scrubbed(record: dict[str, Any]) -> dict[str, Any]:
 def showable(samples: Sequence[Scan], copies: Screening) -> list[Scan]:
     """Return the samples that owe nothing to one patient, by their origins and by the screen.
 
-    There are none if the model copies its training scans more often than by chance.
+    There are none if the set holds copies, or if there are too few scans to tell.
     """
     flagged = {match.name for match in copies.flagged}
-    if copies.screen.threshold is None or copies.is_beyond_chance:
+    if not copies.screen.calibration.unseen or copies.has_copies:
         return []
     return [scan for scan in samples if scan.origin.may_be_shown and scan.name not in flagged]

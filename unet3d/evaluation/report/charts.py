@@ -59,15 +59,13 @@ def spectrum(found: Measurements) -> Image.Image:
 
 
 def ratios(found: Measurements) -> Image.Image:
-    axes = _axes("Nearness to a training scan", "Distance ratio (a copy is near 0)", "Scans")
+    axes = _axes("Nearness to a known patient", "Distance ratio (a copy is near 0)", "Scans")
     bins = np.linspace(0, 1, 41).tolist()
-    for label, matches in {
-        "unseen real": found.copies.screen.calibration,
-        "synthetic": found.copies.matches,
-    }.items():
-        axes.hist([min(each.ratio, 1) for each in matches], bins, alpha=0.6, label=label)
-    if (threshold := found.copies.screen.threshold) is not None:
-        axes.axvline(threshold, color="black", linestyle="--", label="threshold")
+    calibration, synthetic = found.copies.screen.calibration, found.copies.matches
+    sides = {"unseen real": calibration.unseen, "synthetic": [each.ratio for each in synthetic]}
+    for label, values in sides.items():
+        axes.hist(np.minimum(values, 1), bins, alpha=0.6, label=label)
+    axes.axvline(calibration.threshold, color="black", linestyle="--", label="threshold")
     return _picture(axes)
 
 

@@ -9,29 +9,27 @@ from unet3d.data.findings import show_shape
 from unet3d.evaluation.conclusion import conclusion
 from unet3d.evaluation.measure import Measurements
 from unet3d.evaluation.metrics.classifier import FEWEST_PATIENTS
-from unet3d.evaluation.metrics.fidelity import FEWEST_SCANS, quality
+from unet3d.evaluation.metrics.fidelity import FEWEST_SCANS
 from unet3d.evaluation.privacy.shareable import extractor_name, showable
 from unet3d.evaluation.report import charts
 from unet3d.evaluation.report.autoencoder import autoencoder_section
+from unet3d.evaluation.report.copies import memorisation_section, sending_section
 from unet3d.evaluation.report.metrics import metric_record, metric_table
 from unet3d.evaluation.report.pictures import (
-    SHOWN,
     patient_sheet,
     scan_sheet,
-    scrollable_pairs,
-    side_by_side,
 )
 from unet3d.evaluation.report.report import Picture, Report, Section, Table, settings_section
 from unet3d.evaluation.report.standard import standard_section
 
-VERDICTS, MEMORISATION = "Verdicts", "Memorisation"  # The headings that a model card treats apart.
+VERDICTS = "Verdicts"  # A model card leaves this section out.
 _FEW = 16
 
 
-def _verdicts(found: Measurements) -> Section:
+def _verdicts(found: Measurements, shareable: bool) -> Section:
     verdicts = found.verdicts()
     record = {
-        "conclusion": asdict(conclusion(found)),
+        "conclusion": asdict(conclusion(found, not shareable)),
         "verdicts": [asdict(verdict) for verdict in verdicts],
     }
     return Section(VERDICTS, findings=[verdict.text for verdict in verdicts], record=record)
@@ -42,8 +40,6 @@ def _samples(found: Measurements, shareable: bool) -> Section:
     samples, pictures = evaluated.synthetic, []
     if shareable:
         samples = showable(samples, found.copies)
-        if found.base_copies:
-            samples = showable(samples, found.base_copies)
     if samples:
         labels = evaluated.synthetic_labels or real.labels
         pictures.append(scan_sheet("Synthetic", samples, real.geometry, labels, not shareable))
@@ -97,7 +93,6 @@ def _fidelity(found: Measurements, shareable: bool) -> Section:
         record={
             "extractor": found.extractor,
             "score": found.scores.get("score"),
-            "quality": quality(found.fidelity) if found.fidelity else None,
             "classifier": classifier and classifier.as_json(),
             "fidelity": metric_record(found.fidelity),
             "tissue_percent": {
@@ -160,58 +155,6 @@ def _anatomy(found: Measurements) -> Section:
     )
 
 
-def _memorisation(found: Measurements, shareable: bool) -> Section:
-    copies, base, real = found.copies, found.base_copies, found.evaluated.real
-    screen = copies.screen
-    finding = "No sample can be flagged: there is no unseen scan to set a threshold with."
-    if screen.rate is not None:
-        count = len(copies.matches)
-        finding = (
-            f"{len(copies.flagged)} of {count} samples are flagged as possible copies. By an "
-            f"estimate from {len(screen.calibration)} real scans, about {screen.expected_rate:.0%} "
-            f"of new patients would be flagged too, and chance alone may flag up to "
-            f"{screen.most_by_chance(count)} of {count}."
-        )
-        if base:
-            finding += f" Of the base model's {len(base.matches)} samples, {len(base.flagged)} are."
-    text = f"{finding} This is a screen, not a guarantee of privacy."
-    if not shareable:
-        text += (
-            " The closest pairs follow, each sample to the left of its nearest training scan. They "
-            "are not aligned, so a copy may be mirrored."
-        )
-    caption = "Distance ratios of samples and of unseen scans"
-    pictures = [Picture(caption, partial(charts.ratios, found), ())]
-    samples = {scan.name: scan for scan in found.evaluated.synthetic}
-    training = {scan.name: scan for scan in (*real.training, *real.derived)}
-    pairs = []
-    for match in copies.matches[:SHOWN]:
-        caption = (
-            f"{match.name} and {match.nearest}{', flagged' if screen.flags(match) else ''}. "
-            f"Correlation {match.correlation:.2f}, distance ratio {match.ratio:.2f}."
-        )
-        pair = samples[match.name], training[match.nearest]
-        pictures.append(side_by_side(caption, *pair, real.geometry))
-        pairs.append((f"{match.name} (above) and {match.nearest} (below).", *pair))
-    record = {
-        "threshold": screen.threshold,
-        "rate": screen.rate,
-        "expected_rate": screen.expected_rate if screen.calibration else None,
-        "calibration_scans": len(screen.calibration),
-        "flagged": len(copies.flagged),
-        "flagged_at_the_base": len(base.flagged) if base else None,
-        "matches": [asdict(match) | {"flagged": screen.flags(match)} for match in copies.matches],
-    }
-    return Section(
-        MEMORISATION,
-        findings=[finding],
-        text=text,
-        pictures=pictures,
-        record={"memorisation": record},
-        scrollables=scrollable_pairs(pairs, real.geometry),
-    )
-
-
 def _denoising(found: Measurements) -> Section:
     heading, denoising = "Why is it noise?", found.evaluated.denoising
     if denoising is None:
@@ -244,8 +187,10 @@ def sample_report(found: Measurements, shareable: bool) -> Report:
         "synthetic": len(evaluated.synthetic),
     }
     no_autoencoder = Section("The autoencoder", record={"autoencoder": None})
+    sending = sending_section(found, shareable)
     sections = [
-        _verdicts(found),
+        _verdicts(found, shareable),
+        sending,
         _samples(found, shareable),
         _history(found),
         _fidelity(found, shareable),
@@ -253,7 +198,7 @@ def sample_report(found: Measurements, shareable: bool) -> Report:
         autoencoder_section(reconstruction) if reconstruction else no_autoencoder,
         _label_values(found),
         _anatomy(found),
-        _memorisation(found, shareable),
+        memorisation_section(found, shareable),
         _denoising(found),
         settings_section(evaluated.settings, geometry=asdict(geometry), counts=counts),
         standard_section(found.standard, geometry, shareable),
@@ -263,14 +208,5 @@ def sample_report(found: Measurements, shareable: bool) -> Report:
         f"{counts['held_out']} held-out scans, at {show_shape(geometry.shape)} within "
         f"{geometry.window[0]:g} to {geometry.window[1]:g} {found.unit}."
     )
-    opening = conclusion(found).text
+    opening = f"{conclusion(found, not shareable).text} {sending.text}".strip()
     return Report("Evaluation", sections, evaluated.source, summary, shareable, opening)
-
-
-def screen_finding(report: Report) -> str | None:
-    """Return what the screen for copies found, or None if the report has no such section."""
-    return next((s.findings[0] for s in report.sections if s.heading == MEMORISATION), None)
-
-
-def is_memorising(report: Report) -> bool:
-    return any(verdict["code"] == "memorising" for verdict in report.as_json().get("verdicts", ()))

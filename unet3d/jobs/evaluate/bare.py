@@ -31,7 +31,7 @@ class BareExport(FinishedRun):
                 f"{self.path} is a model without its run folder, which records its scans. Give the "
                 "run folder, or scans to judge it against with --real DIR."
             )
-        if self.checkpoint != "latest":
+        if self.checkpoint not in (None, "latest"):
             raise InputError(f"{self.path} holds the weights of one step. Drop --checkpoint.")
 
     @cached_property

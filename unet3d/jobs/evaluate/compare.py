@@ -18,15 +18,17 @@ from unet3d.evaluation.metrics.features import Extractor
 from unet3d.evaluation.metrics.fidelity import MOST_SCANS
 from unet3d.evaluation.metrics.metric import Metric
 from unet3d.evaluation.metrics.replicates import FEWEST, Groups, sample_metrics
-from unet3d.evaluation.privacy.memorisation import MemorisationCheck, Screening
+from unet3d.evaluation.privacy.memorisation import Screening
 from unet3d.evaluation.privacy.shareable import showable
 from unet3d.evaluation.report.comparison import CURVES, ComparedRun, comparison_report
 from unet3d.evaluation.report.report import Report
 from unet3d.evaluation.scans import Scan, evenly
+from unet3d.jobs.drawing import draw_samples
 from unet3d.jobs.evaluate.pairs import evaluate_pairs, samples_for_each_pair
-from unet3d.jobs.evaluate.sets import draw_samples, sampled_with, set_of_base
+from unet3d.jobs.evaluate.sets import sampled_with
 from unet3d.jobs.evaluate.single import EvaluationOptions
 from unet3d.jobs.finished import FinishedRun
+from unet3d.jobs.screening import screen_of
 from unet3d.pipeline import VolumePipeline
 from unet3d.runtime.console import progress_bar, say
 from unet3d.runtime.devices import autocast
@@ -129,8 +131,8 @@ class _Judge:
         options, geometry = self.options, self.first.real_scans().geometry
         settings = pipeline.sampling_settings(options.seed, options.steps)
         count = options.count_for(pipeline)
-        samples = draw_samples(run, pipeline, settings, cases, count, options.hardware()[1])
-        groups = Groups([scan.group or scan.name for scan in self.real], count)
+        samples = draw_samples(run.cohort, pipeline, settings, cases, count, options.hardware()[1])
+        groups = Groups([scan.patient for scan in self.real], count)
         metrics = {}
         if not run.config.cascade.factors:  # A stage's error says nothing of its base model.
             title = f"Validation error ({geometry.modality.unit})"
@@ -139,18 +141,14 @@ class _Judge:
         if min(len(set(groups.patients)), count) >= FEWEST:
             described = describe_all(samples, geometry, self.extractor, "synthetic")
             metrics |= sample_metrics(self.described, described, groups, geometry)
-        screen = MemorisationCheck(run.real_scans(), run.config.data.augment.zoom_range)
+        screen = screen_of(run, pipeline, settings, options.hardware()[1])
         copies = Screening.of(screen, samples)
-        if screen.threshold is not None:
+        if screen.calibration.unseen:
             names = {match.name for match in copies.flagged}
             flagged = groups.mean_of_samples([100 * (scan.name in names) for scan in samples])
             metrics["copies"] = Metric.of_replicates("Flagged as copies (%)", flagged)
         if not options.shareable:
             return metrics, samples
-        if run.base:
-            base = pipeline.pipelines[0]
-            drawn = set_of_base(run.base, base, count, settings, options.hardware()[1])
-            samples = showable(samples, drawn.screened())
         return metrics, showable(samples, copies)
 
     def _of_pairs(

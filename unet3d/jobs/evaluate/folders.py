@@ -23,7 +23,9 @@ from unet3d.data.preparation.preprocess import Preprocessing, preprocess, read_m
 from unet3d.data.preparation.profile import duplicates
 from unet3d.data.vocabulary import name_labels
 from unet3d.evaluation.measure import EvaluationSet
+from unet3d.evaluation.privacy.memorisation import MemorisationCheck
 from unet3d.evaluation.scans import RealScans, Scan
+from unet3d.jobs.evaluate.contents import folder_contents
 from unet3d.jobs.evaluate.samples import follow_inputs, list_samples, recorded_settings
 from unet3d.origin import Origin
 from unet3d.runtime.console import say
@@ -130,6 +132,8 @@ def set_of_folders(
         str(synthetic),
         scans,
         samples_in(listing, settings, scans.geometry),
+        MemorisationCheck.of(scans),
+        folder_contents(synthetic, listing.cases),
         synthetic_labels=listing.labels,
         follows_inputs=follow_inputs(listing.cases),
         settings={"samples": recorded_settings(listing.cases)},

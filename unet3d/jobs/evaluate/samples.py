@@ -41,9 +41,7 @@ def list_samples(folder: Path, settings: Preprocessing, cache: Cache) -> Listing
     if errors := [str(finding) for finding in listing.findings if finding.fatal]:
         raise InputError(f"--synthetic: {folder} has problems:\n{bullet_list(errors)}")
     if ours and (others := len(set(listing.cases) - set(ours))):
-        say(f"{others} scans in {folder} were not written by `unet3d sample`, and are left out.")
-    if derived := sum(case.origin.voxels == "derived" for case in ours):
-        say(f"Warning: {derived} samples were made from scans: patient data, flagged or not.")
+        say(f"{others} scans in {folder} are not marked as samples, and are not measured.")
     listing = replace(listing, cases=ours or listing.cases)
     if any(case.structures for case in listing.cases):  # They were written as DICOM.
         label_cohort(listing, replace(settings, structures=(), label_names={}))

@@ -1,6 +1,5 @@
 """From a run to what `unet3d evaluate` measures."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +16,9 @@ from unet3d.evaluation.history import History
 from unet3d.evaluation.measure import EvaluationSet
 from unet3d.evaluation.metrics.denoising import TRAINING, VALIDATION, Denoising, measure_denoising
 from unet3d.evaluation.metrics.reconstruction import Reconstruction, measure_reconstruction
-from unet3d.evaluation.scans import Scan, evenly, grid_of
+from unet3d.evaluation.scans import Scan, evenly
+from unet3d.jobs.drawing import draw_samples
+from unet3d.jobs.evaluate.contents import folder_contents
 from unet3d.jobs.evaluate.folders import samples_in
 from unet3d.jobs.evaluate.samples import (
     follow_inputs,
@@ -26,12 +27,11 @@ from unet3d.jobs.evaluate.samples import (
     require_made_by,
 )
 from unet3d.jobs.finished import FinishedRun
+from unet3d.jobs.screening import screen_of
 from unet3d.pipeline import VolumePipeline
 from unet3d.pipeline.settings import SamplingSettings
-from unet3d.runtime.console import progress_bar
 from unet3d.runtime.devices import autocast
 from unet3d.runtime.folders import checkpoint_steps
-from unet3d.runtime.limits import require_memory
 from unet3d.structs import Geometry
 from unet3d.training.autoencoding import AutoencoderExport
 
@@ -52,31 +52,6 @@ def reconstruction_of(run: FinishedRun, space: Space) -> Reconstruction:
         for each in volumes
     )
     return measure_reconstruction(pairs, side, geometry)
-
-
-def draw_samples(
-    run: FinishedRun,
-    pipeline: VolumePipeline,
-    settings: SamplingSettings,
-    cases: Sequence[CachedCase],
-    count: int,
-    precision: str,
-) -> list[Scan]:
-    """The samples take their conditions from `cases`, in turn."""
-    require_memory("--count", f"{count} samples", 4 * count * math.prod(pipeline.geometry.shape))
-    samples = []
-    with progress_bar("Sampling", count, "volume") as bar:
-        for index in range(count):
-            case = cases[index % len(cases)]
-            example = plain_batch(case, run.cohort.vocabulary)
-            with autocast(pipeline.device, precision):
-                placed = pipeline.prepare_like(example, settings, index)
-                (sample,) = pipeline.generate(settings, [placed], [index])
-            if pipeline.denoiser.conditioner.follows_images:
-                sample = replace(sample, affine=grid_of(case))
-            samples.append(Scan.of_sample(f"sample_{settings.seed}_{index:04d}", sample))
-            bar.update()
-    return samples
 
 
 def sampled_with(settings: SamplingSettings, precision: str) -> dict[str, Any]:
@@ -111,20 +86,10 @@ def _samples_in_folder(run: FinishedRun, listing: Listing, geometry: Geometry) -
 
 
 def _conditions(run: FinishedRun, pipeline: VolumePipeline) -> Sequence[CachedCase]:
-    # A training scan's mask would lead the sample to that scan, and the screen to flag it.
+    # A training scan's mask would lead the sample to that scan, and flatter every figure.
     held_out = run.cohort.examples(run.cohort.validation)
     follows = pipeline.denoiser.conditioner.follows_images
     return held_out if follows and held_out else run.cohort.real_training
-
-
-def set_of_base(
-    run: FinishedRun, base: VolumePipeline, count: int, settings: SamplingSettings, precision: str
-) -> EvaluationSet:
-    """The seeds are those of the cascade's samples, so these are the volumes that it enlarged."""
-    samples = draw_samples(run, base, settings, _conditions(run, base), count, precision)
-    return EvaluationSet(
-        str(run.path), run.real_scans(), samples, run.config.data.augment.zoom_range
-    )
 
 
 def set_of_run(
@@ -138,33 +103,30 @@ def set_of_run(
     """Without a folder of samples, `count` are generated."""
     data, space = run.config.data, pipeline.denoiser.space
     weights = run.measured(pipeline.unet)  # This also opens the checkpoint, before it is pruned.
-    follows, labels, base = pipeline.denoiser.conditioner.follows_images, None, None
-    run.warn_of_unscreened_scans()
+    follows, labels, files = pipeline.denoiser.conditioner.follows_images, None, None
     if synthetic:
         listing = list_samples(synthetic, run.settings, volume_cache(data))
         require_made_by(run, pipeline.unet, weights["model"], listing.cases)
         real = run.real_scans()
         samples, labels = _samples_in_folder(run, listing, real.geometry), listing.labels
-        sampled = recorded_settings(listing.cases)
+        sampled, files = recorded_settings(listing.cases), folder_contents(synthetic, listing.cases)
         follows = follows or follow_inputs(listing.cases)
     else:
         real, cases = run.real_scans(), _conditions(run, pipeline)
-        samples = draw_samples(run, pipeline, settings, cases, count, precision)
+        samples = draw_samples(run.cohort, pipeline, settings, cases, count, precision)
         sampled = sampled_with(settings, precision)
-        if run.base:
-            base = set_of_base(run.base, pipeline.pipelines[0], count, settings, precision)
     return EvaluationSet(
         source=str(synthetic or run.path),
         real=real,
         synthetic=samples,
-        zoom_range=data.augment.zoom_range,
+        screen=screen_of(run, pipeline, settings, precision),
+        files=files,
         denoising=_denoising_of(run, pipeline, precision),
         synthetic_labels=labels,
         reconstruction=None if space.autoencoder is None else reconstruction_of(run, space),
         follows_inputs=follows,
         settings=weights | {"samples": sampled},
         history=History.read(run.folder),
-        base=base,
         earlier_steps=[
             step for step in checkpoint_steps(run.folder) if step < (weights["step"] or 0)
         ],

@@ -14,6 +14,7 @@ from unet3d.evaluation.metrics.pretrained import (
     load_network,
 )
 from unet3d.evaluation.report.autoencoder import autoencoder_report
+from unet3d.evaluation.report.copies import shows_copying_model
 from unet3d.evaluation.report.lesions import lesion_report
 from unet3d.evaluation.report.pairs import paired_report
 from unet3d.evaluation.report.report import Report
@@ -26,6 +27,7 @@ from unet3d.jobs.evaluate.pairs import evaluate_pairs, samples_for_each_pair, so
 from unet3d.jobs.evaluate.sets import reconstruction_of, sampled_with, set_of_run
 from unet3d.jobs.finished import FinishedRun, run_folder_of
 from unet3d.jobs.options import ModelOptions
+from unet3d.jobs.screening import note_copying
 from unet3d.pipeline import VolumePipeline
 from unet3d.pipeline.lesions import LesionPipeline
 from unet3d.runtime.console import say
@@ -108,7 +110,11 @@ def report_on(run: FinishedRun, pipeline: VolumePipeline, options: EvaluationOpt
         return lesion_report(real, inserted, geometry, str(run.path), measured, options.shareable)
     if not pipeline.denoiser.conditioner.translates_images:
         evaluated = set_of_run(run, pipeline, options.synthetic, count, settings, precision)
-        return _report_on_samples(evaluated, extractor, options)
+        report = _report_on_samples(evaluated, extractor, options)
+        is_own = not options.synthetic and pipeline.denoiser.conditioner.generates_whole_scans
+        if is_own and shows_copying_model(report):
+            note_copying(run, pipeline)
+        return report
     if options.synthetic:
         raise InputError("This model is judged on its held-out pairs. Drop --synthetic.")
     count = samples_for_each_pair(pipeline, count)

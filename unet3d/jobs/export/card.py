@@ -7,9 +7,10 @@ from huggingface_hub import ModelCardData
 import unet3d
 from unet3d.config.keys import as_keys, defaults, without_paths
 from unet3d.data.cohort.stored import read_split
+from unet3d.evaluation.report.copies import MEMORISATION, screen_finding
 from unet3d.evaluation.report.pairs import CAUTION
 from unet3d.evaluation.report.report import Report
-from unet3d.evaluation.report.samples import MEMORISATION, VERDICTS, is_memorising, screen_finding
+from unet3d.evaluation.report.samples import VERDICTS
 from unet3d.jobs.export.licences import licence_fields
 from unet3d.jobs.export.usage import Usage
 from unet3d.jobs.finished import FinishedRun
@@ -47,7 +48,6 @@ def _figures(report: Report | None) -> dict[str, Any]:
         "tables": report.summary_tables,
         "findings": [line for section in sections for line in section.findings],
         "screen": screen_finding(report),
-        "copies": is_memorising(report),
     }
 
 
@@ -76,6 +76,7 @@ def model_card(
         licence=licence,
         anatomy=anatomy,
         fp16=fp16,
+        copies=pipeline.copies,
         version=unet3d.__version__,
         geometry=geometry,
         config=pipeline.config,

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from unet3d.evaluation.report.samples import is_memorising, screen_finding
+from unet3d.evaluation.report.copies import is_memorising, screen_finding
 from unet3d.jobs.evaluate.single import NO_NETWORK, EvaluationOptions, report_on
 from unet3d.jobs.export.card import model_card
 from unet3d.jobs.export.licences import HUB_LICENCES
 from unet3d.jobs.finished import FinishedRun
 from unet3d.pipeline import VolumePipeline
-from unet3d.pipeline.export import INDEX, forget_paths
+from unet3d.pipeline.export import INDEX, forget_paths, mark_as_copying
 from unet3d.runtime.atomic import write_text
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.outputs import new_folder
@@ -25,6 +25,7 @@ class ExportOptions(EvaluationOptions):
     license: str | None = None
     anatomy: str | None = None
     no_evaluation: bool = False
+    allow_copies: bool = False
 
 
 def _halve(pipeline: VolumePipeline) -> None:
@@ -35,6 +36,14 @@ def _halve(pipeline: VolumePipeline) -> None:
             weight.data = weight.data.half()
             if not weight.isfinite().all():
                 raise InputError(f"--fp16: the weight {name} is too large for fp16. Leave it out.")
+
+
+def _refusal(path: Path, evidence: str) -> InputError:
+    return InputError(
+        f"The model in {path} holds patients, so it is not exported. {evidence} Choose an earlier "
+        "--checkpoint, or train again on more scans or for fewer steps. --allow-copies exports it "
+        "all the same, marked as patient data."
+    )
 
 
 def export(path: Path, out: Path, options: ExportOptions) -> str:
@@ -48,7 +57,9 @@ def _export(path: Path, staged: Path, out: Path, options: ExportOptions) -> str:
     run = FinishedRun(path, options.checkpoint, options.real, trust_remote_code=trusted)
     pipeline = run.pipeline()
     if pipeline.config["step"] is None and run.opened:
-        pipeline.note_step(run.opened.step)
+        pipeline.note_step(run.opened.step, pipeline.config["copies"])
+    if pipeline.copies and not options.allow_copies:
+        raise _refusal(path, "It was seen to copy its scans.")
     if not options.no_evaluation:
         try:
             _ = run.cohort
@@ -60,16 +71,22 @@ def _export(path: Path, staged: Path, out: Path, options: ExportOptions) -> str:
     forget_paths(staged)
     written = FinishedRun(staged, trust_remote_code=trusted).pipeline()
     report = None if options.no_evaluation else report_on(run, written, options)
+    makes_scans = written.denoiser.conditioner.generates_whole_scans
+    if report and makes_scans and is_memorising(report):
+        if not options.allow_copies:
+            raise _refusal(path, str(screen_finding(report)))
+        mark_as_copying(staged)
+        written.register_to_config(copies=True)
     described = (options.license, options.anatomy, options.fp16)
     write_text(staged / "README.md", model_card(run, written, report, *described))
     step = written.config["step"]
     lines = [f"Exported {f'step {step:,}' if step else 'the model'} to {out}. Read its README.md."]
     if report and (screened := screen_finding(report)):
         lines.append(screened)
-        if is_memorising(report):
-            lines.append("Warning: the model copies its training scans. Treat it as patient data.")
     else:
         lines.append("Warning: the model was not screened for copies of its training scans.")
+    if written.copies:
+        lines.append("The model copies its training scans, so it and its samples are patient data.")
     if run.config.inserts_lesions:
         lines.append("Warning: the model holds the outlines of its patients' lesions.")
     if options.license is None:

@@ -1,7 +1,8 @@
 """Write samples on one process or several. The same command again finishes what is missing."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, groupby
 from pathlib import Path
@@ -10,11 +11,11 @@ from typing import Any
 from unet3d.data.geometry.grid import spacing_of, to_ras
 from unet3d.data.sample import Sample
 from unet3d.evaluation.metrics.anatomy import AnatomyCheck, structures_in
-from unet3d.evaluation.privacy.memorisation import MemorisationCheck
-from unet3d.evaluation.scans import Scan
+from unet3d.jobs.sample.gate import ADVICE, ATTEMPTS, COPY, NOT_SCREENED, CopyingError, Gate
 from unet3d.jobs.sample.records import SampleRecords
-from unet3d.jobs.sample.requests import SampleRequest
+from unet3d.jobs.sample.requests import SampleRequest, index_of
 from unet3d.jobs.sample.views import (
+    read_back,
     remove_views,
     write_lesion_montages,
     write_montage,
@@ -29,7 +30,7 @@ from unet3d.pipeline.inputs.reading import checked_scan, open_image
 from unet3d.pipeline.settings import SamplingSettings
 from unet3d.reports.montage import display_window
 from unet3d.runtime.atomic import remove_partials
-from unet3d.runtime.console import OnProgress, progress_bar, say
+from unet3d.runtime.console import OnProgress, no_progress, progress_bar, say
 from unet3d.runtime.devices import autocast
 from unet3d.runtime.digests import weights_digest
 from unet3d.runtime.errors import InputError, explained
@@ -42,8 +43,8 @@ from unet3d.structs import MASK, REGION, SCAN, Volume
 _USUAL_FILES = (MASK, SCAN, REGION)
 
 
-def _file_record(path: Path) -> dict[str, str]:
-    return {"name": path.name, "sha256": checksum(path)}
+def _file_record(path: Path, request: SampleRequest) -> dict[str, str]:
+    return {"name": request.stem if request.is_anonymous else path.name, "sha256": checksum(path)}
 
 
 def _shapes(placed: PlacedInputs) -> list[Sequence[int]]:
@@ -55,13 +56,14 @@ class SamplingJob:
     pipeline: VolumePipeline
     settings: SamplingSettings
     records: SampleRecords
-    screen: MemorisationCheck | None  # Samples that it flags are withheld.
-    anatomy: AnatomyCheck | None  # So are those in which it finds a fault.
+    gate: Gate
+    anatomy: AnatomyCheck | None  # Samples in which it finds a fault are withheld.
     batch_size: int
     precision: str
     overwrite: bool
     uncertainty: bool
     run_identity: str | None  # Names the training run, if the model lies in one.
+    note_copying: Callable[[], None]  # Has the run's model say that it copies.
     heartbeat: Heartbeat
 
     @cached_property
@@ -76,7 +78,7 @@ class SamplingJob:
         """Return all that decides a sample. A setting that is not in use is None."""
         settings, given = self.settings, request.prompt.inputs
         keys = ("seed", "sampler", "steps", "guidance", "strength")
-        files = {name: _file_record(path) for name, path in request.files.items()}
+        files = {name: _file_record(path, request) for name, path in request.files.items()}
         values = {name: value for name, value in given.items() if name not in (*files, "class")}
         lesion = request.prompt.insertion
         return {
@@ -95,7 +97,8 @@ class SamplingJob:
             "within": lesion and lesion.within,
             "placement": None if settings.placement == "quadratic" else settings.placement,
             "autoguidance": None if settings.autoguidance == 1 else settings.autoguidance,
-            "screened": self.screen is not None,
+            "screened": self.gate.needs_screen,
+            "copies_allowed": self.gate.allows_copies or None,
             "anatomy_checked": None if self.anatomy is None else True,
         }
 
@@ -110,11 +113,29 @@ class SamplingJob:
     def _patient_warnings(self, placed: PlacedInputs) -> list[str]:
         origin = Origin.generated(placed.images, placed.masks)
         if origin.voxels == "derived":
-            fate = "--withhold-copies lets none through" if self.screen else "They are marked so"
+            fate = (
+                "--withhold-copies lets none through"
+                if self.gate.needs_screen
+                else "They are marked so"
+            )
             return [f"samples that are made from scans are still patient data. {fate}."]
         if origin.follows_patient:
             return ["the samples follow masks. If those are patients', so are their contours."]
         return []
+
+    def _is_an_old_copy(self, request: SampleRequest) -> bool:
+        """Screen a sample that is there already, if that could not be done when it was made."""
+        stored = self.records.stored(request)
+        if stored["screen"]["result"] != NOT_SCREENED or stored.get("withheld"):
+            return False
+        if stored["derived_from_patient"] or self.gate.screen is None:
+            return False
+        if (sample := read_back({"scan": self.records.scan_path(request)}, {})) is None:
+            return False
+        _, fields = self.gate.check(sample)
+        if fields["screen"]["result"] != NOT_SCREENED:
+            self.records.amend(request, fields)
+        return fields["withheld"]
 
     @explained()
     def _pending(self, requests: Sequence[SampleRequest]) -> list[list[str]]:
@@ -125,7 +146,8 @@ class SamplingJob:
         pending, without_room, notices = [], [], set[str]()
         for request in requests:
             self.heartbeat.beat("load", ", ".join(map(str, request.files.values())) or request.stem)
-            if self.records.is_done(request, self._request_record(request), self.overwrite):
+            is_done = self.records.is_done(request, self._request_record(request), self.overwrite)
+            if is_done and not self._is_an_old_copy(request):
                 continue
             try:
                 placed = self._prepare(request)
@@ -149,7 +171,6 @@ class SamplingJob:
 
     def _record(self, request: SampleRequest, frame: Frame, sample: Sample) -> dict[str, Any]:
         """`sample` is still on the model's grid, where the checks look at it."""
-        is_derived = sample.origin.voxels != "synthetic"
         record = {
             "request": self._request_record(request),
             "trained_on": self.pipeline.config["trained_on"],
@@ -157,53 +178,84 @@ class SamplingJob:
             "labels": self.records.writer.vocabulary.labels if request.has_labels else {},
             "run": self.run_identity,
             "step": self.pipeline.config["step"],
-            "derived_from_patient": is_derived,
+            "derived_from_patient": sample.origin.voxels != "synthetic",
             **frame.record(sample),
         }
-        if self.screen is not None and sample.shape != self.pipeline.geometry.shape:
-            record["withheld"] = True  # The screen cannot vouch for it.
-        elif self.screen is not None:
-            match = self.screen.match(Scan.of_sample(request.stem, sample))
-            # The nearest scan's name is left out, since records travel with the samples.
-            record["withheld"] = is_derived or self.screen.flags(match)
-            record["distance_ratio"] = match.ratio
         if self.anatomy is not None and sample.labels is not None:
             labels = self.pipeline.denoiser.conditioner.vocabulary.labels
             found = structures_in(sample.labels[0], labels, spacing_of(frame.affine))
             faults = self.anatomy.faults(found)
-            record |= {"faults": faults, "withheld": bool(faults or record.get("withheld"))}
+            record |= {"faults": faults, "withheld": bool(faults)}
         return record
 
     @explained()
-    def _write(self, requests: Sequence[SampleRequest], show: bool) -> None:
+    def _write(self, requests: Sequence[SampleRequest], show: bool) -> str | None:
+        """Return why it stopped, if the model mostly copies."""
         if not requests:
-            return
+            return None
         size = self.batch_size
         batches = [requests[at : at + size] for at in range(0, len(requests), size)]
-        steps = self.pipeline.step_count(self.settings, self._prepare(requests[0]))
+        first = self._prepare(requests[0])
+        if Origin.generated(first.images, first.masks).voxels == "synthetic":
+            self._open_screen(show)
+        steps = self.pipeline.step_count(self.settings, first)
         with progress_bar("Sampling", len(batches) * steps, "step", show) as bar:
-            for batch in batches:
-                placed = [(request, self._prepare(request)) for request in batch]
-                for _, alike in groupby(placed, lambda pair: _shapes(pair[1])):
-                    same_size, inputs = zip(*alike, strict=True)
-                    self._write_batch(same_size, inputs, bar.update)
+            try:
+                for batch in batches:
+                    placed = [(request, self._prepare(request)) for request in batch]
+                    for _, alike in groupby(placed, lambda pair: _shapes(pair[1])):
+                        same_size, inputs = zip(*alike, strict=True)
+                        drawn = self._draw(same_size, inputs, bar.update)
+                        for each in zip(same_size, inputs, drawn, strict=True):
+                            self._release(*each)
+            except CopyingError as error:
+                return str(error)
+        return None
 
-    def _write_batch(
+    def _open_screen(self, show: bool) -> None:
+        if not self.pipeline.copies and self.gate.screen is None and show:
+            say(f"Warning: the samples are not screened for copies. {self.gate.missing}")
+
+    def _draw(
         self, batch: Sequence[SampleRequest], placed: Sequence[PlacedInputs], on_step: OnProgress
-    ) -> None:
+    ) -> list[Sample]:
         indices, model = [request.index for request in batch], self._weights_digest
         with autocast(self.pipeline.device, self.precision), beating(self.heartbeat, "sample"):
-            samples = self.pipeline.generate(self.settings, placed, indices, model, on_step)
-        for request, inputs, sample in zip(batch, placed, samples, strict=True):
-            self.heartbeat.beat("write", str(self.records.scan_path(request)))
-            record = self._record(request, inputs.frame, sample)
-            restored = inputs.restore(sample)
-            square = restored.without_shear()
-            if square.shape != restored.shape:
-                say(
-                    f"{request.stem} has a gantry tilt, which ITK misreads. Its slices are shifted."
-                )
-            self.records.write(request, square, record)
+            return self.pipeline.generate(self.settings, placed, indices, model, on_step)
+
+    def _release(self, request: SampleRequest, inputs: PlacedInputs, sample: Sample) -> None:
+        """Screen a sample, and write it. For a copy, draw another with other noise."""
+        for attempt in range(1, ATTEMPTS + 1):
+            self.heartbeat.beat("sample", f"screening {request.stem}")
+            sample, verdict = self.gate.check(sample)
+            self.gate.require_new_patients()
+            is_withheld_copy = verdict["withheld"] and verdict["screen"]["result"] == COPY
+            if not is_withheld_copy or attempt == ATTEMPTS:
+                break
+            again = replace(request, index=index_of(f"{request.index}/{attempt}"))
+            inputs = self._prepare(again)
+            (sample,) = self._draw([again], [inputs], no_progress)
+        self.heartbeat.beat("write", str(self.records.scan_path(request)))
+        record = self._record(request, inputs.frame, sample)
+        verdict["withheld"] |= record.get("withheld", False)
+        restored = inputs.restore(sample)
+        square = restored.without_shear()
+        if square.shape != restored.shape:
+            say(f"{request.stem} has a gantry tilt, which ITK misreads. Its slices are shifted.")
+        self.records.write(request, square, record | verdict | {"draws": attempt})
+
+    @explained()
+    def _withdraw(self, requests: Sequence[SampleRequest]) -> None:
+        """Remove what this job has written, now that its model is known to copy."""
+        made = [
+            r for r in requests if self.records.stored(r).get("request") == self._request_record(r)
+        ]
+        for request in made:
+            self.records.amend(request, {"withheld": True, "screen": {"result": COPY}})
+        self._remove_outdated_views(made)
+        for request in made:
+            self.records.write(request, None, self.records.stored(request))
+        self.note_copying()
 
     def run(self, requests: Sequence[SampleRequest], group: Group) -> str:
         """Return a summary."""
@@ -218,7 +270,10 @@ class SamplingJob:
         pending = [request for request in requests if request.stem in stems]
         group.on_main(lambda: self._remove_outdated_views(pending))
         mine = [pending[at] for at in placement.share(len(pending))]
-        group.together(lambda: self._write(mine, placement.is_main))
+        stops = group.together(lambda: self._write(mine, placement.is_main))
+        if stop := next(filter(None, stops), None):
+            group.on_main(lambda: self._withdraw(pending))
+            raise InputError(stop)
         self.heartbeat.beat("write")
         made = [request for request in requests if request.stem not in without_room]
         if not made:
@@ -242,10 +297,30 @@ class SamplingJob:
             views.update(self.records.outdated_views(request, self._request_record(request)))
         remove_views(self.records.ledger, sorted(views))
 
+    def _screen_in_words(self, requests: Sequence[SampleRequest]) -> str:
+        counts = Counter[str]()
+        for record in map(self.records.stored, requests):
+            result, is_withheld = record["screen"]["result"], record.get("withheld", False)
+            counts["copies were withheld and drawn again"] += record.get("draws", 1) - 1
+            if is_withheld:
+                cause = "for implausible labels" if record.get("faults") else "as possible copies"
+                counts[f"were withheld {cause}"] += 1
+            elif record["derived_from_patient"]:
+                counts["are marked as patient data"] += 1
+            elif result == NOT_SCREENED:
+                counts[f"were not screened for copies, since {record['screen']['why']}"] += 1
+            else:
+                counts["passed the screen for copies"] += 1
+        return "".join(f" {count} {words}." for words, count in counts.items() if count)
+
     @explained()
     def _close(self, requests: Sequence[SampleRequest], found: int, without_room: int) -> str:
         self.records.writer.close()
         written = [each for each in requests if self.records.scan_path(each).exists()]
+        if not written and all(
+            self.records.stored(r)["screen"]["result"] == COPY for r in requests
+        ):
+            raise InputError(f"Every sample was a copy of a patient, so none is kept. {ADVICE}")
         summary = f"{len(written)} volumes are in {self.records.folder}."
         geometry = self.pipeline.geometry
         if step := self.pipeline.config["step"]:
@@ -258,9 +333,7 @@ class SamplingJob:
             summary += f" {found} were already done."
         if without_room:
             summary += f" {without_room} were not made, since no room was found for them."
-        reasons = {"as possible copies": self.screen, "for implausible labels": self.anatomy}
-        if why := " or ".join(reason for reason, check in reasons.items() if check):
-            summary += f" {len(requests) - len(written)} were withheld {why}."
+        summary += self._screen_in_words(requests)
         if self.uncertainty and written:
             folder = write_uncertainty(self.records, written, self.heartbeat)
             summary += f" Their means and deviations are in {folder}."

@@ -12,6 +12,7 @@ from unet3d.data.sample import Sample
 from unet3d.data.writers.base import LABEL_ROLES, Writer
 from unet3d.data.writers.nifti import NiftiWriter
 from unet3d.data.writers.nnunet import NnunetWriter
+from unet3d.jobs.sample.gate import COPY
 from unet3d.jobs.sample.requests import SampleRequest
 from unet3d.runtime.atomic import atomic_file, remove_folder
 from unet3d.runtime.console import say
@@ -25,6 +26,12 @@ Record = dict[str, Any]
 
 def _changed_settings(stored: Record, settings: Record) -> list[str]:
     return [key for key in settings if stored.get("request", {}).get(key) != settings[key]]
+
+
+def _is_to_replace(stored: Record) -> bool:
+    """Whether it is marked wrongly, or was withheld as a copy and gets another try."""
+    is_copy = stored["screen"]["result"] == COPY and stored.get("withheld", False)
+    return stored["is_mismarked"] or is_copy
 
 
 @dataclass(frozen=True)
@@ -130,7 +137,7 @@ class SampleRecords:
                 f"{present[0]} exists and was made with another {', '.join(changed)}. Choose "
                 "another --out, or pass --overwrite."
             )
-        if changed or overwrite or stored["is_mismarked"]:
+        if changed or overwrite or _is_to_replace(stored):
             return False
         return bool(stored.get("withheld")) or set(self.paths(request).values()) <= set(present)
 
@@ -140,7 +147,7 @@ class SampleRecords:
     def outdated_views(self, request: SampleRequest, settings: Record) -> list[Path]:
         """Return the pictures and maps that show the sample which these settings will replace."""
         stored = self._read(request, overwrite=True)
-        if not (_changed_settings(stored, settings) or stored["is_mismarked"]):
+        if not (_changed_settings(stored, settings) or _is_to_replace(stored)):
             return []
         return [path for path in self._listed(stored.get("shown_in", ())) if path.exists()]
 
@@ -149,11 +156,13 @@ class SampleRecords:
         stored = self.stored(request)
         shown_in = list(dict.fromkeys([*stored["shown_in"], *map(self._name, paths)]))
         if shown_in != stored["shown_in"]:
-            write_record(
-                self._record_path(request), RECORD_VERSION, stored | {"shown_in": shown_in}
-            )
+            self.amend(request, {"shown_in": shown_in})
 
-    def write(self, request: SampleRequest, sample: Sample, record: Record) -> None:
+    def amend(self, request: SampleRequest, fields: Record) -> None:
+        write_record(self._record_path(request), RECORD_VERSION, self.stored(request) | fields)
+
+    def write(self, request: SampleRequest, sample: Sample | None, record: Record) -> None:
+        """A record that says `withheld` needs no sample, and removes the files that it had."""
         stored = self._read(request, overwrite=True)
         paths = {} if record.get("withheld") else self.paths(request)
         # The same sample in a further format keeps the files that it has.
@@ -174,7 +183,7 @@ class SampleRecords:
             path.parent.mkdir(parents=True, exist_ok=True)
         with ExitStack() as appearing:  # The scan is entered first, and so appears last.
             partials = {k: appearing.enter_context(atomic_file(path)) for k, path in paths.items()}
-            if partials:
+            if partials and sample is not None:
                 self.writer.write(partials, sample)
             files |= {self._name(paths[role]): checksum(file) for role, file in partials.items()}
             record = record | {"files": files, "shown_in": stored["shown_in"] if is_same else []}

@@ -29,10 +29,17 @@ class SampleRequest:
     prompt: Prompt
     suffix: str = ".nii.gz"
     has_labels: bool = False  # Whether a label map is written with it.
+    ending: str = ""  # The part of `stem` that counts the samples of one input.
+    is_anonymous: bool = False  # Whether its record leaves its inputs' names out.
 
     @property
     def files(self) -> dict[str, Path]:
         return {name: path for name, path in self.prompt.inputs.items() if isinstance(path, Path)}
+
+
+def index_of(name: str) -> int:
+    """Choose a sample's noise by its name, so that a further input changes no other sample."""
+    return derive_seed(name) % 10**9
 
 
 def _holds_dicom(folder: Path) -> bool:
@@ -113,10 +120,10 @@ def list_requests(asked: Prompt, count: int | None, seed: int, out: Path) -> lis
     return [
         SampleRequest(
             stem + ending,
-            # By name, so that a further file in the folder changes no other sample.
-            derive_seed(stem + ending) % 10**9,
+            index_of(stem + ending),
             replace(asked, inputs={**asked.inputs, **{name: files[name][stem] for name in files}}),
             file.name[len(stem) :] if ".nii" in file.name[len(stem) :].lower() else ".nii.gz",
+            ending=ending,
         )
         for stem, file in leaders.items()
         for ending in endings

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,11 +13,14 @@ from unet3d.config.writers import make_writer
 from unet3d.data.formats.records import SUBFOLDERS
 from unet3d.data.numbers import parse_number
 from unet3d.diffusion.conditions.base import Conditioner
-from unet3d.jobs.finished import FinishedRun
+from unet3d.jobs.finished import FinishedRun, run_folder_of
+from unet3d.jobs.sample.anonymity import anonymised
+from unet3d.jobs.sample.gate import ADVICE, Gate
 from unet3d.jobs.sample.job import SamplingJob
 from unet3d.jobs.sample.labels import with_labels
 from unet3d.jobs.sample.records import SampleRecords
 from unet3d.jobs.sample.requests import SampleRequest, list_requests, named_for
+from unet3d.jobs.screening import known_patients, note_copying, screen_of
 from unet3d.jobs.training_scans import training_scans
 from unet3d.models.kernels import switch
 from unet3d.pipeline import VolumePipeline
@@ -50,6 +54,8 @@ class SamplingOptions:
     precision: str
     batch_size: int
     withhold_copies: bool
+    allow_copies: bool
+    anonymous: bool
     drop_implausible: bool
     count: int | None
     uncertainty: bool
@@ -75,6 +81,8 @@ def _check_options(
             "Each sample of a lesion model is a patient's scan, with a lesion in a place of its "
             "own. Leave --withhold-copies and --uncertainty out."
         )
+    if pipeline.copies and not options.allow_copies:
+        raise InputError(f"The model was seen to copy its scans, so it draws patients. {ADVICE}")
     if options.drop_implausible and not pipeline.denoiser.conditioner.gives_labels:
         raise InputError("--drop-implausible needs a mask or joint model. Leave it out.")
     if options.uncertainty and not (requests[0].files and (options.count or 1) > 1):
@@ -99,7 +107,8 @@ def _make_job(
     device: torch.device,
     precision: str,
     heartbeat: Heartbeat,
-) -> tuple[SamplingJob, list[SampleRequest]]:
+    is_main: bool,
+) -> tuple[SamplingJob, Sequence[SampleRequest]]:
     heartbeat.beat("load", str(trained.path))
     pipeline = trained.pipeline().to(device)
     for each in pipeline.pipelines:
@@ -128,15 +137,23 @@ def _make_job(
         pipeline,
         settings,
         SampleRecords(writer),
-        trained.screen() if options.withhold_copies else None,
+        Gate(
+            partial(screen_of, trained, pipeline, settings, precision, is_main),
+            pipeline.geometry.shape,
+            options.withhold_copies,
+            options.allow_copies,
+        ),
         trained.anatomy_check() if options.drop_implausible else None,
         options.batch_size,
         precision,
         options.overwrite,
         options.uncertainty,
         trained.identity,
+        partial(note_copying, trained, pipeline),
         heartbeat,
     )
+    if options.withhold_copies or trained.root:  # A --real that is wrong must not go unnoticed.
+        known_patients(trained)
     return job, requests
 
 
@@ -153,7 +170,8 @@ def run_sampling(
 
     @explained()
     def make_job() -> None:
-        made.append(_make_job(trained, asked, options, device, precision, heartbeat))
+        is_main = group.placement.is_main
+        made.append(_make_job(trained, asked, options, device, precision, heartbeat, is_main))
 
     with ExitStack() as stack:
 
@@ -166,6 +184,8 @@ def run_sampling(
         group.together(make_job)
         heartbeat.beat("preflight", "checking the kernels")
         ((job, requests),) = made
+        if options.anonymous:
+            requests = anonymised(requests, run_folder_of(trained.path), group)
         base = job.pipeline.pipelines[0]  # No later stage runs on the kernels.
         dtypes = base.denoiser.space.dtypes()
         if base.unet.has_kernels:

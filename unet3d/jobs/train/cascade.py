@@ -1,7 +1,9 @@
 """Train a cascade's parts in turn, each as an ordinary run in a process of its own."""
 
+import json
 import shlex
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from unet3d.config.cascade import stage_configs
@@ -12,7 +14,7 @@ from unet3d.data.findings import show_shape
 from unet3d.jobs.train.run_files import require_run_or_room, write_run_file
 from unet3d.jobs.train.sweep import Sequencer
 from unet3d.runtime.console import say
-from unet3d.runtime.errors import ExitStatus, explained
+from unet3d.runtime.errors import ExitStatus, InputError, explained
 from unet3d.runtime.folders import checkpoint_steps
 from unet3d.runtime.watchdog.outcome import record_status
 
@@ -24,6 +26,15 @@ def _require_resumable(parts: Sequence[Config]) -> None:
         require_run_or_room(folder := Path(str(part.run.dir)))
         if checkpoint_steps(folder):
             require_same_settings(folder / "config.yaml", part)
+
+
+@explained()
+def _require_no_copying(part: Path) -> None:
+    if json.loads((part / "model" / "model_index.json").read_bytes()).get("copies"):
+        raise InputError(
+            f"The model in {part} copies its scans, so no stage is trained on it. Start a new "
+            "run.dir with more scans, or with lower train.steps and train.validate_every."
+        )
 
 
 @explained()
@@ -62,6 +73,8 @@ def run_cascade(config: Config, train: Callable[[Config], object]) -> int:
             record_status(folder, status or None, f"See {part.run.dir}." if status else "")
         if status:
             return status
+        if config.train.stop_early:
+            group.on_main(partial(_require_no_copying, Path(str(part.run.dir))))
     group.on_main(lambda: _store_config(config, folder))
     status, _ = run(parts[-1])
     return status

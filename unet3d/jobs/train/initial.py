@@ -19,6 +19,7 @@ from unet3d.runtime.digests import weights_digest
 from unet3d.runtime.errors import InputError, bullet_list
 from unet3d.runtime.plugins import TARGET
 from unet3d.structs import Channels
+from unet3d.training.checkpoint import read_progress
 from unet3d.training.finetuning import Source, initialise
 from unet3d.training.pretrained import open_autoencoder
 from unet3d.training.weights import read_weights
@@ -139,3 +140,12 @@ def start_from_source(blueprint: Blueprint, network: Network) -> list[str]:
             "intensity scale, space, target and schedule yourself."
         )
     return lines
+
+
+def source_copies(source: Path) -> bool:
+    """Whether the model to fine-tune was seen to copy. This run cannot show that it has stopped."""
+    if (source / "state.json").is_file():
+        progress = read_progress(source)
+        return progress.copies or progress.source_copies
+    exports = filter(None, (part.export for part in Pretrained(source).parts))
+    return any(read_index(folder)["copies"] for folder in exports)

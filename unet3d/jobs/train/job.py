@@ -1,7 +1,10 @@
 """Set a training job up, run it, and take it down."""
 
+import copy
 import os
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -19,18 +22,23 @@ from unet3d.data.cohort.stored import split_text
 from unet3d.data.stream import loader
 from unet3d.data.stream.examples import ExampleStream, plain_batch
 from unet3d.diffusion.denoiser import Denoiser
+from unet3d.evaluation.privacy.memorisation import MemorisationCheck
+from unet3d.evaluation.scans import RealScans
 from unet3d.jobs import consistency
 from unet3d.jobs.cohort import prepare_cohort
+from unet3d.jobs.kept import open_checkpoint
 from unet3d.jobs.train import capacity
 from unet3d.jobs.train.briefing import briefing, rate_jump
+from unet3d.jobs.train.closing import closing_words
 from unet3d.jobs.train.encodings import prepare_space
 from unet3d.jobs.train.folder import RunFolder, open_run_folder
-from unet3d.jobs.train.initial import export_with_same_latents, start_from_source
+from unet3d.jobs.train.initial import export_with_same_latents, source_copies, start_from_source
 from unet3d.jobs.train.noise_level import choose_noise_level
 from unet3d.jobs.train.preflight import check_machine, choose_transport
 from unet3d.jobs.train.run_files import write_run_file
 from unet3d.models.kernels import switch
 from unet3d.models.network import require_trainable
+from unet3d.pipeline import VolumePipeline
 from unet3d.pipeline.cascade import CascadePipeline
 from unet3d.runtime.console import say
 from unet3d.runtime.devices import (
@@ -49,6 +57,7 @@ from unet3d.runtime.pulse import beating
 from unet3d.runtime.watchdog.client import Watchdog
 from unet3d.training import guide
 from unet3d.training.checkpoint import load_checkpoint
+from unet3d.training.ending import Clock, Ending
 from unet3d.training.loop import Intervals, Job, train
 from unet3d.training.metrics import MetricsLogger, start_trackers
 from unet3d.training.state import TrainState
@@ -129,6 +138,8 @@ def _train_in(
         _require_sampling_inputs(state.task, stream, device)
     if run.resume_step is not None:
         load_checkpoint(run.checkpointer.path(run.resume_step), state)
+    elif config.train.init_from:
+        state.progress.source_copies = source_copies(Path(config.train.init_from).expanduser())
     if config.hardware.compile:
         heartbeat.allow_compilation()
     with ExitStack() as stack:
@@ -136,7 +147,7 @@ def _train_in(
             config, state, cohort, stream, run, precision, kernels, group, watchdog, stack
         )
         watchdog.signals.defer()
-        train(job)
+        reason = train(job)
     if isinstance(state.export, CascadePipeline):
         cascade = state.export
 
@@ -144,6 +155,11 @@ def _train_in(
             with beating(heartbeat, "sample"):
                 distances = choose_noise_level(cascade, cohort, config.seed, precision)
             run.checkpointer.export(state)
+            if whole_folder(config, run.path) == run.path and config.train.validate_every:
+                # The screen is calibrated now, so that sampling need not wait for it.
+                real = RealScans.of(cohort, cascade.preprocessing)
+                beat = partial(heartbeat.beat, "validate")
+                MemorisationCheck.of(real, cascade.pipelines[0].geometry, run.path, beat)
             tried = ", ".join(
                 f"{distance:.2f} at {level:g}" for level, distance in distances.items()
             )
@@ -157,7 +173,8 @@ def _train_in(
         accelerator.wait_for_everyone()
         dist.destroy_process_group()
     if placement.is_main:
-        say(f"Done at step {state.progress.step}. The model is in {run.path / 'model'}.")
+        needs = state.task.conditioner.needs if isinstance(state.task, Denoiser) else ()
+        say("\n".join(closing_words(config, run.path, state.progress, reason, needs)))
 
 
 def _require_sampling_inputs(
@@ -197,7 +214,17 @@ def _record_start(config: Config, cohort: Cohort, run: RunFolder, state: TrainSt
         write_run_file(run.path / "split.json", split_text(cohort))
     else:
         say(f"Resuming from step {run.resume_step}.")
-        run.checkpointer.export(state)  # A kill may have fallen between checkpoint and export.
+        _export_again(run, state)
+
+
+def _export_again(run: RunFolder, state: TrainState) -> None:
+    """A kill may have fallen between checkpoint and export, and sampling's keys may be new."""
+    if state.progress.exports_this_step:
+        run.checkpointer.export(state)
+    elif isinstance(state.export, VolumePipeline):
+        with suppress(InputError):  # Without the best checkpoint, the model that is there stands.
+            open_checkpoint(run.path, "best").load_into(best := copy.copy(state.export))
+            run.checkpointer.write_model(best)
 
 
 def _assemble(
@@ -252,9 +279,10 @@ def _assemble(
         device.type == "cuda",
         heartbeat,
     )
-    scorecard = build.scorecard(build.blueprint(config), cohort)
-    if settings.quality_samples and not scorecard and placement.is_main:
-        say("Samples are not scored: that needs 4 scans, and a model that makes whole ones.")
+    scorecard = build.scorecard(
+        build.blueprint(config), cohort, run.path if placement.is_main else None
+    )
+    clock = Clock(settings.minutes and 60 * settings.minutes, progress.seconds)
     validator = Validator(
         state,
         cohort.examples(cohort.validation)[: settings.validation_cases],
@@ -287,8 +315,10 @@ def _assemble(
             settings.max_skipped_steps,
             watchdog.signals.received,
             memory_guard,
+            clock.is_up,
             watchdog.note_stopping,
         ),
+        ending=Ending(settings.stop_early, clock),
         intervals=Intervals(
             rate.total_steps,
             settings.checkpoint_every,

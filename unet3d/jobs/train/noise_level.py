@@ -83,8 +83,6 @@ def choose_noise_level(
                 (sample,) = pipeline.enlarge(seed, [part], [index])
                 samples[level].append(sample.voxels)
             bar.update()
-    distances = {
-        level: scores(real, described(samples[level]), None)["distance"] for level in LEVELS
-    }
+    distances = {level: scores(real, described(samples[level]))["distance"] for level in LEVELS}
     pipeline.set_noise_level(min(distances, key=distances.__getitem__))
     return distances

@@ -18,8 +18,9 @@ from unet3d.config.build import Blueprint
 from unet3d.data.cohort.cases import Cohort
 from unet3d.data.stream import loader
 from unet3d.data.stream.examples import ExampleStream
+from unet3d.evaluation.scans import Scan
 from unet3d.jobs.train import capacity
-from unet3d.runtime.console import progress_bar
+from unet3d.runtime.console import no_progress, progress_bar
 from unet3d.runtime.devices import autocast, capability_of, choose_device, choose_precision
 from unet3d.runtime.group import Group
 from unet3d.runtime.heartbeat import Heartbeat
@@ -73,8 +74,8 @@ def _time_scoring(blueprint: Blueprint, cohort: Cohort, state: TrainState) -> tu
     if (scorecard := build.scorecard(blueprint, cohort)) is None:
         return 0.0, 0.0
     cases = [cohort.training[at % len(cohort.training)] for at in range(scorecard.samples)]
-    volumes = [state.export.scale.denormalise(case.load())[0] for case in cases]
-    first, later = (_seconds(lambda: scorecard(volumes)) for _ in range(2))
+    scans = [Scan.cached(case, state.export.scale) for case in cases]
+    first, later = (_seconds(lambda: scorecard(scans, [], no_progress)) for _ in range(2))
     return later / scorecard.samples, max(first - later, 0.0)
 
 
@@ -96,9 +97,9 @@ def _time_validation(
         heartbeat=Heartbeat(),
     )
     validator.validate()  # The first of each also prepares its convolutions.
-    validator.samples(1, "preview")
+    validator.samples(stream.cases[:1], "preview")
     longer = replace(validator, preview_steps=_SAMPLING_STEPS)
-    sampling = _seconds(lambda: longer.samples(1, "preview"))
+    sampling = _seconds(lambda: longer.samples(stream.cases[:1], "preview"))
     return _seconds(validator.validate), sampling / _SAMPLING_STEPS
 
 
