@@ -133,4 +133,4 @@ def test_each_route_trains_with_muon_in_fp16_and_is_evaluated(tmp_path, route, c
     lines, _ = train(tmp_path / "run", *common, *chosen, f"condition={condition}")
     assert lines[-1]["val_loss"] > 0
     words = [sys.executable, "-m", "unet3d", "evaluate", tmp_path / "run", "--count=4", "--json"]
-    assert json.loads(subprocess.check_output(words, cwd=CHECKOUT))["quality"] > 1
+    assert json.loads(subprocess.check_output(words, cwd=CHECKOUT))["score"] > 0

@@ -4,7 +4,6 @@ import json
 import runpy
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +15,11 @@ from unet3d.config.data import preprocessing
 from unet3d.config.load import load_config
 from unet3d.data.formats.nifti import read_nifti
 from unet3d.data.geometry.grid import on_grid
-from unet3d.evaluation.privacy.memorisation import MemorisationCheck
 from unet3d.evaluation.scans import RealScans, Scan
 from unet3d.evaluation.scorecard import Scorecard
 from unet3d.jobs.cohort import new_cohort, survey_data
 from unet3d.reports.montage import display_window, montage
+from unet3d.runtime.console import no_progress
 from unet3d.runtime.heartbeat import Heartbeat
 
 FINALISTS = ("classic", "monai", "fast", "clean", "latent")
@@ -35,15 +34,11 @@ class Judge:
         cases = [*cohort.training, *cohort.validation]
         self.scans = [Scan.cached(case, preprocessing(config.data).scale) for case in cases]
         self.volumes = [on_grid(scan.load()[None], self.geometry) for scan in self.scans[:_REAL]]
-        self._meter = Scorecard(RealScans(self.geometry, self.scans[:_REAL]), 0, None)
+        self._meter = Scorecard(RealScans(self.geometry, self.scans[:_REAL]), 0)
         scorer = SHARED / "score.py"
         self._score = runpy.run_path(str(scorer))["score"] if scorer.exists() else None
 
-    @cached_property
-    def _screen(self) -> MemorisationCheck:
-        return MemorisationCheck(RealScans(self.geometry, self.scans))
-
-    def __call__(self, samples: Path, screened: bool) -> dict[str, float]:
+    def __call__(self, samples: Path) -> dict[str, float]:
         """Kept beside the samples, since scoring takes seconds."""
         kept = samples.with_suffix(".json")
         if not kept.exists():
@@ -52,12 +47,10 @@ class Judge:
             )
             volumes = volumes.astype(np.float32)
             real = np.stack([each.voxels[0] for each in self.volumes]).astype(np.float32)
-            found = {"quality": self._meter(volumes)["quality"]}
+            own = self._meter([Scan.held("", each) for each in volumes], [], no_progress)
+            found = {"distance": own["distance"], "copies": own["copies"]}
             if self._score:
                 found["score"] = self._score(real, volumes)["score"]
-            if screened:
-                matches = (self._screen.match(Scan.held("", each)) for each in volumes)
-                found["flagged"] = sum(map(self._screen.flags, matches))
             kept.write_text(json.dumps(found))
         return json.loads(kept.read_text())
 
@@ -67,12 +60,9 @@ def _points(folder: Path, judge: Judge) -> list[dict]:
     for record in sorted(folder.glob("*/*/*/point.json")):
         recipe, seed, seconds = record.parent.parts[-3:]
         for samples in sorted(record.parent.glob("samples*/")):
-            screened = recipe in FINALISTS and seed == "0" and seconds == "400"
             place = {"recipe": recipe, "seed": int(seed), "seconds": int(seconds)}
             sampling = {"sampling": samples.name.removeprefix("samples").lstrip("-")}
-            points.append(
-                place | sampling | json.loads(record.read_text()) | judge(samples, screened)
-            )
+            points.append(place | sampling | json.loads(record.read_text()) | judge(samples))
     return sorted(points, key=lambda each: (each["recipe"], each["seed"], each["seconds"]))
 
 
@@ -83,7 +73,7 @@ def _plot(results: dict[str, list[dict]], path: Path) -> None:
         curves = defaultdict(list)
         for each in (each for each in points if not each["sampling"]):
             curves[each["recipe"], each["seed"]].append(each)
-        for axes, key in zip(column, ("score", "quality"), strict=True):
+        for axes, key in zip(column, ("score", "distance"), strict=True):
             for (recipe, seed), curve in curves.items():
                 style = {"color": "0.8", "linewidth": 0.8, "zorder": 1}
                 if recipe in FINALISTS:
@@ -92,11 +82,11 @@ def _plot(results: dict[str, list[dict]], path: Path) -> None:
                 axes.loglog(
                     *zip(*((p["seconds"], p.get(key, np.nan)) for p in curve), strict=True), **style
                 )
-            axes.set(title=data, ylabel=f"{key} (1 is best)")
+            axes.set(title=data, ylabel=f"{key} (lower is better)")
             axes.yaxis.set_major_formatter("{x:g}")
             axes.set_yticks([], minor=True)
             axes.set_yticks(
-                [tick for tick in (1, 2, 3, 5, 10, 20, 50) if tick < axes.get_ylim()[1]]
+                [tick for tick in (0.1, 0.3, 1, 2, 3, 5, 10, 20, 50) if tick < axes.get_ylim()[1]]
             )
         column[1].set_xticks((10, 20, 40, 80, 200, 400), ("10", "20", "40", "80", "200", "400"))
         column[1].set_xlabel("seconds of training")

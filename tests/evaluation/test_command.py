@@ -55,7 +55,7 @@ def test_any_generators_folder_is_judged_and_its_copies_are_named(phantoms, tmp_
     assert (codes(report), report["memorisation"]["calibration_scans"]) == (["memorising"], 22)
     pairs = {(m["name"], m["nearest"]) for m in report["memorisation"]["matches"] if m["flagged"]}
     assert pairs >= {(f"<b>${{x}}{index}.nii.gz", f"scan{index}.nii.gz") for index in range(6)}
-    assert report["quality"] < 1.2
+    assert report["score"] < 0.2
     assert report["conclusion"]["code"] == "copies"
     # The tests' processes cannot load the default network.
     assert "facebook/dinov2-small could not be loaded" in report["standard"]["missing"]
@@ -81,8 +81,7 @@ def test_a_model_overfitted_on_purpose_is_caught_and_its_samples_are_withheld(tm
     assert report["counts"] == {"training": 1, "held_out": 11, "synthetic": 4}
     assert {"overfitting", "memorising"} <= set(codes(report))
     out = tmp_path / "samples"
-    for _ in range(2):
-        command("sample", run, "--withhold-copies", "--out", out).require(0, "4 were withheld")
+    command("sample", run, "--out", out).require(2, "seen to copy")
     assert not list(out.rglob("*.nii.gz"))
 
 
@@ -153,17 +152,19 @@ def test_the_score_during_training_picks_the_best_checkpoint_on_two_ranks(tmp_pa
         "train.lr=0.03",
     )
     train(tmp_path, *options, "train.keep_checkpoints=1", ranks=2).require(0)
-    scores = {line["step"]: line["score"] for line in metrics(tmp_path) if "quality" in line}
+    scores = {line["step"]: line["score"] for line in metrics(tmp_path) if "score" in line}
     best = json.loads((checkpoints(tmp_path)[-1] / "state.json").read_text())["progress"]
     assert list(scores) == [2, 4, 6]
-    assert (best["best_step"], best["best_loss"]) == min(scores.items(), key=lambda item: item[1])
+    assert (best["best_step"], best["best_score"]) == min(scores.items(), key=lambda item: item[1])
     report = evaluate(tmp_path, tmp_path, "--count=8")
     assert {point["step"]: point["score"] for point in report["history"]} == scores
     assert report["classifier"]["tells_apart"]
     assert {"go-on", "stop-no-gain"} & set(codes(report))
 
 
-@pytest.mark.parametrize("setting", ["condition=inpaint", "data.phantoms=3"])
-def test_a_run_that_cannot_be_scored_says_so_and_trains(tmp_path, setting):
-    train(tmp_path, "train.quality_samples=4", "train.steps=1", setting).require(0, "not scored")
-    assert "score" not in metrics(tmp_path)[-1]
+@pytest.mark.parametrize(
+    ("setting", "logged"), [("condition=inpaint", set()), ("data.phantoms=3", {"copies"})]
+)
+def test_a_run_that_cannot_be_scored_trains_and_is_screened_if_it_can_be(tmp_path, setting, logged):
+    train(tmp_path, "train.quality_samples=4", "train.steps=1", setting).require(0)
+    assert metrics(tmp_path)[-1].keys() & {"distance", "copies"} == logged

@@ -6,6 +6,7 @@ import pytest
 from unet3d.evaluation.conclusion import conclusion
 from unet3d.evaluation.measure import EvaluationSet, measure
 from unet3d.evaluation.metrics.features import RandomFeatures
+from unet3d.evaluation.privacy.memorisation import MemorisationCheck
 from unet3d.evaluation.report.samples import sample_report
 from unet3d.evaluation.scans import RealScans, Scan
 from unet3d.evaluation.standard import StandardFigures
@@ -19,8 +20,8 @@ def measured(real, synthetic):
         [Scan.held(f"{side}{at}", each) for at, each in enumerate(volumes)]
         for side, volumes in (("real", real), ("sample", synthetic))
     )
-    # Held-out scans alone set the screen's threshold, which is quick.
-    evaluated = EvaluationSet("test", RealScans(GEOMETRY, real[:3], real[3:]), synthetic)
+    screen = MemorisationCheck.of(RealScans(GEOMETRY, real[:2]))  # Two scans are quick to search.
+    evaluated = EvaluationSet("test", RealScans(GEOMETRY, real), synthetic, screen)
     return measure(evaluated, RandomFeatures(), StandardFigures())
 
 

@@ -12,7 +12,6 @@ from unet3d.evaluation.scans import RealScans, Scan
 from unet3d.evaluation.scorecard import Scorecard
 from unet3d.evaluation.verdicts import Verdict, with_advice
 from unet3d.structs import Geometry
-from unet3d.training.state import Progress
 
 WINDOW = (-1000, 1000)
 
@@ -71,9 +70,7 @@ def test_the_scores_do_not_depend_on_the_number_of_samples():
         return {key: rng.normal(offset, spread, (count, 20)) for key in ("texture", "layout")}
 
     real = drawn(64)
-    few, many = (
-        [scores(real, drawn(count, 0.5, 0.7), 0.0) for _ in range(60)] for count in (4, 64)
-    )
+    few, many = ([scores(real, drawn(count, 0.5, 0.7)) for _ in range(60)] for count in (4, 64))
     for key in ("distance", "variety"):
         means = [np.mean([each[key] for each in found]) for found in (few, many)]
         assert means[0] == pytest.approx(means[1], abs=0.02)
@@ -82,10 +79,12 @@ def test_the_scores_do_not_depend_on_the_number_of_samples():
 
 def test_new_scans_beat_blurred_and_collapsed_ones_and_copies_come_last(phantoms):
     training = [Scan.held(str(at), volume) for at, volume in enumerate(phantoms[:12])]
-    scorecard = Scorecard(RealScans(Geometry((10, 32, 48), (1, 1, 1), WINDOW), training), 6, (1, 1))
+    scorecard = Scorecard(RealScans(Geometry((10, 32, 48), (1, 1, 1), WINDOW), training), 6)
     new = phantoms[20:26]
     sets = (new, blurred(new), new[:1].repeat(6, axis=0), phantoms[:6, :, :, ::-1].copy())
-    fresh, blurry, collapsed, copied = map(scorecard, sets)
+    fresh, blurry, collapsed, copied = (
+        scorecard([Scan.held("", each) for each in volumes], [], lambda: None) for volumes in sets
+    )
     assert fresh["score"] < min(blurry["score"], collapsed["score"])
     assert (collapsed["variety"], copied["copies"]) == (0, 1)
     assert copied["distance"] < blurry["distance"]
@@ -117,10 +116,3 @@ def test_the_advice_follows_from_the_curves(distances, copies, code, words):
 )
 def test_the_report_never_says_both_to_stop_and_to_go_on(found, advice, kept):
     assert with_advice([Verdict(found, "")], Verdict(advice, "")) == [Verdict(kept, "")]
-
-
-def test_a_run_whose_best_was_chosen_by_quality_goes_on_so():
-    new, old = Progress(step=5), Progress(step=5, best_step=2, best_loss=1.2)
-    assert new.note_validation({"quality": 1.3, "score": 0.4})
-    assert not old.note_validation({"quality": 1.3, "score": 0.4})
-    assert (new.best_loss, old.best_loss) == (0.4, 1.2)

@@ -73,7 +73,7 @@ def train(job: Job) -> Reason | None:
         is_out_of_time = OUT_OF_TIME in result.stop_codes and result.finite
         is_last = step == intervals.steps or is_out_of_time
 
-        validation = _validate(job) if _is_due(intervals.validate_every, step, is_last) else {}
+        validation = _validate(job) if is_due(intervals.validate_every, step, is_last) else {}
         if intervals.keeps_guide and step == guide_step(intervals.steps):
             job.heartbeat.beat("checkpoint", "keeping the guide")
             keep_as_guide(job.state)
@@ -82,7 +82,7 @@ def train(job: Job) -> Reason | None:
             logger.log(result, seconds, validation, suspects(result, job.stream, progress))
         job.stopping.check_divergence(result, job.stream, job.state, intervals.steps)
 
-        if _is_due(intervals.checkpoint_every, step, is_last):
+        if is_due(intervals.checkpoint_every, step, is_last):
             checkpoint_pending = True
         if not result.finite and not is_last:
             continue  # These weights may be the cause, so they must not replace a good checkpoint.
@@ -97,7 +97,7 @@ def train(job: Job) -> Reason | None:
         if result.is_interrupted and step < intervals.steps:
             raise job.stopping.error(result, step)
 
-        if _is_due(intervals.preview_every, step, is_last or bool(reason)):
+        if is_due(intervals.preview_every, step, is_last or bool(reason)):
             with _activity(job, "Sampling previews"):
                 pictures = job.validator.preview()
             job.heartbeat.beat("log")
@@ -106,7 +106,7 @@ def train(job: Job) -> Reason | None:
     return reason if progress.step < intervals.steps else None
 
 
-def _is_due(every: int, step: int, is_last: bool) -> bool:
+def is_due(every: int, step: int, is_last: bool) -> bool:
     return every > 0 and (step % every == 0 or is_last)
 
 
