@@ -79,7 +79,7 @@ SAMPLES = {
         *("--scans=limbs/imagesTr/limb0_0000.nii.gz", "--masks=limbs/labelsTr/limb0.nii.gz"),
         "--volume=0.4",
     ),
-    "scored": ("--count=1", "--checkpoint=latest", "--withhold-copies"),
+    "scored": ("--count=1", "--checkpoint=latest", "--withhold-copies", "--real=cohort"),
 }
 UTILITY = (
     *("utility", "limbs", "--test=unseen", "--out=utility", "data.labels=[tumour]"),
