@@ -16,6 +16,7 @@ from unet3d.jobs.train.sweep import Sequencer
 from unet3d.runtime.console import say
 from unet3d.runtime.errors import ExitStatus, InputError, explained
 from unet3d.runtime.folders import checkpoint_steps
+from unet3d.runtime.permissions import note_input
 from unet3d.runtime.watchdog.outcome import record_status
 
 
@@ -75,6 +76,7 @@ def run_cascade(config: Config, train: Callable[[Config], object]) -> int:
             return status
         if config.train.stop_early:
             group.on_main(partial(_require_no_copying, Path(str(part.run.dir))))
+    note_input(Path(str(parts[0].run.dir), "split.json"))  # Its process has read the scans.
     group.on_main(lambda: _store_config(config, folder))
     status, _ = run(parts[-1])
     return status
