@@ -79,6 +79,15 @@ def test_the_file_alone_holds_all_that_was_asked(labelled, tmp_path, words, expe
     assert load_config([f"experiment={file}", "condition=inpaint"]).condition.name == "inpaint"
 
 
+def test_masks_that_are_all_empty_give_a_model_without_labels(tmp_path):
+    for index in range(3):
+        values, labels, affine = scans.scan(index)
+        scans.save(tmp_path / f"scans/imagesTr/{index}.nii", values, affine)
+        scans.save(tmp_path / f"scans/labelsTr/{index}.nii", 0 * labels, affine)
+    audit(tmp_path / "scans", "--write-config", tmp_path / "mine.yaml").require(0, "3 with a mask")
+    assert load_config(["experiment=mine"], tmp_path).condition.name == "none"
+
+
 def test_a_files_steps_beat_its_recipes_epochs(tmp_path):
     (tmp_path / "mine.yaml").write_text("defaults: [full, _self_]\ntrain:\n  steps: 7\n")
     assert load_config(["experiment=full"]).train.epochs == 200

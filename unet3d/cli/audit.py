@@ -312,15 +312,17 @@ def run(options: argparse.Namespace) -> int:
     data = replace(config.data, root=str(options.root.absolute()), phantoms=0)
     if data.modality == "ct" and not {"experiment", "data.modality", "train.init_from"} & set(keys):
         data = propose_modality(data, _case_needs(config).get("reads", {}))
-    if _leaves_labels_open(options, config) and has_masks(data):
-        say(
-            "The scans have masks, so the model draws labels too. To leave them out: condition=none"
-        )
-        options.overrides = [*options.overrides, "condition=joint"]
-        config = _given(options, card)
-    config = replace(config, data=data)
+    config = unlabelled = replace(config, data=data)
     is_cascade = _wants_cascade(options, config, keys, card)
+    adds_labels = _leaves_labels_open(options, config) and has_masks(data)
+    if adds_labels:
+        options.overrides = [*options.overrides, "condition=joint"]
+        config = replace(_given(options, card), data=data)
     audit = _audit(options, config, keys, card, is_cascade)
+    if adds_labels and not any(any(case.label_values) for case in audit.survey.cached.values()):
+        options.overrides, config = options.overrides[:-1], unlabelled  # Every mask is empty.
+    elif adds_labels:
+        say("The scans have masks, so the model draws labels too. For none, add condition=none.")
 
     print(json.dumps(audit.as_json()) if options.json else printable(str(audit)), flush=True)
     _write(options.html, "--html", page.render(audit))

@@ -101,8 +101,9 @@ def propose_cascade(audit: Audit, given: Config, request: Request) -> Proposal:
     config = replace(base.config, data=data, cascade=cascade)
     seconds, total = None, []
     if request.seconds and base_request.seconds and base.seconds:
-        # Time that the base cannot use goes to the stages.
-        allowed = min(_LEEWAY * base.seconds + _START_SECONDS, base_request.seconds)
+        allowed = base_request.seconds
+        if request.is_here:  # Its steps were timed, so the time that it cannot use is known.
+            allowed = min(_LEEWAY * base.seconds + _START_SECONDS, allowed)
         train = replace(config.train, minutes=whole_tenths(allowed - IMPORT_SECONDS))
         cascade, unused = _fitted_stages(config, audit, request, request.seconds - allowed)
         config = replace(config, train=train, cascade=cascade)

@@ -152,6 +152,8 @@ def with_length(config: Config, audit: Audit, request: Request) -> Proposal:
     recipe, patients = config.train, audit.training_patients
     epoch = epoch_steps(config, patients, request.processes)
     bearable = most_steps(epoch)
+    if config.inserts_lesions:  # Like a cascade's stage, it is small and sees no whole scan.
+        bearable = max(bearable, recipe.steps)
     own = math.ceil(recipe.epochs * epoch) if recipe.epochs else recipe.steps
     is_asked = "train.steps" in asked or asked.get("train.epochs") is not None
     most = own if is_asked else bearable if seconds else min(own, bearable)
@@ -168,8 +170,8 @@ def with_length(config: Config, audit: Audit, request: Request) -> Proposal:
     if train.steps > bearable:
         notes.append(f"A model may copy its scans after {MOST_EPOCHS} epochs, and is then stopped.")
     elif train.steps == bearable and not is_asked:
-        early = "The run will end early" if request.seconds else "The run is no longer"
-        notes.append(f"{early}, since a longer one would start to copy so few patients.")
+        early = " So it will end early." if request.seconds else ""
+        notes.append(f"A longer run would start to copy so few patients.{early}")
     elif train.steps < _SHORT * min(own, bearable):
         notes.append(
             f"The recipe is made for {min(own, bearable):,} steps, so expect poor samples. "
