@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.conditioning.test_kept_labels import under
 from tests.support.forked import command
 from unet3d import VolumePipeline
 from unet3d.data.phantom import Tissue, draw_phantom
@@ -226,9 +227,10 @@ def test_a_scan_is_cropped_to_its_mask_as_in_training_and_never_to_the_region(tr
     with pytest.raises(InputError, match=r"data.crop=muscle. Give each scan's mask"):
         pipeline.sample(scan=scan, region=mask)
     (varied,) = pipeline.sample(scan=scan, mask=mask, strength=0.001)
-    muscle = voxels(mask) == Tissue.MUSCLE
-    assert np.median(np.abs(varied.voxels[0].T - voxels(scan))[muscle]) < 100
-    assert (varied.voxels[0].T[0] == -1000).all()
+    muscle = under(varied, nib.load(mask)) == Tissue.MUSCLE
+    assert muscle.sum() == (voxels(mask) == Tissue.MUSCLE).sum()
+    assert np.median(np.abs(varied.voxels - under(varied, nib.load(scan)))[muscle]) < 100
+    assert varied.voxels.size < voxels(scan).size
 
 
 def test_a_model_that_reads_masks_but_gives_none_knows_when_it_is_done(trained, labelled, tmp_path):
