@@ -13,14 +13,18 @@ from unet3d.checks.audit.length import Costs, counted_costs, fit_length, most_st
 from unet3d.config.load import load_config
 from unet3d.jobs import proposal
 from unet3d.runtime.errors import InputError
-from unet3d.training.loop import Intervals
+from unet3d.training.loop import is_due
 
 ENDLESS = 10**9, 10**7  # The most steps, and those of an epoch, of a huge cohort.
 
 
 def simulate(config, train, costs, held_out):
     """Go through the loop's steps. Return the whole time, and that of validation and previews."""
-    due, monitoring, saves = Intervals(train.steps, 0, 0, 0, False).is_due, 0.0, 0
+
+    def due(every, step):
+        return is_due(every, step, step == train.steps)
+
+    monitoring, saves = 0.0, 0
     for step in range(1, train.steps + 1):
         passes = 2 if config.keeps_guide and step > train.steps // 2 else 1
         sample = passes * train.preview_steps * costs.sampling_step
