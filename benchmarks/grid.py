@@ -15,7 +15,7 @@ import torch
 
 from benchmarks.common import write_results
 from benchmarks.realism import JUDGE, split
-from unet3d.checks.audit.proposal import CPU_VOXELS, SPACING_TOLERANCE, propose_data
+from unet3d.jobs.propose.data import CPU_VOXELS, SPACING_TOLERANCE, propose_data
 from unet3d.config.data import preprocessing, volume_cache
 from unet3d.config.load import load_config
 from unet3d.data.cohort.survey import survey

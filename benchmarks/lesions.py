@@ -18,7 +18,7 @@ from benchmarks.common import spread, timed_command, write_results
 from benchmarks.realism import JUDGE, split
 from unet3d.data.formats.nifti import read_nifti
 from unet3d.data.geometry.grid import spacing_of, to_ras
-from unet3d.data.lesions.measures import grown, rim_for
+from unet3d.kinds.lesions.measures import grown, rim_for
 
 CHECKOUT = Path(__file__).parents[1]
 BOX = (16, 56, 56)

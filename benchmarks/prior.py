@@ -18,7 +18,7 @@ from unet3d.data.geometry.framing import body_mask
 from unet3d.data.geometry.grid import spacing_of, to_ras
 from unet3d.evaluation.metrics.statistics import mean_of
 from unet3d.jobs.anomaly import map_of
-from unet3d.jobs.finished import FinishedRun
+from unet3d.jobs.trained_run import TrainedRun
 from unet3d.pipeline.inputs.examples import place_example
 from unet3d.structs import Modality, Volume
 
@@ -135,7 +135,7 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(1)
 
-    run, results = FinishedRun(options.run), Results()
+    run, results = TrainedRun(options.run), Results()
     pipeline = run.pipeline()
     scans = [to_ras(read_volume(Path(case.source))) for case in run.cohort.validation]
     if "inversion" in options.jobs:

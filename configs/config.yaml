@@ -1,5 +1,5 @@
 # Every key and its default. The groups below state only what they change. See docs/configs.md.
-# When a value in configs/ changes, its old one goes into unet3d/config/former.py.
+# When a value in configs/ changes, its old one goes into unet3d/config/former_values.py.
 defaults:
   - _self_
   - data: phantom

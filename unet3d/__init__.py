@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from unet3d.data.writers.nifti import NiftiWriter
     from unet3d.data.writers.nnunet import NnunetWriter
     from unet3d.diffusion.conditions.base import Conditioner, Conditioning
-    from unet3d.diffusion.conditions.images import ByImage
-    from unet3d.diffusion.conditions.restoration import NoisyScan, ThickSlices
+    from unet3d.kinds.translation.condition import ByImage
+    from unet3d.kinds.translation.restoration import NoisyScan, ThickSlices
     from unet3d.diffusion.loss import Loss, NoisedBatch, SquaredError
     from unet3d.diffusion.residual import Residual
     from unet3d.diffusion.spaces.base import Space
@@ -21,10 +21,10 @@ if TYPE_CHECKING:
     from unet3d.models.unet import UNet3DModel
     from unet3d.origin import Origin
     from unet3d.pipeline import VolumePipeline
-    from unet3d.pipeline.cascade import CascadePipeline
-    from unet3d.pipeline.inputs.lesion_frame import NoRoomError
-    from unet3d.pipeline.lesions import LesionPipeline
-    from unet3d.pipeline.transforms import RandInsertLesiond
+    from unet3d.kinds.cascade.pipeline import CascadePipeline
+    from unet3d.kinds.lesions.placement import NoRoomError
+    from unet3d.kinds.lesions.pipeline import LesionPipeline
+    from unet3d.kinds.lesions.transform import RandInsertLesiond
     from unet3d.runtime.errors import InputError
     from unet3d.structs import Batch, Channels, Geometry, Kind, Vocabulary, Volume
 

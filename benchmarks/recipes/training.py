@@ -14,7 +14,7 @@ from unet3d.config.schema import Config
 from unet3d.data.formats.nifti import write_nifti
 from unet3d.data.stream.examples import rank_positions
 from unet3d.jobs.cohort import new_cohort, survey_data
-from unet3d.jobs.train.encodings import prepare_space
+from unet3d.config.build.encodings import prepare_space
 from unet3d.runtime.group import Group
 from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.runtime.placement import Placement

@@ -11,10 +11,10 @@ import torch
 from tests.support import scans
 from tests.support.forked import command
 from unet3d.checks.audit import strategies
-from unet3d.checks.audit.experiment import experiment_yaml
-from unet3d.checks.audit.proposal import CLINICAL_VOXELS, CPU_VOXELS, propose_grid, propose_window
-from unet3d.checks.audit.stages import propose_final_grid
-from unet3d.checks.audit.strategies import block_axes, choose_strategy, count_weights
+from unet3d.jobs.propose.experiment_file import experiment_yaml
+from unet3d.jobs.propose.data import CLINICAL_VOXELS, CPU_VOXELS, propose_grid, propose_window
+from unet3d.kinds.cascade.grids import propose_final_grid
+from unet3d.kinds.single.strategies import block_axes, choose_strategy, count_weights
 from unet3d.config import build
 from unet3d.config.data import preprocessing, volume_cache
 from unet3d.config.keys import as_keys

@@ -9,7 +9,7 @@ import pytest
 
 from tests.audit.test_audit import NO_CARD, audit
 from tests.support.forked import command
-from unet3d.checks.audit.length import Costs, counted_costs, fit_length, most_steps
+from unet3d.jobs.propose.length import Costs, counted_costs, fit_length, most_steps
 from unet3d.config.load import load_config
 from unet3d.jobs import proposal
 from unet3d.runtime.errors import InputError

@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 
 from unet3d import Batch, StageNetwork, StretchedScale, Vocabulary
-from unet3d.checks.audit.proposal import propose_air_margin
-from unet3d.checks.audit.stages import choose_factors
-from unet3d.config.cascade import combined
+from unet3d.jobs.propose.data import propose_air_margin
+from unet3d.kinds.cascade.grids import choose_factors
+from unet3d.kinds.cascade.parts import combined
 from unet3d.config.load import load_config
 from unet3d.diffusion.conditions import make_conditioner
-from unet3d.diffusion.conditions.super_resolution import (
+from unet3d.kinds.cascade.condition import (
     MOST_NOISE,
     SuperResolution,
     smooth_labels,

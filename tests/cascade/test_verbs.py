@@ -18,10 +18,10 @@ from tests.cascade.conftest import SMALL
 from tests.support import runs
 from tests.support.forked import command, train
 from unet3d import InputError, Volume, VolumePipeline
-from unet3d.checks.audit.length import Costs
+from unet3d.jobs.propose.length import Costs
 from unet3d.config.load import load_config
 from unet3d.jobs import cascade_proposal, proposal
-from unet3d.jobs.finished import FinishedRun
+from unet3d.jobs.trained_run import TrainedRun
 from unet3d.pipeline.inputs.prompt import Prompt
 
 PARTS = ("stage-0", "stage-1", ".")
@@ -32,7 +32,7 @@ def voxels(path):
 
 
 def test_each_part_learns_the_block_means_of_the_next_ones_scans(joint):
-    scans = [FinishedRun(joint / part).real_scans().training[0].load() for part in PARTS]
+    scans = [TrainedRun(joint / part).real_scans().training[0].load() for part in PARTS]
     for coarse, factors in zip(scans, [(2, 4, 4), (2, 2, 2)], strict=False):
         means = F.avg_pool3d(torch.from_numpy(scans[-1])[None].float(), factors)[0]
         np.testing.assert_allclose(coarse, means, atol=2)
@@ -207,7 +207,7 @@ def test_an_export_screens_both_ends_and_its_card_fine_tunes_every_part(joint, s
     shutil.rmtree(tuned / "stage-0")
     resumed = load_config(list(words[1:]))
     assert resumed.cascade.factors == [[1, 2, 2], [2, 2, 2]]
-    assert resumed.model.block_out_channels == FinishedRun(joint).recipe.model.block_out_channels
+    assert resumed.model.block_out_channels == TrainedRun(joint).recipe.model.block_out_channels
 
 
 @pytest.mark.slow
@@ -268,5 +268,5 @@ def test_the_audit_proposes_a_cascade_that_ends_at_the_scans_spacing(tmp_path):
 
 def test_the_process_that_forks_the_parts_has_not_imported_diffusers():
     """That import can start CUDA, which a forked process then cannot use."""
-    program = "import sys, unet3d.jobs.train.cascade; sys.exit('diffusers' in sys.modules)"
+    program = "import sys, unet3d.jobs.train.parts; sys.exit('diffusers' in sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)

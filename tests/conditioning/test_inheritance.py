@@ -18,7 +18,7 @@ from unet3d import InputError, VolumePipeline
 from unet3d.config.inheritance import gives_meaning, is_architecture
 from unet3d.config.keys import as_keys
 from unet3d.config.load import load_config
-from unet3d.config.pretrained import schedule_of
+from unet3d.config.source_model import schedule_of
 from unet3d.config.stored import stored_config
 from unet3d.config.sweeps import sweep_jobs
 from unet3d.diffusion.schedules import make_scheduler

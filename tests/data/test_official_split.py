@@ -9,7 +9,7 @@ from tests.support.forked import train
 from tests.support.scans import save_scan
 from unet3d.data.layouts.listing import Listing
 from unet3d.data.layouts.official_split import mark_official_split
-from unet3d.jobs.finished import FinishedRun
+from unet3d.jobs.trained_run import TrainedRun
 from unet3d.runtime.errors import InputError
 from unet3d.structs import Case
 
@@ -89,7 +89,7 @@ def test_a_run_that_began_on_test_cases_goes_on_without_them(tmp_path, capsys):
     (root / "meta.csv").write_text("id;split\ns0;train\ns1;train\ns2;val\ns3;test\ns4;test")
     resumed = train(*job, "train.steps=2").require(0, "Resuming", "3 training")
     assert resumed.output.count("has used 2 cases of the test set") == 1
-    assert len(split_of(run)["training"]) == len(FinishedRun(run).cohort.training) == 5
+    assert len(split_of(run)["training"]) == len(TrainedRun(run).cohort.training) == 5
 
     anew = cohort_of(root)
     assert [[case.name[:2] for case in side] for side in (anew.training, anew.validation)] == [

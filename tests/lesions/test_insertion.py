@@ -19,7 +19,7 @@ from tests.support.limbs import LABELS, RECIPE, SPACING, limb, write_limbs
 from tests.support.paths import CHECKOUT
 from tests.support.scans import save
 from unet3d import InputError, NoRoomError, RandInsertLesiond, VolumePipeline
-from unet3d.data.lesions.measures import grown
+from unet3d.kinds.lesions.measures import grown
 
 
 def files_of(limbs, index=0):

@@ -10,10 +10,10 @@ from scipy import ndimage
 
 from tests.support.limbs import LABELS, MUSCLE_HU, SPACING, TUMOUR_HU, limb
 from unet3d import Batch, InputError
-from unet3d.data.lesions.library import LesionLibrary
-from unet3d.data.lesions.measures import grown, measure, rim_for
-from unet3d.data.lesions.placement import Site
-from unet3d.data.lesions.shapes import Outline
+from unet3d.kinds.lesions.library import LesionLibrary
+from unet3d.kinds.lesions.measures import grown, measure, rim_for
+from unet3d.kinds.lesions.sites import Site
+from unet3d.kinds.lesions.shapes import Outline
 from unet3d.structs import Modality
 
 VOXEL_ML = np.prod(SPACING) / 1000

@@ -14,7 +14,7 @@ import pytest
 from tests.support.forked import command, train
 from tests.support.scans import as_mr, codes, save, save_dicom, scan, surveyed, tensor
 from unet3d import DicomWriter, Sample, Vocabulary, VolumePipeline
-from unet3d.checks.audit.proposal import propose_modality
+from unet3d.jobs.propose.data import propose_modality
 from unet3d.config.data import preprocessing
 from unet3d.config.load import load_config
 from unet3d.data.formats.volumes import read_origin, read_volume

@@ -13,14 +13,14 @@ from unet3d import VolumePipeline
 from unet3d.config import build
 from unet3d.data.formats.volumes import read_origin
 from unet3d.data.stream.examples import plain_batch
-from unet3d.evaluation.metrics.baselines import (
+from unet3d.kinds.translation.baselines import (
     Pair,
     best_gaussian_filter,
     cubic_interpolation,
     one_value,
 )
-from unet3d.evaluation.metrics.paired import errors_of
-from unet3d.jobs.finished import FinishedRun
+from unet3d.kinds.translation.metrics import errors_of
+from unet3d.jobs.trained_run import TrainedRun
 from unet3d.structs import SOURCE, VALID, Geometry
 
 
@@ -31,7 +31,7 @@ def corners(image):
 
 
 def first_example(run):
-    cohort = FinishedRun(run).cohort
+    cohort = TrainedRun(run).cohort
     return plain_batch(cohort.training[0], cohort.vocabulary)
 
 
@@ -47,7 +47,7 @@ def test_pairs_meet_by_world_position(translator):
 
 
 def test_pairs_are_augmented_together(translator):
-    run = FinishedRun(translator)
+    run = TrainedRun(translator)
     run.config.data.augment.zoom_probability = 1
     blueprint = build.blueprint(run.config)
     blueprint.cohort = run.cohort
@@ -98,7 +98,7 @@ def test_a_result_covers_its_whole_source_under_its_name(translator, tmp_path):
     source = save(tmp_path / "mr/long one.nii.gz", as_mr(values), affine)
     out = tmp_path / "out"
     command("sample", translator, "--sources", source.parent, "--out", out).require(0, "patient")
-    result, geometry = nib.load(out / source.name), FinishedRun(translator).pipeline().geometry
+    result, geometry = nib.load(out / source.name), TrainedRun(translator).pipeline().geometry
     assert result.shape[2] > geometry.shape[0]
     np.testing.assert_allclose(result.header.get_zooms()[::-1], geometry.spacing, rtol=1e-4)
     beyond = (corners(result) - corners(nib.load(source))) * [[-1], [1]]

@@ -8,7 +8,7 @@ import torch
 from tests.support.forked import command, train
 from tests.support.scans import as_mr, save, scan
 from unet3d import Batch, InputError, NoisyScan, ThickSlices, VolumePipeline
-from unet3d.diffusion.conditions.restoration import slice_profiles
+from unet3d.kinds.translation.restoration import slice_profiles
 from unet3d.diffusion.residual import Residual
 from unet3d.structs import SLICE_OFFSETS, SOURCE
 

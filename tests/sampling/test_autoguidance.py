@@ -16,7 +16,7 @@ from unet3d.diffusion.guidance import GuidedNetwork
 from unet3d.diffusion.process import Objective
 from unet3d.diffusion.schedules import make_scheduler
 from unet3d.diffusion.spaces.base import Space
-from unet3d.jobs.finished import FinishedRun
+from unet3d.jobs.trained_run import TrainedRun
 from unet3d.runtime.errors import InputError
 
 GUIDED = ("diffusion.autoguidance=3", "train.steps=6", "train.checkpoint_every=1")
@@ -46,8 +46,8 @@ def test_the_prediction_moves_away_from_the_guide_s():
 
 def test_the_guide_is_the_model_of_half_the_run_and_a_checkpoint_has_its_own(run):
     assert holds(VolumePipeline.from_pretrained(run).guide, run, 3)
-    assert holds(FinishedRun(run, "5").pipeline().guide, run, 3)
-    early = FinishedRun(run, "2").pipeline()
+    assert holds(TrainedRun(run, "5").pipeline().guide, run, 3)
+    early = TrainedRun(run, "2").pipeline()
     assert early.guide is None
     assert early.sampling_settings(0).autoguidance == 1
 

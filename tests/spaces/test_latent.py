@@ -15,7 +15,7 @@ from unet3d.evaluation.metrics.reconstruction import measure_reconstruction
 from unet3d.models.autoencoder import Autoencoder3D, MonaiAutoencoder
 from unet3d.runtime.errors import InputError
 from unet3d.structs import Batch, Geometry
-from unet3d.training.autoencoding import Autoencoding
+from unet3d.kinds.autoencoder.task import Autoencoding
 from unet3d.training.pretrained import open_autoencoder
 
 HU = 1000  # For each unit of a volume, at the default window.

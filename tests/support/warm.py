@@ -10,7 +10,7 @@ from unet3d.config.load import load_config
 from unet3d.evaluation.report import charts
 
 for name in (
-    *("unet3d.cli.main", "unet3d.jobs.proposal", "unet3d.jobs.sample.setup", "unet3d.jobs.convert"),
+    *("unet3d.cli.main", "unet3d.jobs.propose.sizing", "unet3d.jobs.sample.setup", "unet3d.jobs.convert"),
     *("unet3d.config.sweeps", "unet3d.jobs.train.sweep", "diffusers.guiders", "torch.profiler"),
     *("monai.metrics", "highdicom", "torch.distributed.optim", "multiprocessing.synchronize"),
     *("accelerate.commands.accelerate_cli", "torch.distributed.run"),

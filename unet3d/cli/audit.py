@@ -121,8 +121,8 @@ def _wants_cascade(
     options: argparse.Namespace, config: "Config", keys: list[str], card: Target | None
 ) -> bool:
     """Before the scans are read, this also refuses what no cascade can do."""
-    from unet3d.config.cascade import cascade_obstacles
-    from unet3d.config.chosen import is_within
+    from unet3d.kinds.cascade.parts import cascade_obstacles
+    from unet3d.config.user_keys import is_within
 
     obstacles = list(cascade_obstacles(config))
     if config.train.init_from and options.write_config:
@@ -182,7 +182,7 @@ def _given(options: argparse.Namespace, card: Target | None) -> "Config":
 
 def _asked(options: argparse.Namespace, config: "Config") -> dict[str, Any]:
     """Return the keys that the user set, except those of `data` that the audit itself keeps."""
-    from unet3d.config.chosen import chosen_by, is_within
+    from unet3d.config.user_keys import user_keys_of, is_within
     from unet3d.config.keys import as_keys
     from unet3d.config.schema import PAIRED
 
@@ -192,7 +192,7 @@ def _asked(options: argparse.Namespace, config: "Config") -> dict[str, Any]:
         overrides.append("experiment=translate")
     elif named not in (None, *choices("experiment")):  # A packaged one's lengths may be changed.
         overrides.append(f"experiment={named}")
-    chosen = chosen_by(overrides, options.config_dir)
+    chosen = user_keys_of(overrides, options.config_dir)
     asked = {
         key: value
         for key, value in as_keys(config).items()
@@ -211,10 +211,10 @@ def _write_config(
     card: Target | None,
     is_cascade: bool,
 ) -> None:
-    from unet3d.checks.audit.experiment import experiment_yaml
-    from unet3d.jobs.cascade_proposal import propose_cascade
+    from unet3d.jobs.propose.experiment_file import experiment_yaml
+    from unet3d.kinds.cascade.proposal import propose_cascade
     from unet3d.jobs.lesion_proposal import propose_lesion_model
-    from unet3d.jobs.proposal import Request, needs_autoencoder, propose_experiment
+    from unet3d.jobs.propose.sizing import Request, needs_autoencoder, propose_experiment
 
     asked = _asked(options, config)
     keeps_network = bool(
@@ -268,10 +268,10 @@ def _audit(
 ) -> "Audit":
     """Read the scans, and fit to them whichever settings of `data` the user left open."""
     from unet3d.checks.audit import proposal
-    from unet3d.checks.audit.lesions import propose_lesion_grid, without_healthy_scans
+    from unet3d.kinds.lesions.proposal import propose_lesion_grid, without_healthy_scans
     from unet3d.checks.audit.result import Proposer, ScaleProposer, run_audit
-    from unet3d.checks.audit.stages import propose_final_grid
-    from unet3d.config.chosen import chosen_by, is_within
+    from unet3d.kinds.cascade.grids import propose_final_grid
+    from unet3d.config.user_keys import user_keys_of, is_within
     from unet3d.config.schema import PAIRED
 
     data, asked = config.data, _asked(options, config)
@@ -291,7 +291,7 @@ def _audit(
         proposers.append(proposal.propose_window)
     scale_proposers: list[ScaleProposer] = []
     if options.write_config and not (config.train.init_from or config.space.autoencoder):
-        chosen = chosen_by(options.overrides, options.config_dir).keys
+        chosen = user_keys_of(options.overrides, options.config_dir).keys
         is_set = any(is_within(key, ["data.intensity"]) for key in chosen)
         if not is_set and config.condition.class_name not in PAIRED:
             scale_proposers.append(proposal.propose_scale)
@@ -307,7 +307,7 @@ def run(options: argparse.Namespace) -> int:
     config = _given(options, card)
     require_holdable("data.shape", config.data.shape)
     from unet3d.checks.audit import page
-    from unet3d.checks.audit.proposal import has_masks, propose_modality
+    from unet3d.jobs.propose.data import has_masks, propose_modality
 
     data = replace(config.data, root=str(options.root.absolute()), phantoms=0)
     if data.modality == "ct" and not {"experiment", "data.modality", "train.init_from"} & set(keys):

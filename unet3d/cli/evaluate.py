@@ -111,7 +111,7 @@ def run(options: argparse.Namespace) -> int:
         ledger.require(path, "--out")
     require_writable(out, "--out")
     from unet3d.jobs.evaluate.compare import compare
-    from unet3d.jobs.evaluate.single import EvaluationOptions, evaluate_one
+    from unet3d.jobs.evaluate.job import EvaluationOptions, evaluate_one
 
     asked = EvaluationOptions.of(options)
     found = compare(runs, asked) if len(runs) > 1 else evaluate_one(next(iter(runs), None), asked)

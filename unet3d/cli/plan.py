@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from unet3d.config.cascade import stage_configs
+    from unet3d.kinds.cascade.parts import stage_configs
     from unet3d.config.load import load_config
 
     target = choose_target(options.gpu, options.memory, options.gpus)

@@ -114,8 +114,8 @@ def run(options: argparse.Namespace) -> int:
 
     watchdog = Watchdog(enabled=True, timeout=None)
     with watchdog.watching():
-        from unet3d.jobs.evaluate.bare import BareExport
-        from unet3d.jobs.finished import FinishedRun, run_folder_of
+        from unet3d.jobs.bare_export import BareExport
+        from unet3d.jobs.trained_run import TrainedRun, run_folder_of
         from unet3d.jobs.sample.setup import SamplingOptions, run_sampling
         from unet3d.pipeline.inputs.prompt import Insertion, Prompt
 
@@ -133,7 +133,7 @@ def run(options: argparse.Namespace) -> int:
             asked = replace(asked, insertion=insertion)
         is_bare = options.real and run_folder_of(options.run) is None
         summary = run_sampling(
-            (BareExport if is_bare else FinishedRun)(
+            (BareExport if is_bare else TrainedRun)(
                 options.run,
                 options.checkpoint,
                 options.real,

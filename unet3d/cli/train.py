@@ -39,13 +39,13 @@ def _train(config: "Config") -> NoReturn:
 def _train_all_stages(config: "Config") -> NoReturn:
     if not config.cascade.factors:
         _train(config)
-    from unet3d.jobs.train.cascade import run_cascade
+    from unet3d.jobs.train.parts import run_cascade
 
     raise SystemExit(run_cascade(config, _train))
 
 
 def run(options: argparse.Namespace) -> int:
-    from unet3d.config.inputs import require_inputs
+    from unet3d.config.prerequisites import require_inputs
     from unet3d.config.load import load_config, to_yaml
     from unet3d.config.sweeps import sweep_jobs
     from unet3d.jobs.train.launcher import adopt_launcher_settings, warn_of_mixed_recipe

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from unet3d.config.cascade import cascade_problems
+from unet3d.kinds.cascade.parts import cascade_problems
 from unet3d.config.schema import LINEAR_SCALE, PAIRED, STAGE_NETWORK, UNET, Config, DiffusionConfig
 from unet3d.models.layout import read_layout
 from unet3d.runtime.errors import InputError

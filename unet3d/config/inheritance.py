@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from unet3d.config.chosen import Chosen, is_within
-from unet3d.config.former import with_former_values
+from unet3d.config.user_keys import UserKeys, is_within
+from unet3d.config.former_values import with_former_values
 from unet3d.config.keys import defaults, plugin_section
-from unet3d.config.pretrained import Pretrained, autoencoder_keys
+from unet3d.config.source_model import SourceModel, autoencoder_keys
 from unet3d.config.safeguards import with_air_margin, with_told_augmentation
 from unet3d.config.schema import UNET
 from unet3d.config.stored import read_earlier_parts, read_resumed
@@ -85,7 +85,7 @@ def superseded(keys: Keys, source: Keys) -> list[str]:
     return names
 
 
-def _keeps_kind(kind: Sequence[str], keys: Keys, source: Keys, chosen: Chosen) -> bool:
+def _keeps_kind(kind: Sequence[str], keys: Keys, source: Keys, chosen: UserKeys) -> bool:
     """Whether the config keeps its own modality, scale, space or condition, whichever `kind` is."""
     section = plugin_section(kind[-1])
     has_arguments = any(is_within(key, [str(section)]) for key in keys.keys() - defaults().keys())
@@ -106,7 +106,7 @@ def _recipe_needed(source: Keys) -> list[str]:
     return needed
 
 
-def _with_settings(keys: Keys, source: Keys, chosen: Chosen) -> dict[str, Any]:
+def _with_settings(keys: Keys, source: Keys, chosen: UserKeys) -> dict[str, Any]:
     kept: list[str] = []
     for kind, dependents in _DEPENDENTS.items():
         if _keeps_kind(kind, keys, source, chosen):
@@ -139,7 +139,7 @@ def _with_architecture(keys: Keys, architecture: Keys, network: str) -> dict[str
     return result
 
 
-def _fine_tuned(keys: Keys, source: Pretrained, chosen: Chosen) -> dict[str, Any]:
+def _fine_tuned(keys: Keys, source: SourceModel, chosen: UserKeys) -> dict[str, Any]:
     if keys["train.part"] == "autoencoder" and not source.is_autoencoder:
         return dict(keys)  # Its weights will be refused.
     settings = source.whole_keys()
@@ -158,7 +158,7 @@ def _fine_tuned(keys: Keys, source: Pretrained, chosen: Chosen) -> dict[str, Any
     return _with_architecture(result, source.architecture(), theirs)
 
 
-def _with_scale(keys: Keys, source: Keys, chosen: Chosen) -> dict[str, Any]:
+def _with_scale(keys: Keys, source: Keys, chosen: UserKeys) -> dict[str, Any]:
     """Take the window and the intensity scale alone, as a frozen autoencoder needs them."""
     scale = {k: v for k, v in source.items() if is_within(k, ["data.window", "data.intensity"])}
     if not scale:
@@ -172,7 +172,7 @@ def _with_scale(keys: Keys, source: Keys, chosen: Chosen) -> dict[str, Any]:
     return _with_settings(own, scale, chosen)
 
 
-def inherit(keys: Keys, chosen: Chosen, run: Path | None) -> dict[str, Any]:
+def inherit(keys: Keys, chosen: UserKeys, run: Path | None) -> dict[str, Any]:
     """Return the composed `keys` with what they inherit. `run` is the run's folder, if named."""
     stored = read_resumed(run) if run else None
     begun = stored or (read_earlier_parts(run) if run else {})
@@ -182,7 +182,7 @@ def inherit(keys: Keys, chosen: Chosen, run: Path | None) -> dict[str, Any]:
         result = _with_architecture(result, stored, stored.get(_NETWORK, UNET))
         result["train.init_from"] = keys["train.init_from"] or stored["train.init_from"]
     elif stored is None and keys["train.init_from"]:
-        source = Pretrained(Path(str(keys["train.init_from"])).expanduser())
+        source = SourceModel(Path(str(keys["train.init_from"])).expanduser())
         result = _fine_tuned(result, source, chosen)
     autoencoder = result["space.autoencoder"]
     if result["space.name"] == "latent" and autoencoder and result["train.part"] != "autoencoder":

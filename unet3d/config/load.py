@@ -14,7 +14,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from unet3d.config.chosen import chosen_by
+from unet3d.config.user_keys import user_keys_of
 from unet3d.config.conflicts import conflicts
 from unet3d.config.experiments import find_experiment, stage_experiment
 from unet3d.config.files import CONFIG_DIR, GROUPS
@@ -153,7 +153,7 @@ def load_config(
     keys = flatten(tree) | paths
     if keys.keys() >= defaults().keys():  # Otherwise a section is malformed, as from_keys will say.
         run = Path(str(keys["run.dir"]), sweep_job).expanduser() if keys["run.dir"] else None
-        keys = inherit(keys, chosen_by(overrides, config_dir), run)
+        keys = inherit(keys, user_keys_of(overrides, config_dir), run)
     config = from_keys(keys)
     check_version("The config", config.format_version, FORMAT_VERSION)
     config.data = with_modality(config.data, config.data.modality)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from unet3d.config.chosen import Chosen
-from unet3d.config.pretrained import Pretrained
+from unet3d.config.user_keys import UserKeys
+from unet3d.config.source_model import SourceModel
 from unet3d.config.schema import STRETCHED_SCALE
 from unet3d.runtime.errors import InputError
 from unet3d.structs import AIR_MARGIN
@@ -22,7 +22,7 @@ def _trains_a_generator(keys: Mapping[str, Any]) -> bool:
 
 
 def with_told_augmentation(
-    keys: Mapping[str, Any], begun: Mapping[str, Any], chosen: Chosen
+    keys: Mapping[str, Any], begun: Mapping[str, Any], chosen: UserKeys
 ) -> dict[str, Any]:
     """Tell the model how each example was augmented, or its samples would be augmented too.
 
@@ -50,7 +50,7 @@ def with_air_margin(keys: Mapping[str, Any], begun: Mapping[str, Any]) -> dict[s
     if _SCALE in begun:
         margin = begun.get(_MARGIN)
     elif keys["cascade.coarse"]:
-        margin = Pretrained(Path(str(keys["cascade.coarse"])).expanduser()).keys.get(_MARGIN)
+        margin = SourceModel(Path(str(keys["cascade.coarse"])).expanduser()).keys.get(_MARGIN)
     elif keys["train.init_from"] or is_latent or keys["condition.name"] == "lesion":
         margin = None  # The first two have inherited theirs, and the last draws no air.
     else:

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from unet3d.config.former import FORMER_DEFAULTS
+from unet3d.config.former_values import FORMER_DEFAULTS
 from unet3d.config.keys import as_keys, comparable, defaults, flatten, from_keys, marks_of
 from unet3d.config.schema import FORMAT_VERSION, Config
 from unet3d.config.types import Mark

@@ -14,7 +14,7 @@ from unet3d.data.formats.nifti import write_nifti
 from unet3d.data.geometry.grid import on_grid
 from unet3d.data.geometry.shear import without_shear
 from unet3d.diffusion.anomaly import PASSES, anomaly_map
-from unet3d.jobs.finished import FinishedRun
+from unet3d.jobs.trained_run import TrainedRun
 from unet3d.jobs.options import ModelOptions
 from unet3d.jobs.sample.requests import SampleRequest, list_requests
 from unet3d.origin import Origin
@@ -22,7 +22,7 @@ from unet3d.pipeline import VolumePipeline
 from unet3d.pipeline.inputs.examples import as_batch, place_example
 from unet3d.pipeline.inputs.placing import PlacedInputs
 from unet3d.pipeline.inputs.prompt import Prompt
-from unet3d.pipeline.inputs.scan_frame import ScanFrame
+from unet3d.pipeline.inputs.scan import ScanFrame
 from unet3d.reports.heat import heat_map
 from unet3d.reports.montage import display_window, save_picture
 from unet3d.runtime.console import OnProgress, aligned, no_progress, progress_bar, say
@@ -134,7 +134,7 @@ def map_anomalies(path: Path, inputs: Mapping[str, Any], out: Path, options: Ano
     names = [request.stem + request.suffix for request in requests]
     for name in (*names, _SCORES):
         ledger.require(out / name, "--out")
-    run = FinishedRun(path, options.checkpoint, trust_remote_code=options.trust_remote_code)
+    run = TrainedRun(path, options.checkpoint, trust_remote_code=options.trust_remote_code)
     pipeline = run.pipeline()
     device, precision = options.checked_hardware(pipeline.unet)
     _require_inputs(pipeline.to(device), inputs)

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from unet3d.checks.audit.lesions import choose_block, choose_patch
+from unet3d.kinds.lesions.proposal import choose_block, choose_patch
 from unet3d.checks.audit.result import Audit
 from unet3d.config.schema import Config
 from unet3d.data.findings import show_shape
-from unet3d.jobs.proposal import Proposal, Request, grid_spacing, with_length
+from unet3d.jobs.propose.sizing import Proposal, Request, grid_spacing, with_length
 
 
 def propose_lesion_model(audit: Audit, given: Config, request: Request) -> Proposal:

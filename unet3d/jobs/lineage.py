@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from unet3d.config.pretrained import Pretrained
+from unet3d.config.source_model import SourceModel
 from unet3d.config.schema import Config
 from unet3d.config.stored import read_stored
 from unet3d.data.cohort.stored import read_split, scan_digest
@@ -15,7 +15,7 @@ def inherited_sides(config: Config, found: Survey) -> dict[str, str]:
     """Return the sides that the parent gave to these scans, whatever they are now called."""
     if not config.train.init_from:
         return {}
-    if (folder := Pretrained(Path(config.train.init_from).expanduser()).run) is None:
+    if (folder := SourceModel(Path(config.train.init_from).expanduser()).run) is None:
         say("Warning: train.init_from is not in a run, so its training scans are unknown.")
         return {}
     split = read_split(folder).sides

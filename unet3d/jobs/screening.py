@@ -9,7 +9,7 @@ from unet3d.data.cohort.stored import SPLIT, read_split, scan_digest
 from unet3d.evaluation.privacy.memorisation import MemorisationCheck
 from unet3d.evaluation.scans import RealScans, Scan
 from unet3d.jobs.drawing import draw_samples
-from unet3d.jobs.finished import FinishedRun
+from unet3d.jobs.trained_run import TrainedRun
 from unet3d.jobs.training_scans import lineage
 from unet3d.pipeline import VolumePipeline
 from unet3d.pipeline.export import mark_as_copying, read_index
@@ -22,7 +22,7 @@ from unet3d.runtime.pulse import beating
 _CONTROLS = 4
 
 
-def _remaining_cohort(run: FinishedRun) -> tuple[Cohort, bool]:
+def _remaining_cohort(run: TrainedRun) -> tuple[Cohort, bool]:
     """Return the run's scans as they are now, and whether they are all as they were."""
     try:
         return run.cohort, True
@@ -36,7 +36,7 @@ def _remaining_cohort(run: FinishedRun) -> tuple[Cohort, bool]:
         return Cohort(cases, others, patients=found.group_names()), False
 
 
-def known_patients(run: FinishedRun) -> RealScans:
+def known_patients(run: TrainedRun) -> RealScans:
     """Return the run's scans, and any others of the runs that it builds on."""
     cohort, is_complete = _remaining_cohort(run)
     real = RealScans.of(cohort, run.settings)
@@ -46,7 +46,7 @@ def known_patients(run: FinishedRun) -> RealScans:
     for folder in runs[1:]:
         if set(map(scan_digest, read_split(folder).training.values())) <= known:
             continue
-        earlier = FinishedRun(folder, None, None, run.heartbeat, run.trust_remote_code)
+        earlier = TrainedRun(folder, None, None, run.heartbeat, run.trust_remote_code)
         try:
             theirs, is_whole = _remaining_cohort(earlier)
         except InputError:
@@ -62,7 +62,7 @@ def known_patients(run: FinishedRun) -> RealScans:
 
 
 def _controls(
-    run: FinishedRun, pipeline: VolumePipeline, settings: SamplingSettings, precision: str
+    run: TrainedRun, pipeline: VolumePipeline, settings: SamplingSettings, precision: str
 ) -> list[Scan]:
     """Return samples for held-out patients' masks, which show the likeness that a mask explains."""
     cohort, _ = _remaining_cohort(run)
@@ -76,7 +76,7 @@ def _controls(
 
 
 def screen_of(
-    run: FinishedRun,
+    run: TrainedRun,
     pipeline: VolumePipeline,
     settings: SamplingSettings,
     precision: str,
@@ -93,7 +93,7 @@ def screen_of(
     return replace(screen, draw_controls=partial(_controls, run, pipeline, settings, precision))
 
 
-def note_copying(run: FinishedRun, pipeline: VolumePipeline) -> None:
+def note_copying(run: TrainedRun, pipeline: VolumePipeline) -> None:
     """Have the run's model say that it copies, if it is as far trained as `pipeline`."""
     model = run.folder / "model"
     # A run that is training holds the lock, and watches itself. One may also be read-only.

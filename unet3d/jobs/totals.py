@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from unet3d.checks.audit.length import counted_costs, run_seconds
+from unet3d.jobs.propose.length import counted_costs, run_seconds
 from unet3d.checks.planner.job import JobPlan, Stage
 from unet3d.checks.planner.plan import Planner
 from unet3d.checks.planner.speed import compute_seconds

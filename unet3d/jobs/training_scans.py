@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from unet3d.config.pretrained import Pretrained
+from unet3d.config.source_model import SourceModel
 from unet3d.config.stored import WHOLE_CONFIG, is_part_folder, read_stored
 from unet3d.data.cohort.stored import read_split, scan_digest
 from unet3d.data.writers.base import TrainingScans
-from unet3d.jobs.finished import FinishedRun, run_folder_of
+from unet3d.jobs.trained_run import TrainedRun, run_folder_of
 from unet3d.runtime.upgrades import upgrade_data_root
 
 
@@ -41,7 +41,7 @@ def lineage(own: Path) -> tuple[list[Path], str | None]:
     runs, gap = [own.resolve()], None
     for run in runs:  # It grows as sources are found.
         for key, path in _sources(run):
-            source = Pretrained(path)
+            source = SourceModel(path)
             if source.run and path.exists():
                 runs += [source.run] * (source.run not in runs)
             # An autoencoder from elsewhere only decodes, and phantoms are nobody.
@@ -50,7 +50,7 @@ def lineage(own: Path) -> tuple[list[Path], str | None]:
     return runs, gap
 
 
-def training_scans(trained: FinishedRun) -> TrainingScans:
+def training_scans(trained: TrainedRun) -> TrainingScans:
     if (own := run_folder_of(trained.path)) is None:
         return TrainingScans()
     runs, gap = lineage(own)

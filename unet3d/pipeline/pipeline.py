@@ -40,7 +40,7 @@ from unet3d.pipeline import arguments, export
 from unet3d.pipeline.inputs.examples import example_of
 from unet3d.pipeline.inputs.placing import InputPlacer, PlacedInputs
 from unet3d.pipeline.inputs.prompt import Image, Prompt
-from unet3d.pipeline.inputs.scan_frame import OWN_MASK
+from unet3d.pipeline.inputs.scan import OWN_MASK
 from unet3d.pipeline.settings import SamplingSettings
 from unet3d.runtime.console import OnProgress, no_progress
 from unet3d.runtime.digests import weights_digest

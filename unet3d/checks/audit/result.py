@@ -9,7 +9,7 @@ import numpy as np
 
 from unet3d.checks.audit.fingerprint import Fingerprint, fingerprint_of, outliers
 from unet3d.checks.audit.pairs import misaligned
-from unet3d.checks.audit.proposal import sampled_values
+from unet3d.jobs.propose.data import sampled_values
 from unet3d.config.data import preprocessing, volume_cache
 from unet3d.config.keys import as_tree
 from unet3d.config.schema import DataConfig

@@ -1,9 +1,9 @@
 """From a checked config to objects."""
 
-from unet3d.config.build.autoencoder import AutoencoderBlueprint
-from unet3d.config.build.diffusion import Blueprint
-from unet3d.config.build.lesions import LesionBlueprint
-from unet3d.config.build.stage import StageBlueprint
+from unet3d.kinds.autoencoder.blueprint import AutoencoderBlueprint
+from unet3d.config.build.blueprint import Blueprint
+from unet3d.kinds.lesions.blueprint import LesionBlueprint
+from unet3d.kinds.cascade.blueprint import StageBlueprint
 from unet3d.config.build.training import (
     learning_rate,
     reduce_dtype,

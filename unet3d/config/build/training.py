@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from accelerate import Accelerator
 
-from unet3d.config.build.diffusion import Blueprint
+from unet3d.config.build.blueprint import Blueprint
 from unet3d.config.data import preprocessing
 from unet3d.config.schema import Config, HardwareConfig, TrainConfig
 from unet3d.data.cohort.cases import Cohort

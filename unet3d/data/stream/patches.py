@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unet3d.data.lesions.measures import edge_of, lesions_in
+from unet3d.kinds.lesions.measures import edge_of, lesions_in
 from unet3d.data.stream.augment import Transform
 from unet3d.runtime.seeding import numpy_generator
 

@@ -7,9 +7,9 @@ from typing import Any
 from unet3d.diffusion.conditions.base import Conditioner
 from unet3d.diffusion.conditions.classes import ByClass
 from unet3d.diffusion.conditions.inpaint import Inpainting
-from unet3d.diffusion.conditions.lesions import LesionInpainting
+from unet3d.kinds.lesions.condition import LesionInpainting
 from unet3d.diffusion.conditions.masks import ByMask, Joint, LabelHead
-from unet3d.diffusion.conditions.super_resolution import Normalise, SuperResolution
+from unet3d.kinds.cascade.condition import Normalise, SuperResolution
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.plugins import TARGET, arguments_for, find_class
 from unet3d.structs import MASK, RESERVED_NAMES, STAGE, Kind, Vocabulary, Window

@@ -1,4 +1,4 @@
-"""Pretrained networks, whose features the standard figures are computed on."""
+"""SourceModel networks, whose features the standard figures are computed on."""
 
 import pickle
 import re

@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 from scipy import ndimage
 
-from unet3d.data.lesions.library import TISSUE_SHARE
-from unet3d.data.lesions.measures import is_air, is_bone, lesions_in
+from unet3d.kinds.lesions.library import TISSUE_SHARE
+from unet3d.kinds.lesions.measures import is_air, is_bone, lesions_in
 from unet3d.structs import Modality
 
 _SCALES = (0.5, 1.1)  # Smaller copies find room more easily, as smaller new lesions do.

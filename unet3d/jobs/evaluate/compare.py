@@ -24,10 +24,10 @@ from unet3d.evaluation.report.comparison import CURVES, ComparedRun, comparison_
 from unet3d.evaluation.report.report import Report
 from unet3d.evaluation.scans import Scan, evenly
 from unet3d.jobs.drawing import draw_samples
-from unet3d.jobs.evaluate.pairs import evaluate_pairs, samples_for_each_pair
-from unet3d.jobs.evaluate.sets import sampled_with
-from unet3d.jobs.evaluate.single import EvaluationOptions
-from unet3d.jobs.finished import FinishedRun
+from unet3d.kinds.translation.evaluation import evaluate_pairs, samples_for_each_pair
+from unet3d.kinds.single.evaluation import sampled_with
+from unet3d.jobs.evaluate.job import EvaluationOptions
+from unet3d.jobs.trained_run import TrainedRun
 from unet3d.jobs.screening import screen_of
 from unet3d.pipeline import VolumePipeline
 from unet3d.runtime.console import progress_bar, say
@@ -58,7 +58,7 @@ def _task(pipeline: VolumePipeline) -> str:
     return f"restores noise {degradation.noise:g}"
 
 
-def _require_alike(runs: Sequence[FinishedRun]) -> None:
+def _require_alike(runs: Sequence[TrainedRun]) -> None:
     """Everything that could be refused is looked at before any run is sampled."""
     for run in runs:
         if run.config.trains_autoencoder:
@@ -80,7 +80,7 @@ def _require_alike(runs: Sequence[FinishedRun]) -> None:
             )
 
 
-def _held_out_by_all(runs: Sequence[FinishedRun]) -> list[_Cases]:
+def _held_out_by_all(runs: Sequence[TrainedRun]) -> list[_Cases]:
     """Return each run's cached copies of the same scans, which are matched by their content."""
     held = [
         {scan_digest(case.digest): case for case in run.cohort.examples(run.cohort.validation)}
@@ -102,7 +102,7 @@ class _Judge:
 
     options: EvaluationOptions
     real: Sequence[Scan]
-    first: FinishedRun
+    first: TrainedRun
 
     @cached_property
     def extractor(self) -> Extractor:
@@ -113,7 +113,7 @@ class _Judge:
         geometry = self.first.real_scans().geometry
         return describe_all(self.real, geometry, self.extractor, "real")
 
-    def _errors(self, run: FinishedRun, pipeline: VolumePipeline, cases: _Cases) -> list[float]:
+    def _errors(self, run: TrainedRun, pipeline: VolumePipeline, cases: _Cases) -> list[float]:
         meter, errors = ErrorMeter(pipeline.denoiser, pipeline.scale), list[float]()
         with progress_bar("Denoising", len(cases), "scan") as bar:
             for case in cases:
@@ -126,7 +126,7 @@ class _Judge:
         return errors
 
     def _of_samples(
-        self, run: FinishedRun, pipeline: VolumePipeline, cases: _Cases
+        self, run: TrainedRun, pipeline: VolumePipeline, cases: _Cases
     ) -> tuple[dict[str, Metric], Sequence[Scan]]:
         options, geometry = self.options, self.first.real_scans().geometry
         settings = pipeline.sampling_settings(options.seed, options.steps)
@@ -152,7 +152,7 @@ class _Judge:
         return metrics, showable(samples, copies)
 
     def _of_pairs(
-        self, run: FinishedRun, pipeline: VolumePipeline, cases: _Cases
+        self, run: TrainedRun, pipeline: VolumePipeline, cases: _Cases
     ) -> tuple[dict[str, Metric], Sequence[Scan]]:
         options, metrics = self.options, {}
         settings = pipeline.sampling_settings(options.seed, options.steps)
@@ -173,7 +173,7 @@ class _Judge:
                 metrics[key + key_ending] = Metric.of_replicates(title, values, best)
         return metrics, [Scan.held(pair.name, results[methods[0]]) for pair, results in found.shown]
 
-    def __call__(self, run: FinishedRun, cases: _Cases) -> ComparedRun:
+    def __call__(self, run: TrainedRun, cases: _Cases) -> ComparedRun:
         options, pipeline = self.options, run.pipeline()
         device, precision = options.checked_hardware(pipeline.unet)
         pipeline = pipeline.to(device)
@@ -195,7 +195,7 @@ class _Judge:
 def compare(paths: Sequence[Path], options: EvaluationOptions) -> Report:
     trusted = options.trust_remote_code
     runs = [
-        FinishedRun(p, options.checkpoint, options.real, trust_remote_code=trusted) for p in paths
+        TrainedRun(p, options.checkpoint, options.real, trust_remote_code=trusted) for p in paths
     ]
     _require_alike(runs)
     cases, first, pipeline = _held_out_by_all(runs), runs[0], runs[0].pipeline()

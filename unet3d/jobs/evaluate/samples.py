@@ -13,8 +13,8 @@ from unet3d.data.layouts import list_cohort
 from unet3d.data.layouts.listing import Listing
 from unet3d.data.preparation.cache import Cache
 from unet3d.data.preparation.preprocess import Preprocessing
-from unet3d.jobs.finished import FinishedRun
-from unet3d.jobs.kept import open_checkpoint
+from unet3d.jobs.trained_run import TrainedRun
+from unet3d.jobs.checkpoints import open_checkpoint
 from unet3d.runtime.console import say
 from unet3d.runtime.digests import weights_digest
 from unet3d.runtime.errors import InputError, bullet_list
@@ -53,7 +53,7 @@ def _records(cases: Sequence[Case]) -> dict[Path, dict[str, Any]]:
     return {path: record for path, record in found.items() if record}
 
 
-def _kept_digests(run: FinishedRun, network: Any) -> set[str]:
+def _kept_digests(run: TrainedRun, network: Any) -> set[str]:
     digests = set()
     for step in checkpoint_steps(run.folder):
         with suppress(InputError):  # Damaged, or pruned just now.
@@ -61,7 +61,7 @@ def _kept_digests(run: FinishedRun, network: Any) -> set[str]:
     return digests
 
 
-def require_made_by(run: FinishedRun, network: Any, own: str, cases: Sequence[Case]) -> None:
+def require_made_by(run: TrainedRun, network: Any, own: str, cases: Sequence[Case]) -> None:
     """`own` is the digest of the weights that are being evaluated."""
     records = _records(cases)
     others = {path: each for path, each in records.items() if each["request"].get("model") != own}

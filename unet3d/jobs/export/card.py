@@ -8,14 +8,14 @@ import unet3d
 from unet3d.config.keys import as_keys, defaults, without_paths
 from unet3d.data.cohort.stored import read_split
 from unet3d.evaluation.report.copies import MEMORISATION, screen_finding
-from unet3d.evaluation.report.pairs import CAUTION
+from unet3d.kinds.translation.report import CAUTION
 from unet3d.evaluation.report.report import Report
 from unet3d.evaluation.report.samples import VERDICTS
 from unet3d.jobs.export.licences import licence_fields
 from unet3d.jobs.export.usage import Usage
-from unet3d.jobs.finished import FinishedRun
+from unet3d.jobs.trained_run import TrainedRun
 from unet3d.pipeline import VolumePipeline
-from unet3d.pipeline.lesions import LesionPipeline
+from unet3d.kinds.lesions.pipeline import LesionPipeline
 from unet3d.reports.pages import render_markdown
 from unet3d.runtime.plugins import TARGET, is_own
 
@@ -26,7 +26,7 @@ _ALWAYS = ("space.name", "diffusion.target", "diffusion.schedule", "diffusion.sa
 _ALWAYS_TRAINING = ("train.steps", "train.batch_size", "train.optimizer", "train.lr")
 
 
-def _recipe(run: FinishedRun) -> dict[str, Any]:
+def _recipe(run: TrainedRun) -> dict[str, Any]:
     """The main choices, and whatever else differs from its default."""
     keys = without_paths(as_keys(run.recipe))
     return {
@@ -51,7 +51,7 @@ def _figures(report: Report | None) -> dict[str, Any]:
     }
 
 
-def _counts(run: FinishedRun, has_scans: bool) -> dict[str, int]:
+def _counts(run: TrainedRun, has_scans: bool) -> dict[str, int]:
     """The scans' own headers say which are samples. Without the scans, the run's split does."""
     split = read_split(run.folder)
     samples = run.survey.listing.generated if has_scans else set(split.samples)
@@ -60,7 +60,7 @@ def _counts(run: FinishedRun, has_scans: bool) -> dict[str, int]:
 
 
 def model_card(
-    run: FinishedRun,
+    run: TrainedRun,
     pipeline: VolumePipeline,
     report: Report | None,
     licence: str | None,

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from unet3d.evaluation.report.copies import is_memorising, screen_finding
-from unet3d.jobs.evaluate.single import NO_NETWORK, EvaluationOptions, report_on
+from unet3d.jobs.evaluate.job import NO_NETWORK, EvaluationOptions, report_on
 from unet3d.jobs.export.card import model_card
 from unet3d.jobs.export.licences import HUB_LICENCES
-from unet3d.jobs.finished import FinishedRun
+from unet3d.jobs.trained_run import TrainedRun
 from unet3d.pipeline import VolumePipeline
 from unet3d.pipeline.export import INDEX, forget_paths, mark_as_copying
 from unet3d.runtime.atomic import write_text
@@ -54,7 +54,7 @@ def export(path: Path, out: Path, options: ExportOptions) -> str:
 
 def _export(path: Path, staged: Path, out: Path, options: ExportOptions) -> str:
     trusted = options.trust_remote_code
-    run = FinishedRun(path, options.checkpoint, options.real, trust_remote_code=trusted)
+    run = TrainedRun(path, options.checkpoint, options.real, trust_remote_code=trusted)
     pipeline = run.pipeline()
     if pipeline.config["step"] is None and run.opened:
         pipeline.note_step(run.opened.step, pipeline.config["copies"])
@@ -69,7 +69,7 @@ def _export(path: Path, staged: Path, out: Path, options: ExportOptions) -> str:
         _halve(pipeline)
     save_sealed(pipeline, staged)
     forget_paths(staged)
-    written = FinishedRun(staged, trust_remote_code=trusted).pipeline()
+    written = TrainedRun(staged, trust_remote_code=trusted).pipeline()
     report = None if options.no_evaluation else report_on(run, written, options)
     makes_scans = written.denoiser.conditioner.generates_whole_scans
     if report and makes_scans and is_memorising(report):

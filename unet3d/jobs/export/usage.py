@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from unet3d.config.chosen import is_within
+from unet3d.config.user_keys import is_within
 from unet3d.config.inheritance import is_recipe
 from unet3d.config.keys import as_keys, comparable
 from unet3d.config.load import load_config

@@ -18,7 +18,7 @@ from unet3d.data.preparation.preprocess import Preprocessing
 from unet3d.evaluation.scans import RealScans, Scan, one_a_patient
 from unet3d.jobs.evaluate.folders import cohort_in, samples_in, usable_scans
 from unet3d.jobs.evaluate.samples import list_samples
-from unet3d.jobs.finished import FinishedRun, run_folder_of
+from unet3d.jobs.trained_run import TrainedRun, run_folder_of
 from unet3d.runtime.console import say
 from unet3d.runtime.errors import InputError
 from unet3d.structs import Geometry, Window
@@ -50,7 +50,7 @@ def _samples(folder: Path, settings: Preprocessing, cache: Cache) -> Listing:
 
 def sides_as_trained(real: Path, synthetic: Path, path: Path, trust_remote_code: bool) -> Sides:
     """The real scans are prepared as the model's training scans were."""
-    run = FinishedRun(path, trust_remote_code=trust_remote_code)
+    run = TrainedRun(path, trust_remote_code=trust_remote_code)
     pipeline = run.pipeline()
     # Only the scan itself is shown, so the real ones need no other channel.
     settings = replace(pipeline.preprocessing, channels=())

@@ -23,8 +23,8 @@ from unet3d.jobs.sample.views import (
 )
 from unet3d.origin import Origin
 from unet3d.pipeline import VolumePipeline
-from unet3d.pipeline.inputs.frame import Frame
-from unet3d.pipeline.inputs.lesion_frame import NoRoomError
+from unet3d.pipeline.inputs.steps import Frame
+from unet3d.kinds.lesions.placement import NoRoomError
 from unet3d.pipeline.inputs.placing import PlacedInputs
 from unet3d.pipeline.inputs.reading import checked_scan, open_image
 from unet3d.pipeline.settings import SamplingSettings

@@ -9,7 +9,7 @@ from unet3d.data.layouts.description import read_description, read_labels
 from unet3d.data.preparation.masks import as_labels, label_values
 from unet3d.data.vocabulary import distinct_names, label_named, show_labels
 from unet3d.jobs.sample.requests import SampleRequest
-from unet3d.pipeline.inputs.lesion_frame import LesionPlacer
+from unet3d.kinds.lesions.placement import LesionPlacer
 from unet3d.pipeline.inputs.placing import InputPlacer
 from unet3d.pipeline.inputs.prompt import Insertion
 from unet3d.pipeline.inputs.reading import labels_file_of

@@ -13,7 +13,7 @@ from unet3d.config.writers import make_writer
 from unet3d.data.formats.records import SUBFOLDERS
 from unet3d.data.numbers import parse_number
 from unet3d.diffusion.conditions.base import Conditioner
-from unet3d.jobs.finished import FinishedRun, run_folder_of
+from unet3d.jobs.trained_run import TrainedRun, run_folder_of
 from unet3d.jobs.sample.anonymity import anonymised
 from unet3d.jobs.sample.gate import ADVICE, Gate
 from unet3d.jobs.sample.job import SamplingJob
@@ -25,7 +25,7 @@ from unet3d.jobs.training_scans import training_scans
 from unet3d.models.kernels import switch
 from unet3d.pipeline import VolumePipeline
 from unet3d.pipeline.inputs.prompt import Prompt
-from unet3d.pipeline.lesions import LesionPipeline
+from unet3d.kinds.lesions.pipeline import LesionPipeline
 from unet3d.runtime.devices import DTYPES, capability_of, choose_device, choose_precision
 from unet3d.runtime.errors import InputError, explained
 from unet3d.runtime.group import Group
@@ -101,7 +101,7 @@ def _check_options(
 
 
 def _make_job(
-    trained: FinishedRun,
+    trained: TrainedRun,
     asked: Prompt,
     options: SamplingOptions,
     device: torch.device,
@@ -158,7 +158,7 @@ def _make_job(
 
 
 def run_sampling(
-    trained: FinishedRun, asked: Prompt, options: SamplingOptions, watchdog: Watchdog
+    trained: TrainedRun, asked: Prompt, options: SamplingOptions, watchdog: Watchdog
 ) -> str:
     """Return a summary."""
     heartbeat, group = watchdog.heartbeat, Group(watchdog.placement, _JOIN_SECONDS)

@@ -19,12 +19,12 @@ from unet3d.data.formats.nifti import write_nifti
 from unet3d.data.formats.volumes import read_origin, read_volume
 from unet3d.data.geometry.grid import to_ras
 from unet3d.data.geometry.resample import interpolated
-from unet3d.data.lesions.crops import Crop
+from unet3d.kinds.lesions.crops import Crop
 from unet3d.data.preparation.masks import draw_structures
 from unet3d.data.sample import Sample
 from unet3d.jobs.sample.records import SampleRecords
 from unet3d.jobs.sample.requests import SampleRequest
-from unet3d.reports.lesions import lesion_row, lesion_window, stacked
+from unet3d.kinds.lesions.pictures import lesion_row, lesion_window, stacked
 from unet3d.reports.montage import montage
 from unet3d.runtime.console import say
 from unet3d.runtime.errors import InputError, bullet_list

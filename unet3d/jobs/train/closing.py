@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from unet3d.config.cascade import whole_folder
+from unet3d.kinds.cascade.parts import whole_folder
 from unet3d.config.schema import Config
 from unet3d.evaluation.history import History
 from unet3d.training.ending import Reason

@@ -13,7 +13,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs
 from unet3d.checks.doctor.convolutions import require_convolutions
 from unet3d.checks.planner.plan import Planner
 from unet3d.config import build
-from unet3d.config.cascade import whole_folder
+from unet3d.kinds.cascade.parts import whole_folder
 from unet3d.config.keys import as_keys, without_paths
 from unet3d.config.load import to_yaml, with_absolute_paths
 from unet3d.config.schema import Config
@@ -26,20 +26,20 @@ from unet3d.evaluation.privacy.memorisation import MemorisationCheck
 from unet3d.evaluation.scans import RealScans
 from unet3d.jobs import consistency
 from unet3d.jobs.cohort import prepare_cohort
-from unet3d.jobs.kept import open_checkpoint
+from unet3d.jobs.checkpoints import open_checkpoint
 from unet3d.jobs.train import capacity
 from unet3d.jobs.train.briefing import briefing, rate_jump
 from unet3d.jobs.train.closing import closing_words
-from unet3d.jobs.train.encodings import prepare_space
+from unet3d.config.build.encodings import prepare_space
 from unet3d.jobs.train.folder import RunFolder, open_run_folder
-from unet3d.jobs.train.initial import export_with_same_latents, source_copies, start_from_source
+from unet3d.jobs.train.fine_tuning import export_with_same_latents, source_copies, start_from_source
 from unet3d.jobs.train.noise_level import choose_noise_level
 from unet3d.jobs.train.preflight import check_machine, choose_transport
 from unet3d.jobs.train.run_files import write_run_file
 from unet3d.models.kernels import switch
 from unet3d.models.network import require_trainable
 from unet3d.pipeline import VolumePipeline
-from unet3d.pipeline.cascade import CascadePipeline
+from unet3d.kinds.cascade.pipeline import CascadePipeline
 from unet3d.runtime.console import say
 from unet3d.runtime.devices import (
     DTYPES,

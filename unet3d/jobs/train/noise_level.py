@@ -11,8 +11,8 @@ from unet3d.evaluation.metrics.descriptors import describe_with_texture, stack, 
 from unet3d.evaluation.metrics.features import RandomFeatures
 from unet3d.evaluation.metrics.fidelity import FEWEST_SCANS, scores
 from unet3d.evaluation.scans import evenly
-from unet3d.pipeline.cascade import CascadePipeline
-from unet3d.pipeline.inputs.frame import Frame
+from unet3d.kinds.cascade.pipeline import CascadePipeline
+from unet3d.pipeline.inputs.steps import Frame
 from unet3d.pipeline.inputs.placing import PlacedInputs
 from unet3d.runtime.console import no_progress, progress_bar
 from unet3d.runtime.devices import autocast

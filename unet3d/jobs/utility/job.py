@@ -25,11 +25,11 @@ from unet3d.evaluation.utility.verdict import (
     utility_section,
 )
 from unet3d.jobs.evaluate.samples import list_samples
-from unet3d.jobs.finished import FinishedRun
+from unet3d.jobs.trained_run import TrainedRun
 from unet3d.jobs.options import ModelOptions
 from unet3d.jobs.utility import leaks
 from unet3d.jobs.utility.folders import ScanReader, labelled_cases, surveyed
-from unet3d.pipeline.lesions import LesionPipeline
+from unet3d.kinds.lesions.pipeline import LesionPipeline
 from unet3d.runtime.console import progress_bar, say
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.formats import read_record, record_text
@@ -87,7 +87,7 @@ def _samples(
 ) -> tuple[list[LabelledScan], bool]:
     """Return the samples, and whether their inserted lesions are all that is segmented."""
     assert options.run is not None and options.synthetic is not None
-    run = FinishedRun(options.run, trust_remote_code=options.trust_remote_code)
+    run = TrainedRun(options.run, trust_remote_code=options.trust_remote_code)
     if root := run.config.data.root:
         if not Path(root).exists():
             raise InputError(f"--run: {run.path} was trained on {root}, which is gone. Restore it.")

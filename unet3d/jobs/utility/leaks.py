@@ -6,7 +6,7 @@ from unet3d.data.cohort.stored import scan_digest
 from unet3d.data.cohort.survey import Survey
 from unet3d.data.formats.records import record_of
 from unet3d.data.preparation.profile import duplicates
-from unet3d.jobs.finished import FinishedRun
+from unet3d.jobs.trained_run import TrainedRun
 from unet3d.jobs.training_scans import training_scans
 from unet3d.jobs.utility.folders import labelled_cases
 from unet3d.runtime.errors import InputError, bullet_list
@@ -33,7 +33,7 @@ def require_unseen(test: Survey, seen: Survey, where: str) -> None:
         )
 
 
-def require_unlearnt(test: Survey, run: FinishedRun) -> None:
+def require_unlearnt(test: Survey, run: TrainedRun) -> None:
     """The models that the run builds on may have learnt from other scans than its own."""
     learnt = training_scans(run).digests
     if seen := [name for name, case in test.cached.items() if scan_digest(case.digest) in learnt]:
@@ -43,7 +43,7 @@ def require_unlearnt(test: Survey, run: FinishedRun) -> None:
         )
 
 
-def require_same_labels(run: FinishedRun, own: Survey, labelled: Survey) -> None:
+def require_same_labels(run: TrainedRun, own: Survey, labelled: Survey) -> None:
     """`own` is the run's data."""
     known = also_in(own, labelled, [case.name for case in labelled_cases(labelled)])
     trained_on = run.training_cases or {}
@@ -55,7 +55,7 @@ def require_same_labels(run: FinishedRun, own: Survey, labelled: Survey) -> None
         )
 
 
-def require_fair_samples(run: FinishedRun, samples: Sequence[Case], labelled: Survey) -> None:
+def require_fair_samples(run: TrainedRun, samples: Sequence[Case], labelled: Survey) -> None:
     """Whatever scan or mask a sample was made from must be one that the baseline has too."""
     paths = {path for case in labelled.listing.cases for path in (case.image, case.mask) if path}
     allowed = set(map(checksum, paths))

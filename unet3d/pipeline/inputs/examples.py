@@ -11,7 +11,7 @@ from unet3d.data.sample import Sample
 from unet3d.diffusion.denoiser import Denoiser
 from unet3d.pipeline.inputs.placing import InputPlacer, PlacedInputs
 from unet3d.pipeline.inputs.prompt import Image, Prompt
-from unet3d.pipeline.inputs.scan_frame import OWN_MASK
+from unet3d.pipeline.inputs.scan import OWN_MASK
 from unet3d.runtime.errors import InputError
 from unet3d.structs import MASK, SCAN, Batch, Geometry
 

@@ -18,11 +18,11 @@ from unet3d.data.vocabulary import class_index, label_indices, require_known, sh
 from unet3d.diffusion.conditions.base import Conditioner
 from unet3d.origin import Origin
 from unet3d.pipeline.inputs.cropping import cropped
-from unet3d.pipeline.inputs.frame import Frame, batch_of_one
+from unet3d.pipeline.inputs.steps import Frame, batch_of_one
 from unet3d.pipeline.inputs.prompt import Image, Prompt
 from unet3d.pipeline.inputs.reading import Input, open_image, open_mask, open_own_labels
-from unet3d.pipeline.inputs.scan_frame import OWN_MASK, ScanFrame
-from unet3d.pipeline.inputs.source_frame import SourceFrame
+from unet3d.pipeline.inputs.scan import OWN_MASK, ScanFrame
+from unet3d.pipeline.inputs.source import SourceFrame
 from unet3d.runtime.errors import InputError
 from unet3d.structs import MASK, REGION, SCAN, SOURCE, Geometry, Kind, Tensors, Volume
 

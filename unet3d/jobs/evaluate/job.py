@@ -1,0 +1,142 @@
+"""Evaluate one run, one exported model or one folder of samples."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from unet3d.evaluation.measure import EvaluationSet, measure
+from unet3d.evaluation.metrics.features import Extractor, RandomFeatures
+from unet3d.evaluation.metrics.pretrained import (
+    DEFAULT_NETWORK,
+    PretrainedNetwork,
+    SliceNetwork,
+    UnavailableError,
+    load_network,
+)
+from unet3d.evaluation.report.autoencoder import autoencoder_report
+from unet3d.evaluation.report.copies import shows_copying_model
+from unet3d.kinds.lesions.report import lesion_report
+from unet3d.kinds.translation.report import paired_report
+from unet3d.evaluation.report.report import Report
+from unet3d.evaluation.report.samples import sample_report
+from unet3d.evaluation.standard import standard_figures, usable_count
+from unet3d.jobs.bare_export import BareExport
+from unet3d.jobs.evaluate.folders import set_of_folders
+from unet3d.kinds.lesions.evaluation import drawn_lesions, real_lesions, written_lesions
+from unet3d.kinds.translation.evaluation import evaluate_pairs, samples_for_each_pair, source_window
+from unet3d.kinds.single.evaluation import reconstruction_of, sampled_with, set_of_run
+from unet3d.jobs.trained_run import TrainedRun, run_folder_of
+from unet3d.jobs.options import ModelOptions
+from unet3d.jobs.screening import note_copying
+from unet3d.pipeline import VolumePipeline
+from unet3d.kinds.lesions.pipeline import LesionPipeline
+from unet3d.runtime.console import say
+from unet3d.runtime.errors import InputError
+from unet3d.structs import Window
+
+NO_NETWORK = "none"
+
+
+@dataclass(frozen=True)
+class EvaluationOptions(ModelOptions):
+    """Named as the flags of `unet3d evaluate` are."""
+
+    count: int | None = None
+    real: Path | None = None
+    synthetic: Path | None = None
+    held_out: Path | None = None
+    window: Window | None = None
+    modality: str | None = None
+    extractor: str | None = None
+    shareable: bool = False
+
+    @cached_property
+    def network(self) -> PretrainedNetwork | None:
+        """The one that the user has named."""
+        if self.extractor in (None, NO_NETWORK):
+            return None
+        return load_network(self.extractor, self.hardware()[0])
+
+    def features(self) -> Extractor:
+        return self.network if isinstance(self.network, SliceNetwork) else RandomFeatures()
+
+    def count_for(self, pipeline: VolumePipeline) -> int:
+        return self.count or (4 if pipeline.denoiser.conditioner.translates_images else 32)
+
+    def open(self, path: Path) -> TrainedRun:
+        given = (path, self.checkpoint, self.real)
+        if run_folder_of(path) is None:
+            return BareExport(
+                *given, trust_remote_code=self.trust_remote_code, held_out=self.held_out
+            )
+        if self.held_out:
+            raise InputError("A run has its own held-out scans. Drop --held-out.")
+        return TrainedRun(*given, trust_remote_code=self.trust_remote_code)
+
+
+def _report_on_samples(
+    evaluated: EvaluationSet, extractor: Extractor, options: EvaluationOptions
+) -> Report:
+    real, synthetic = evaluated.real_scans, evaluated.synthetic
+    network, missing = options.network, ""
+    if options.extractor is None and usable_count(real, synthetic):
+        say(f"Loading {DEFAULT_NETWORK}, which is downloaded once. `--extractor none` skips it.")
+        try:
+            network = load_network(DEFAULT_NETWORK, options.hardware()[0])
+        except UnavailableError as error:
+            say(f"Warning: {error.cause}.")
+            missing = (
+                "The Fréchet distances, the standard KID, precision, recall, density and coverage "
+                f"are missing, since {DEFAULT_NETWORK} could not be loaded. Without a network, "
+                "copy its folder from another machine, and name that with --extractor."
+            )
+    standard = standard_figures(real, synthetic, evaluated.real.geometry, network, missing)
+    return sample_report(measure(evaluated, extractor, standard), options.shareable)
+
+
+def report_on(run: TrainedRun, pipeline: VolumePipeline, options: EvaluationOptions) -> Report:
+    device, precision = options.checked_hardware(pipeline.unet)
+    pipeline = pipeline.to(device)
+    settings = pipeline.sampling_settings(options.seed, options.steps)
+    count, extractor = options.count_for(pipeline), options.features()
+    if isinstance(pipeline, LesionPipeline):
+        measured = run.measured(pipeline.unet)
+        if options.synthetic:
+            inserted = written_lesions(run, pipeline, options.synthetic)
+        else:
+            inserted = drawn_lesions(run, pipeline, settings, count, precision)
+            measured["samples"] = sampled_with(settings, precision)
+        real, geometry = real_lesions(run, pipeline), pipeline.geometry
+        return lesion_report(real, inserted, geometry, str(run.path), measured, options.shareable)
+    if not pipeline.denoiser.conditioner.translates_images:
+        evaluated = set_of_run(run, pipeline, options.synthetic, count, settings, precision)
+        report = _report_on_samples(evaluated, extractor, options)
+        is_own = not options.synthetic and pipeline.denoiser.conditioner.generates_whole_scans
+        if is_own and shows_copying_model(report):
+            note_copying(run, pipeline)
+        return report
+    if options.synthetic:
+        raise InputError("This model is judged on its held-out pairs. Drop --synthetic.")
+    count = samples_for_each_pair(pipeline, count)
+    sampled = {key: getattr(settings, key) for key in ("seed", "sampler", "steps", "guidance")}
+    measured = run.measured(pipeline.unet) | {"samples": sampled | {"count": count}}
+    errors = evaluate_pairs(run, pipeline, settings, count, precision)
+    return paired_report(
+        errors, str(run.path), measured, source_window(pipeline), options.shareable
+    )
+
+
+def evaluate_one(path: Path | None, options: EvaluationOptions) -> Report:
+    """Without the `path` of a run or a model, the folders in `options` are evaluated."""
+    if path is None:
+        assert options.real
+        assert options.synthetic
+        folders, extractor = (options.real, options.held_out, options.synthetic), options.features()
+        evaluated = set_of_folders(*folders, options.window, options.modality or "ct")
+        return _report_on_samples(evaluated, extractor, options)
+    run = options.open(path)
+    if not run.is_autoencoder:
+        return report_on(run, run.pipeline(), options)
+    space = run.autoencoder(options.checked_hardware()[0])
+    measured, found = run.measured(space.autoencoder), reconstruction_of(run, space)
+    return autoencoder_report(found, str(run.path), measured, options.shareable)
