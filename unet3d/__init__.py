@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from unet3d.origin import Origin
     from unet3d.pipeline import VolumePipeline
     from unet3d.kinds.cascade.pipeline import CascadePipeline
-    from unet3d.kinds.lesions.placement import NoRoomError
+    from unet3d.pipeline.inputs.steps import NoRoomError
     from unet3d.kinds.lesions.pipeline import LesionPipeline
     from unet3d.kinds.lesions.transform import RandInsertLesiond
     from unet3d.runtime.errors import InputError
@@ -33,17 +33,17 @@ __version__ = "0.2.0"
 # The public names, by the module that holds each. docs/python.md describes them.
 _PUBLIC = {
     "pipeline": ["VolumePipeline"],
-    "pipeline.cascade": ["CascadePipeline"],
-    "pipeline.lesions": ["LesionPipeline"],
-    "pipeline.inputs.lesion_frame": ["NoRoomError"],
-    "pipeline.transforms": ["RandInsertLesiond"],
+    "kinds.cascade.pipeline": ["CascadePipeline"],
+    "kinds.lesions.pipeline": ["LesionPipeline"],
+    "pipeline.inputs.steps": ["NoRoomError"],
+    "kinds.lesions.transform": ["RandInsertLesiond"],
     "models.stage": ["StageNetwork"],
     "models.unet": ["UNet3DModel"],
     "models.network": ["Network", "NetworkOutput"],
     "diffusion.loss": ["Loss", "NoisedBatch", "SquaredError"],
     "diffusion.conditions.base": ["Conditioner", "Conditioning"],
-    "diffusion.conditions.images": ["ByImage"],
-    "diffusion.conditions.restoration": ["NoisyScan", "ThickSlices"],
+    "kinds.translation.condition": ["ByImage"],
+    "kinds.translation.restoration": ["NoisyScan", "ThickSlices"],
     "diffusion.residual": ["Residual"],
     "origin": ["Origin"],
     "diffusion.spaces.base": ["Space"],

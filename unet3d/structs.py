@@ -27,10 +27,6 @@ SOURCE = "source"  # The image that a scan is translated from.
 VALID = "valid"  # Where the loss counts, from 0 to 1: as where both a scan and its source exist.
 # (thick, thin): how far each thin slice lies from each thick one's middle, in thicknesses.
 SLICE_OFFSETS = "slice offsets"
-# A stage of a cascade gets a coarser volume, and the standard deviation of the noise added to it.
-COARSE, COARSE_NOISE = "coarse volume", "coarse noise level"
-STAGE = "super_resolution"  # The key of a stage's own settings, among those of its condition.
-LESION_LEVEL, LESION_NOISE = "lesion level", "lesion noise"  # Medians, on the model's scale.
 EXTENDED = "is extended"  # Among the inputs if the region continues the scan beyond its sides.
 # No input of a user's own, and no channel, may have one of these names.
 RESERVED_NAMES = {"image", "patient", "split", SCAN, REGION, "box", "augmentation"}

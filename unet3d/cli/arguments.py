@@ -4,8 +4,10 @@ import argparse
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from unet3d.config.files import GROUPS, choices
+from unet3d.model_kind import all_kinds
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.folders import require_utf8
 
@@ -77,6 +79,20 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="a folder with your own configs, such as DIR/experiment/mine.yaml",
     )
+
+
+def add_kind_flags(parser: argparse.ArgumentParser, verb: str) -> None:
+    for kind in all_kinds():
+        group = parser.add_argument_group(f"for {kind.title}")
+        for flag, settings in kind.flags.get(verb, {}).items():
+            group.add_argument(flag, **settings)
+
+
+def kind_flags(options: argparse.Namespace, verb: str) -> dict[str, Any]:
+    """Return those of the kinds' flags that are given, by their names without the dashes."""
+    names = [flag.lstrip("-") for kind in all_kinds() for flag in kind.flags.get(verb, {})]
+    values = {name: getattr(options, name.replace("-", "_")) for name in names}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _checkpoint(text: str) -> str:

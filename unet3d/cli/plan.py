@@ -6,6 +6,7 @@ from pathlib import Path
 
 from unet3d.checks.planner.targets import CARDS, choose_target
 from unet3d.cli.arguments import add_config_arguments, gibibytes, positive
+from unet3d.model_kind import kind_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from unet3d.kinds.cascade.parts import stage_configs
     from unet3d.config.load import load_config
 
     target = choose_target(options.gpu, options.memory, options.gpus)
@@ -33,7 +33,8 @@ def run(options: argparse.Namespace) -> int:
     if config.hardware.threads:
         torch.set_num_threads(config.hardware.threads)  # A CPU is timed as it will train.
     planner = Planner(target)
-    *earlier, last = jobs = [JobPlan(each, planner) for each in stage_configs(config, Path())]
+    parts = [part.config for part in kind_of(config).parts(config, Path())] or [config]
+    *earlier, last = jobs = [JobPlan(each, planner) for each in parts]
     totals = Totals(config, jobs, planner)
     if options.json:
         record = last.as_json() | {"fits": all(job.fits for job in jobs)}

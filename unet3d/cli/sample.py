@@ -1,12 +1,13 @@
 """Write synthetic volumes from a trained model."""
 
 import argparse
-import re
-from dataclasses import fields, replace
+from dataclasses import fields
 
 from unet3d.cli.arguments import (
     add_model_arguments,
+    add_kind_flags,
     at_most,
+    kind_flags,
     not_negative,
     positive,
     require_model,
@@ -33,20 +34,6 @@ def _extension(text: str) -> tuple[str, float]:
     if not equals:
         raise argparse.ArgumentTypeError(f"{text!r} is not SIDE=MM, as in inferior=24")
     return side.lower(), not_negative(length.removesuffix("mm"))
-
-
-def _range(text: str) -> tuple[float, float]:
-    number = r"\s*([-+]?(?:\d{1,5}\.?\d*|\.\d+))\s*"
-    found = re.fullmatch(f"{number}(?::{number})?", text)
-    if not found or float(found[1]) > float(found[2] or found[1]):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number or LOW:HIGH, as in 10:40")
-    return float(found[1]), float(found[2] or found[1])
-
-
-def _volumes(text: str) -> tuple[float, float]:
-    if (volumes := _range(text.removesuffix("ml")))[0] <= 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not above 0 ml")
-    return volumes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -97,12 +84,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--strength", type=float, default=1.0, help="how far to vary the scans, above 0 up to 1")
     add("--guidance", type=float, help="classifier-free guidance; 1 is none (default: the model's)")
-
-    add = parser.add_argument_group("lesions (default: as in the training lesions)").add_argument
-    add("--insert", metavar="LABEL", help="add such a lesion to each of --scans")
-    add("--volume", type=_volumes, metavar="ML", help="its volume, or a range such as 10:40")
-    add("--contrast", type=_range, metavar="HU", help="to its surroundings, as in --contrast=-20:5")
-    add("--within", metavar="LABEL", help="the label of --masks that is to hold it")
+    add_kind_flags(parser, "sample")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -117,7 +99,7 @@ def run(options: argparse.Namespace) -> int:
         from unet3d.jobs.bare_export import BareExport
         from unet3d.jobs.trained_run import TrainedRun, run_folder_of
         from unet3d.jobs.sample.setup import SamplingOptions, run_sampling
-        from unet3d.pipeline.inputs.prompt import Insertion, Prompt
+        from unet3d.pipeline.inputs.prompt import Prompt
 
         given = {"mask": options.masks, "scan": options.scans, "region": options.regions}
         given = {
@@ -127,10 +109,7 @@ def run(options: argparse.Namespace) -> int:
             **dict(options.input),
         }
         inputs = {name: value for name, value in given.items() if value is not None}
-        insertion = Insertion(options.volume, options.contrast, options.within, options.insert)
-        asked = Prompt(inputs, options.deform, dict(options.extend))
-        if insertion != Insertion():
-            asked = replace(asked, insertion=insertion)
+        asked = Prompt(inputs, options.deform, dict(options.extend), kind_flags(options, "sample"))
         is_bare = options.real and run_folder_of(options.run) is None
         summary = run_sampling(
             (BareExport if is_bare else TrainedRun)(

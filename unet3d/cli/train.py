@@ -1,9 +1,11 @@
 """Train a model, or resume the run in run.dir."""
 
 import argparse
+from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from unet3d.cli.arguments import add_config_arguments, user_path
+from unet3d.model_kind import kind_of
 from unet3d.runtime.memory import frozen_imports
 from unet3d.runtime.outliving import leave_launchers_tree
 from unet3d.runtime.permissions import note_input
@@ -36,12 +38,12 @@ def _train(config: "Config") -> NoReturn:
     watchdog.run(work)
 
 
-def _train_all_stages(config: "Config") -> NoReturn:
-    if not config.cascade.factors:
+def _train_all_parts(config: "Config") -> NoReturn:
+    if not kind_of(config).parts(config, Path()):
         _train(config)
-    from unet3d.jobs.train.parts import run_cascade
+    from unet3d.jobs.train.parts import train_parts
 
-    raise SystemExit(run_cascade(config, _train))
+    raise SystemExit(train_parts(config, _train))
 
 
 def run(options: argparse.Namespace) -> int:
@@ -57,7 +59,7 @@ def run(options: argparse.Namespace) -> int:
         return 0
     for config in configs:
         require_inputs(config)
-        # Before the watchdog and a cascade's parts start, which then inherit the umask.
+        # Before the watchdog and a model's parts start, which then inherit the umask.
         inputs = config.data.root, config.train.init_from, config.space.autoencoder
         note_input(*(user_path(each) for each in inputs if each))
     adopt_launcher_settings(*configs)
@@ -65,7 +67,7 @@ def run(options: argparse.Namespace) -> int:
     if accelerate_command() and not under_elastic_launcher():
         leave_launchers_tree()
     if not jobs:
-        _train_all_stages(configs[0])
+        _train_all_parts(configs[0])
     from unet3d.jobs.train.sweep import run_sweep
 
-    return run_sweep(jobs, _train_all_stages)
+    return run_sweep(jobs, _train_all_parts)

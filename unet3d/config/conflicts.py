@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from unet3d.kinds.cascade.parts import cascade_problems
-from unet3d.config.schema import LINEAR_SCALE, PAIRED, STAGE_NETWORK, UNET, Config, DiffusionConfig
+from unet3d.model_kind import all_kinds
+from unet3d.config.schema import UNET, Config, DiffusionConfig
 from unet3d.models.layout import read_layout
 from unet3d.runtime.errors import InputError
 from unet3d.structs import MASK, RESERVED_NAMES, SOURCE
@@ -65,42 +65,16 @@ def _image_problems(config: Config) -> Iterator[str]:
         map(str.casefold, (data.channels or [])[1:])
     ):
         yield f"data.channels cannot name a further channel {min(taken)!r}. Rename it."
-    if condition.class_name in PAIRED[1:]:
-        if data.intensity.class_name != LINEAR_SCALE:
-            yield f"{condition.class_name} needs data.intensity._target_={LINEAR_SCALE}. Set it."
-        if data.source_modality not in (None, data.modality):
-            yield f"{condition.class_name} makes its sources itself. Use data.source_modality=null."
     is_given = condition.class_name or condition.name not in ("none", "joint")
     if diffusion.times == "last" and not (is_given and diffusion.target == "clean"):
         yield "A regressor needs diffusion.target=clean, and a condition such as condition=image."
 
 
-def _lesion_problems(config: Config) -> Iterator[str]:
-    data, model = config.data, config.model
-    if model.class_name != STAGE_NETWORK or config.space.name != "voxel" or not data.patch:
-        yield (
-            f"A lesion model is a {STAGE_NETWORK} on patches of voxels. Use experiment=lesions, or "
-            "the file that `unet3d audit --insert` writes."
-        )
-        return
-    factors = model.options.get("factors")
-    is_listed = isinstance(factors, list) and len(factors) == 3
-    if not (is_listed and all(type(each) is int and each > 0 for each in factors or ())):
-        yield f"model.factors is {factors}. Use three whole numbers, as in [1,4,4]."
-    elif any(side % factor for side, factor in zip(data.patch, factors or (), strict=True)):
-        yield f"data.patch is {data.patch}. Use multiples of model.factors, {factors}."
-    if not data.spacing:
-        yield "A lesion model works at its scans' own spacing. Set data.spacing."
-    if len(data.channels or ()) > 1:
-        yield "A lesion model draws into one image of each case. Name only one in data.channels."
-
-
 def conflicts(config: Config) -> Iterator[str]:
-    if config.inserts_lesions:
-        yield from _lesion_problems(config)
+    for kind in all_kinds():
+        yield from kind.problems(config)
     yield from _image_problems(config)
     yield from _space_problems(config)
-    yield from cascade_problems(config)
     steps = {
         "diffusion.sampling_steps": config.diffusion.sampling_steps,
         "train.preview_steps": config.train.preview_steps,

@@ -14,30 +14,14 @@ from unet3d.config.keys import defaults, plugin_section
 from unet3d.config.source_model import SourceModel, autoencoder_keys
 from unet3d.config.safeguards import with_air_margin, with_told_augmentation
 from unet3d.config.schema import UNET
-from unet3d.config.stored import read_earlier_parts, read_resumed
+from unet3d.config.spec import gives_meaning, is_recipe
+from unet3d.config.stored import read_first_part, read_resumed
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.plugins import TARGET, is_own, portable
 
 Keys = Mapping[str, Any]
 
 _NETWORK, _CONDITION, _SCALE = (f"{s}.{TARGET}" for s in ("model", "condition", "data.intensity"))
-# Inherited only if no experiment is named.
-_RECIPE = (
-    *("train.optimizer", "train.lr", "train.lr_scaling", "train.betas", "train.weight_decay"),
-    *("train.batch_size", "train.accumulation", "train.warmup_steps", "train.max_grad_norm"),
-    *("train.ema_decay", "data.augment", "diffusion.stratified", "diffusion.min_snr"),
-    *("diffusion.sampler", "diffusion.sampling_steps", "diffusion.step_placement"),
-    *("diffusion.autoguidance", "condition.drop_probability", "condition.guidance"),
-    *("condition.regions", "autoencoder.patch", "autoencoder.edge_weight", "autoencoder.kl_weight"),
-    *("cascade.patch", "cascade.batch_size", "cascade.lr", "cascade.sampling_steps"),
-)
-_MEANING = (
-    *("data.modality", "data.channels", "data.source_modality", "data.window", "data.intensity"),
-    *("data.shape", "data.spacing", "data.spacing_tolerance", "data.patch", "data.crop"),
-    *("data.crop_margin", "data.labels", "data.label_names", "diffusion", "condition"),
-    *("data.pooling", "cascade.factors", "cascade.widths", "cascade.blocks"),
-    *("space.name", "space.factors", "space.detail_gain", "space.autoencoder", "train.part"),
-)
 # Where the keys on the left change, the source's values for those on the right no longer apply.
 _DEPENDENTS = {
     ("data.modality",): ("data.window", "data.intensity", "data.channels", "data.source_modality"),
@@ -53,14 +37,6 @@ _NOT_ARCHITECTURE = {
     *("shape", "sample_size", "sample_depth", "window", "dropout", "zero_init"),
     *("predicted_channels", "patch", "edge_weight", "kl_weight", "intensity", TARGET),
 }
-
-
-def is_recipe(key: str) -> bool:
-    return is_within(key, _RECIPE)
-
-
-def gives_meaning(key: str) -> bool:
-    return is_within(key, _MEANING) and not is_recipe(key)
 
 
 def is_architecture(key: str) -> bool:
@@ -175,7 +151,7 @@ def _with_scale(keys: Keys, source: Keys, chosen: UserKeys) -> dict[str, Any]:
 def inherit(keys: Keys, chosen: UserKeys, run: Path | None) -> dict[str, Any]:
     """Return the composed `keys` with what they inherit. `run` is the run's folder, if named."""
     stored = read_resumed(run) if run else None
-    begun = stored or (read_earlier_parts(run) if run else {})
+    begun = stored or (read_first_part(run) if run else {})
     result = with_former_values(keys, begun, chosen.typed)
     if stored and stored["train.init_from"]:
         result = _with_settings(result, stored, chosen)

@@ -95,6 +95,14 @@ def _place(tree: dict[str, Any], key: str, value: Any) -> None:
     reduce(lambda node, section: node.setdefault(section, {}), sections, tree)[name] = value
 
 
+def nested(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Undo `flatten`."""
+    tree: dict[str, Any] = {}
+    for key, value in keys.items():
+        _place(tree, key, value)
+    return tree
+
+
 def from_keys(keys: Mapping[str, Any], stored: bool = False) -> Config:
     """Keys that are not declared are the arguments of a chosen class, or else mistakes."""
     tree: dict[str, Any] = {}

@@ -11,9 +11,7 @@ from unet3d.runtime.ownership import require_writable
 
 def require_inputs(config: Config) -> None:
     data = config.data
-    if config.space.name == "latent" and not (
-        config.space.autoencoder or config.trains_autoencoder
-    ):
+    if config.needs_autoencoder:
         raise InputError(
             "space.autoencoder is not set. Train one first, by adding train.part=autoencoder to "
             "this command, then set space.autoencoder to that run's folder."

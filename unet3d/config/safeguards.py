@@ -21,6 +21,10 @@ def _trains_a_generator(keys: Mapping[str, Any]) -> bool:
     return keys["train.part"] != "autoencoder" and not is_local
 
 
+def hides_augmentation(keys: Mapping[str, Any]) -> bool:
+    return not keys[_TELL] and any(keys[key] for key in _CHANCES) and _trains_a_generator(keys)
+
+
 def with_told_augmentation(
     keys: Mapping[str, Any], begun: Mapping[str, Any], chosen: UserKeys
 ) -> dict[str, Any]:
@@ -28,8 +32,7 @@ def with_told_augmentation(
 
     `begun` holds the stored keys of a run that resumes, which goes on as it began.
     """
-    is_untold = not keys[_TELL] and any(keys[key] for key in _CHANCES)
-    if not (is_untold and _trains_a_generator(keys)) or begun.get(_TELL) is False:
+    if not hides_augmentation(keys) or begun.get(_TELL) is False:
         return dict(keys)
     if _TELL in chosen:
         raise InputError(

@@ -32,7 +32,6 @@ FORMAT_VERSION = 1
 UNET, LINEAR_SCALE = "unet3d.UNet3DModel", "unet3d.IntensityScale"
 STRETCHED_SCALE, AIR_MARGIN_SCALE = "unet3d.StretchedScale", "unet3d.AirMarginScale"
 STAGE_NETWORK = "unet3d.StageNetwork"
-PAIRED = ("unet3d.ByImage", "unet3d.ThickSlices", "unet3d.NoisyScan")
 
 _Spacing = Annotated[
     list[Real], list_of(3, all_positive, "[depth,height,width] in mm, each above 0")
@@ -281,8 +280,10 @@ class Config:
         return self.train.part == "autoencoder"
 
     @property
-    def inserts_lesions(self) -> bool:
-        return self.condition.name == "lesion" and not self.trains_autoencoder
+    def needs_autoencoder(self) -> bool:
+        """Whether it is to run on latents, and their autoencoder has yet to be trained."""
+        is_lacking = self.space.name == "latent" and self.space.autoencoder is None
+        return is_lacking and not self.trains_autoencoder
 
     @property
     def keeps_guide(self) -> bool:

@@ -1,4 +1,4 @@
-"""The settings of a trained model, as config keys. It imports no torch, so that it is quick."""
+"""A trained model that a new run builds on. This imports no torch, so that it is quick."""
 
 import json
 from contextlib import suppress
@@ -7,122 +7,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from unet3d.config.keys import defaults, flatten
-from unet3d.config.schema import LINEAR_SCALE, UNET, Config
+from unet3d.config.former_exports import implied_spec
+from unet3d.config.keys import flatten
+from unet3d.config.schema import UNET, Config
+from unet3d.config.spec import scale_keys
 from unet3d.config.stored import part_folder, read_stored
 from unet3d.runtime.errors import InputError
-from unet3d.runtime.plugins import TARGET
-from unet3d.structs import AFFINE, AUGMENTATION, STAGE
 
-_INDEX, _AUTOENCODER, _STAGE = "model_index.json", "Autoencoder3D", "StageNetwork"
-_TARGETS = {"epsilon": "noise", "sample": "clean", "v_prediction": "v", "flow_prediction": "flow"}
-_SCHEDULES = {"linear": "linear", "squaredcos_cap_v2": "cosine"}
-_DIFFUSION = ("sampler", "sampling_steps", "step_placement", "autoguidance", "times", "min_snr")
-_FRAMING = (
-    *("spacing", "spacing_tolerance", "pooling"),
-    *("crop", "crop_margin", "channels", "source_modality"),
-)
+SOURCE_KEYS = ("train.init_from", "cascade.coarse")  # They name models that have seen scans.
+_INDEX, _AUTOENCODER = "model_index.json", "Autoencoder3D"
 
 
 def _read_object(file: Path) -> dict[str, Any]:
     return dict(json.loads(file.read_bytes()))
-
-
-def _unshifted_schedules(count: int) -> dict[tuple[str, bool], np.ndarray]:
-    """The alphas_cumprod of each `diffusion.schedule`, with and without a zero terminal SNR."""
-    times = np.arange(count + 1) / count
-    cosine = np.cos((times + 0.008) / 1.008 * np.pi / 2) ** 2
-    betas = {
-        "linear": np.linspace(1e-4, 0.02, count),
-        "cosine": np.minimum(1 - cosine[1:] / cosine[:-1], 0.999),
-    }
-    schedules = {("straight", False): ((1 - times) ** 2 / ((1 - times) ** 2 + times**2))[1:]}
-    for name, each in betas.items():
-        alpha = np.cumprod(1 - each) ** 0.5
-        schedules[name, False] = alpha**2
-        schedules[name, True] = ((alpha - alpha[-1]) * alpha[0] / (alpha[0] - alpha[-1])) ** 2
-    return schedules
-
-
-def schedule_of(scheduler: dict[str, Any]) -> tuple[str, bool, float]:
-    """Return the schedule, its zero terminal SNR and its shift, from a scheduler's config.
-
-    A shifted schedule is stored as its betas alone, so each candidate's shift is solved for at the
-    middle timestep, and the candidate is then compared at every timestep.
-    """
-    if scheduler.get("trained_betas") is None:
-        name = _SCHEDULES[scheduler["beta_schedule"]]
-        return name, bool(scheduler.get("rescale_betas_zero_snr")), 1.0
-    stored = np.cumprod(1 - np.array(scheduler["trained_betas"]))
-    count = len(stored)
-    times, middle = np.arange(1, count + 1) / count, (count - 1) // 2
-    errors = {}
-    for (name, zero_snr), plain in _unshifted_schedules(count).items():
-        if (plain[-1] == 0) == (stored[-1] == 0):
-            noise_ratio = (1 / stored[middle] - 1) / (1 / plain[middle] - 1)
-            shift = float(f"{noise_ratio ** (0.5 / times[middle]):.5g}")
-            shifted = plain / (plain + (1 - plain) * shift ** (2 * times))
-            errors[name, zero_snr, shift] = np.abs(shifted - stored).max()
-    best = min(errors, key=errors.__getitem__)
-    if not errors[best] < 1e-3:
-        raise ValueError("its noise schedule is none of unet3d's")
-    return best
-
-
-def _scale_keys(record: dict[str, Any]) -> dict[str, Any]:
-    keys = flatten(record.get("intensity") or {TARGET: LINEAR_SCALE}, "data.intensity.")
-    return keys | ({"data.window": record["window"]} if record.get("window") else {})
-
-
-def _augmentation_keys(index: dict[str, Any]) -> dict[str, Any]:
-    """A condition's own vector comes with augmentation labels, whether they were used or not."""
-    vector = (index.get("channels") or {}).get("vector")
-    if vector in ([], [*AUGMENTATION], [*AUGMENTATION, *AFFINE]):
-        return {"data.augment.tell_model": bool(vector)}
-    return {}
-
-
-def _export_keys(folder: Path) -> dict[str, Any]:
-    index = _read_object(folder / _INDEX)
-    scheduler = _read_object(folder / "scheduler" / "scheduler_config.json")
-    schedule, zero_snr, shift = schedule_of(scheduler)
-    framing, space, vocabulary = index["framing"], index["space"], index["vocabulary"]
-    condition = {k: v for k, v in index["condition"].items() if k not in ("fitted", STAGE)}
-    named = [name for name, value in vocabulary.get("labels", {}).items() if value]
-    keys = {
-        "data.modality": index.get("modality", "ct"),
-        "data.shape": index["shape"],
-        "data.patch": index["patch"],
-        "data.labels": named if vocabulary.get("ignored") else None,
-        **{f"data.{name}": framing.get(name, defaults()[f"data.{name}"]) for name in _FRAMING},
-        **_scale_keys(index),
-        **_augmentation_keys(index),
-        "diffusion.timesteps": scheduler["num_train_timesteps"],
-        "diffusion.target": _TARGETS[scheduler["prediction_type"]],
-        "diffusion.schedule": schedule,
-        "diffusion.zero_terminal_snr": zero_snr,
-        "diffusion.shift": shift,
-        **{f"diffusion.{name}": index[name] for name in _DIFFUSION if name in index},
-        **{key: value for key, value in defaults().items() if key.startswith("condition.")},
-        **flatten(condition, "condition."),
-        "space.name": space["name"],
-    }
-    if space["name"] == "wavelet":
-        keys |= {f"space.{name}": space[name] for name in ("factors", "detail_gain")}
-    if space["name"] == "latent":
-        keys["space.autoencoder"] = str(folder.absolute())
-    return keys
-
-
-def _stage_keys(network: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "cascade.factors": [network["factors"]],
-        "cascade.widths": network["widths"],
-        "cascade.blocks": network["coarse_blocks"],
-        "data.patch": network["shape"],
-    }
 
 
 def autoencoder_keys(path: Path) -> dict[str, Any]:
@@ -130,7 +27,7 @@ def autoencoder_keys(path: Path) -> dict[str, Any]:
     for place in ("model/autoencoder", "autoencoder", "model", "."):
         with suppress(OSError, ValueError, TypeError):  # Opening the autoencoder reports these.
             record = _read_object(path / place / "config.json")
-            return _scale_keys(record) if record.get("_class_name") == _AUTOENCODER else {}
+            return scale_keys(record) if record.get("_class_name") == _AUTOENCODER else {}
     return {}
 
 
@@ -183,19 +80,10 @@ class SourceModel:
                         return record
         return {}
 
-    @property
-    def _is_stage(self) -> bool:
-        """A lesion model has a stage's network too, but nothing coarser."""
-        if self.export is None or self.network.get("_class_name") != _STAGE:
-            return False
-        with suppress(OSError, ValueError, TypeError, KeyError):  # Damage is reported by `keys`.
-            return STAGE in _read_object(self.export / _INDEX)["condition"]
-        return True
-
     @cached_property
     def parts(self) -> list["SourceModel"]:
         """A cascade's base model and each of its stages. Any other model is its own only part."""
-        if self.export is None or not self._is_stage:
+        if self.export is None or not self.keys.get("cascade.factors"):
             return [self]
         earlier = SourceModel(self.export / "coarse").parts
         if self.run and self.export.resolve() == self.run / "model":
@@ -249,29 +137,27 @@ class SourceModel:
         if self.is_autoencoder:
             used = ("data.", "train.", "autoencoder.")
             keys = {key: value for key, value in keys.items() if key.startswith(used)}
-            return keys | _scale_keys(self.network) | {"train.part": "autoencoder"}
+            return keys | scale_keys(self.network) | {"train.part": "autoencoder"}
         if self.export is None:
             return keys
         try:
-            exported = _export_keys(self.export)
-            network = _read_object(self.export / _INDEX).get("network") or {}
-            exported[f"model.{TARGET}"] = network.get(TARGET, UNET)
-            if self._is_stage:
-                exported |= _stage_keys(self.network)
-            elif self.network.get("_class_name") == _STAGE:
-                exported["data.patch"] = self.network["shape"]
+            index = _read_object(self.export / _INDEX)
+            spec = dict(index.get("spec") or implied_spec(self.export, index))
+            # A run's config may leave the shift to the grid, and its autoencoder may have moved.
+            resolved = {"diffusion.shift": spec["diffusion.shift"]}
+            if spec["space.name"] == "latent":
+                resolved["space.autoencoder"] = str(self.export.absolute())
         except (OSError, ValueError, TypeError, KeyError, AttributeError, IndexError) as error:
             raise InputError(
                 f"train.init_from: cannot read the settings of {self.export} "
                 f"({type(error).__name__}: {error}). If a later unet3d wrote it, upgrade. "
                 "Otherwise copy it again."
             ) from None
-        # A run's own words are the more exact. But its shift may be null, for whatever the grid
-        # asks, and the autoencoder that it names may have moved.
-        resolved = {
-            k: exported[k] for k in ("diffusion.shift", "space.autoencoder") if k in exported
-        }
-        return exported | keys | resolved
+        return spec | keys | resolved
+
+
+def source_of(config: Config) -> SourceModel:
+    return SourceModel(Path(str(config.train.init_from)).expanduser())
 
 
 def trained_on(config: Config, resumed_export: Path | None) -> str:

@@ -18,12 +18,18 @@ WHOLE_CONFIG = "whole-config.yaml"
 
 
 def part_folder(run: Path, number: int) -> Path:
-    """Return where a cascade's run keeps an earlier part. The base model is number 0."""
+    """Return where a model of several parts keeps an earlier one. The first is number 0."""
     return run / f"stage-{number}"
 
 
 def is_part_folder(folder: Path) -> bool:
     return bool(re.fullmatch(r"stage-\d+", folder.name))
+
+
+def whole_folder(config: Config, folder: Path) -> Path:
+    """Return the `run.dir` that the user gave, for the run with this config in `folder`."""
+    is_earlier_part = is_part_folder(folder) and max(config.data.pooling) > 1
+    return folder.parent if is_earlier_part else folder
 
 
 def read_stored(path: Path) -> dict[str, Any]:
@@ -39,10 +45,9 @@ def read_stored(path: Path) -> dict[str, Any]:
     return {**defaults(), **FORMER_DEFAULTS, **stored}
 
 
-def read_whole(run: Path) -> dict[str, Any]:
-    """A run's config as the user gave it. For a cascade, config.yaml is the last stage's alone."""
-    own = read_stored(run / "config.yaml")
-    return read_stored(run / WHOLE_CONFIG) if own["cascade.factors"] else own
+def whole_config_file(run: Path) -> Path:
+    """Return the config as the user gave it. With several parts, config.yaml is the last one's."""
+    return run / WHOLE_CONFIG if (run / WHOLE_CONFIG).is_file() else run / "config.yaml"
 
 
 def _has_checkpoint(run: Path) -> bool:
@@ -54,19 +59,13 @@ def read_resumed(run: Path) -> dict[str, Any] | None:
     if not _has_checkpoint(run):
         return None
     with suppress(InputError):  # It is reported once the folder is ours.
-        return read_whole(run)
+        return read_stored(whole_config_file(run))
     return {}
 
 
-def read_earlier_parts(run: Path) -> dict[str, Any]:
-    """What a cascade's first two parts say of its recipe, before its last part has begun."""
-    keys: dict[str, Any] = {}
-    for number, is_stage in enumerate((False, True)):
-        if _has_checkpoint(part := part_folder(run, number)):
-            with suppress(InputError):
-                own = read_stored(part / "config.yaml")
-                keys |= {k: v for k, v in own.items() if k.startswith("cascade.") == is_stage}
-    return keys
+def read_first_part(run: Path) -> dict[str, Any]:
+    """The stored config of a model's first part, which tells its recipe until the last begins."""
+    return read_resumed(part_folder(run, 0)) or {}
 
 
 def stored_config(path: Path) -> Config:

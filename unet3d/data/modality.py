@@ -1,4 +1,4 @@
-"""Relative units for MR and PET, and the modality that a channel's name stands for."""
+"""What values mean in each modality, and the modality that a channel's name stands for."""
 
 import re
 from collections.abc import Sequence
@@ -12,6 +12,8 @@ from unet3d.structs import Modality, Volume
 _PERCENTILES = {Modality.MR: (0.5, 99.5), Modality.PET: (0.5, 99.9)}
 _FULL_SCALE = 1000
 _MOST_VOXELS = 1_000_000
+_BONE_ABOVE_HU = 200
+TISSUE_SHARE = 0.25  # A structure lies in air or in bone if that makes up so much of its surroundings.
 _WORDS = {
     Modality.CT: r"(cb|ce|nc|ld|p)?cta?",  # Not SPECT.
     Modality.PET: r"pe?t|suv|fdg|psma",
@@ -45,6 +47,15 @@ class Units:
 
     def undone(self, voxels: np.ndarray) -> np.ndarray:
         return voxels if self == Units() else voxels * self.step + self.zero
+
+
+def is_air(values: np.ndarray, modality: Modality) -> np.ndarray:
+    return values < modality.body_above
+
+
+def is_bone(values: np.ndarray, modality: Modality) -> np.ndarray:
+    """Only in CT can bone be told by its value."""
+    return values > (_BONE_ABOVE_HU if modality.is_absolute else np.inf)
 
 
 def modality_named(name: str) -> Modality | None:

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from unet3d.data.formats.nifti import write_nifti
-from unet3d.data.geometry.grid import on_grid
+from unet3d.data.geometry.grid import from_ras, on_grid
 from unet3d.data.geometry.shear import without_shear
 from unet3d.diffusion.anomaly import PASSES, anomaly_map
 from unet3d.jobs.trained_run import TrainedRun
@@ -20,9 +20,9 @@ from unet3d.jobs.sample.requests import SampleRequest, list_requests
 from unet3d.origin import Origin
 from unet3d.pipeline import VolumePipeline
 from unet3d.pipeline.inputs.examples import as_batch, place_example
-from unet3d.pipeline.inputs.placing import PlacedInputs
+from unet3d.pipeline.inputs.steps import PlacedInputs, Reorient, Resample
 from unet3d.pipeline.inputs.prompt import Prompt
-from unet3d.pipeline.inputs.scan import ScanFrame
+from unet3d.data.geometry.resample import coverage, interpolated
 from unet3d.reports.heat import heat_map
 from unet3d.reports.montage import display_window, save_picture
 from unet3d.runtime.console import OnProgress, aligned, no_progress, progress_bar, say
@@ -32,7 +32,7 @@ from unet3d.runtime.formats import read_record, record_text
 from unet3d.runtime.outputs import claim_folder
 from unet3d.runtime.ownership import Ledger, checksum
 from unet3d.runtime.seeding import torch_generator
-from unet3d.structs import MASK
+from unet3d.structs import MASK, Volume
 
 FORMAT_VERSION = 1
 CAUTION = "A map is no diagnosis. It marks whatever is unlike the training scans, and misses much."
@@ -69,7 +69,7 @@ def _check(pipeline: VolumePipeline, requests: Sequence[SampleRequest]) -> None:
     with progress_bar("Checking", len(requests), "scan") as bar:
         for request in requests:
             try:
-                place_example(pipeline.placer, request.prompt.inputs)
+                place_example(pipeline.reader, request.prompt.inputs)
             except InputError as error:
                 problems.append(str(error))
             bar.update()
@@ -90,6 +90,15 @@ def map_of(
     return anomaly_map(
         pipeline.denoiser, network, scan, pipeline.geometry, size, generator, on_pass
     )
+
+
+def on_scan(found: np.ndarray, placed: PlacedInputs) -> tuple[Volume, float]:
+    """Move a map to its scan's grid. Return it with the share that the model did not see."""
+    (grid,) = (step.grid for step in placed.steps if isinstance(step, Resample))
+    (affine,) = (step.affine for step in placed.steps if isinstance(step, Reorient))
+    volume = Volume(found[None], placed.affine)
+    voxels = from_ras(interpolated(volume, *grid, beyond=0).voxels, affine)
+    return Volume(voxels, affine), float(1 - coverage(volume, *grid).mean())
 
 
 def _picture(pipeline: VolumePipeline, placed: PlacedInputs, found: np.ndarray) -> Image.Image:
@@ -147,11 +156,10 @@ def map_anomalies(path: Path, inputs: Mapping[str, Any], out: Path, options: Ano
         _require_same_scans(scores, sums, out)
         bar = stack.enter_context(progress_bar("Mapping", len(requests) * PASSES, "pass"))
         for name, request in zip(names, requests, strict=True):
-            placed = place_example(pipeline.placer, request.prompt.inputs)
-            assert isinstance(placed.frame, ScanFrame)
+            placed = place_example(pipeline.reader, request.prompt.inputs)
             with autocast(device, precision):
                 found = map_of(pipeline, placed, options.size, options.seed, bar.update)
-            own = placed.frame.map_on_scan(found[None])
+            own, unseen = on_scan(found, placed)
             origin = Origin.generated(placed.images, placed.masks, str(settings["model"]))
             with ledger.writing(out / name) as partial:
                 write_nifti(
@@ -160,7 +168,7 @@ def map_anomalies(path: Path, inputs: Mapping[str, Any], out: Path, options: Ano
             save_picture(
                 _picture(pipeline, placed, found), ledger, f"{_PICTURES}/{request.stem}.png"
             )
-            if (unseen := placed.frame.unseen_share) > 0:
+            if unseen > 0:
                 say(f"{unseen:.0%} of {name} is beyond the model's view, and is mapped as 0.")
             peak = np.unravel_index(own.voxels[0].argmax(), own.shape)[::-1]
             scores[name] = {

@@ -102,7 +102,7 @@ def with_sides(cohort: Cohort, config: Config) -> Cohort:
         assert mask is not None
         masks.append(positions_in(mask[0], case.load()[0], case.spacing))
     twins, one_sided = find_sides(cohort.label_names, vocabulary.classes, masks)
-    if config.inserts_lesions:  # A lesion that took its twin's label would not be the model's.
+    if build.blueprint(config).patches_prefer == "labels":  # It draws one label, not its twin.
         twins, one_sided = [], one_sided + [name for pair in twins for name in pair]
     used = {*vocabulary.labels, *vocabulary.classes}
     return replace(cohort, twins=twins, one_sided=[name for name in one_sided if name in used])

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from unet3d.jobs.propose.length import counted_costs, run_seconds
+from unet3d.jobs.propose.length import IMPORT_SECONDS, checkpoint_estimate, counted_costs, run_seconds
 from unet3d.checks.planner.job import JobPlan, Stage
 from unet3d.checks.planner.plan import Planner
 from unet3d.checks.planner.speed import compute_seconds
@@ -15,7 +15,6 @@ from unet3d.config.data import volume_cache
 from unet3d.config.schema import Config
 from unet3d.data.cohort.split import assign_sides, group_cases
 from unet3d.data.layouts import list_cohort
-from unet3d.jobs.train.timing import IMPORT_SECONDS, checkpoint_estimate
 from unet3d.runtime.console import aligned
 from unet3d.runtime.memory import GIB
 from unet3d.structs import Modality
@@ -75,7 +74,7 @@ def _run_bytes(config: Config, parameters: int, steps: int) -> int:
 
 def _part(name: str, stage: Stage, planner: Planner, scans: Scans) -> Part:
     config, plan, processes = stage.config, stage.plan, planner.target.processes
-    train, data = config.train, config.data
+    train, data, blueprint = config.train, config.data, planner.blueprint(config)
     steps = build.learning_rate(train, Progress(), scans.training, processes).total_steps
     compute, timing = compute_seconds(config, plan, planner)
     hours = sample_seconds = None
@@ -87,10 +86,10 @@ def _part(name: str, stage: Stage, planner: Planner, scans: Scans) -> Part:
             steps, seconds = math.ceil(steps * 60 * train.minutes / seconds), 60 * train.minutes
         hours = (IMPORT_SECONDS + seconds) / 3600
         passes = (1 + config.keeps_guide) * (1 + (config.condition.guidance != 1))
-        denoising = 0 if config.trains_autoencoder else config.diffusion.sampling_steps * passes
+        denoising = config.diffusion.sampling_steps * passes if blueprint.samples else 0
         sample_seconds = denoising * costs.sampling_step
     epochs = steps * train.batch_size * train.accumulation * processes / scans.training
-    images = len(data.channels or [None]) + len(planner.blueprint(config).conditioner.needs)
+    images = len(data.channels or [None]) + len(blueprint.conditioner.needs)
     voxels = (scans.training + scans.held_out) * images * math.prod(data.shape)
     cache_bytes = 0 if name == "Autoencoder" else _BYTES_A_CACHED_VOXEL * voxels  # It is shared.
     run_bytes = _run_bytes(config, plan.parameters, steps)
@@ -98,7 +97,7 @@ def _part(name: str, stage: Stage, planner: Planner, scans: Scans) -> Part:
 
 
 class Totals:
-    """`jobs` are a cascade's parts, or else the one job."""
+    """`jobs` are a model's parts, or else the one job."""
 
     def __init__(self, config: Config, jobs: Sequence[JobPlan], planner: Planner) -> None:
         self.scans, self.parts = count_scans(config), list[Part]()

@@ -12,10 +12,10 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 
-from unet3d.kinds.cascade.parts import whole_folder
+from unet3d.model_kind import kind_of, require_able
 from unet3d.config.data import preprocessing
 from unet3d.config.schema import Config
-from unet3d.config.stored import WHOLE_CONFIG, part_folder, stored_config
+from unet3d.config.stored import WHOLE_CONFIG, part_folder, stored_config, whole_folder
 from unet3d.data.cohort.cases import Cohort
 from unet3d.data.cohort.restore import cohort_changes, restore_cohort
 from unet3d.data.cohort.stored import read_split
@@ -83,17 +83,15 @@ class TrainedRun:
 
     @property
     def recipe(self) -> Config:
-        """Its config as the user gave it. For a cascade, `config` is the last stage's alone."""
-        is_whole = self.config.cascade.factors and (self.folder / WHOLE_CONFIG).is_file()
-        return stored_config(self.folder / WHOLE_CONFIG) if is_whole else self.config
+        """Its config as the user gave it. With several parts, `config` is the last one's alone."""
+        whole = self.folder / WHOLE_CONFIG
+        return stored_config(whole) if whole.is_file() else self.config
 
-    @cached_property
-    def base(self) -> "TrainedRun | None":
-        """The run of a cascade's base model, if this run trained it."""
-        folder = part_folder(whole_folder(self.config, self.folder.absolute()), 0)
-        if not (self.config.cascade.factors and (folder / "split.json").is_file()):
-            return None
-        return replace(self, path=folder, checkpoint=None)
+    @property
+    def has_first_part(self) -> bool:
+        """Whether this run trained the first of its model's parts, and did not take another's."""
+        first = part_folder(whole_folder(self.config, self.folder.absolute()), 0)
+        return (first / "split.json").is_file()
 
     @property
     def settings(self) -> Preprocessing:
@@ -151,12 +149,20 @@ class TrainedRun:
         folders = (each for each in (self.path, self.path / "model") if (each / INDEX).is_file())
         return next((read_index(folder)["step"] for folder in folders), None)
 
+    @property
+    def other_checkpoint(self) -> Checkpoint | None:
+        """The chosen checkpoint, if its weights are not those of the run's export."""
+        return None if self._takes_export else self.opened
+
+    @property
+    def samples(self) -> bool:
+        """Whether its model is a pipeline."""
+        is_unexported_run = (self.path / "split.json").is_file() and not (self.path / "model" / INDEX).exists()
+        return not (is_unexported_run and "sample" in kind_of(self.config).refusals)
+
     def pipeline(self) -> VolumePipeline:
-        if not (self.path / "model" / "model_index.json").exists() and self.is_autoencoder:
-            raise InputError(
-                f"{self.path} is an autoencoder, which cannot sample. Train a diffusion model with "
-                f"space=latent space.autoencoder={self.path}."
-            )
+        if not self.samples:
+            require_able(kind_of(self.config), "sample", self.path)
         folder, trusted = find_export(self.path), self.trust_remote_code
         diffusers.utils.logging.disable_progress_bar()
         try:
@@ -165,20 +171,10 @@ class TrainedRun:
             raise
         except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
             raise InputError(f"{folder} is damaged or incomplete: {error} Copy it again.") from None
-        if not self._takes_export and self.opened:
-            was_marked = pipeline.config["copies"] and pipeline.config["step"] == self.opened.step
-            replace(self.opened, copies=self.opened.copies or was_marked).load_into(pipeline)
+        if chosen := self.other_checkpoint:
+            was_marked = pipeline.config["copies"] and pipeline.config["step"] == chosen.step
+            replace(chosen, copies=chosen.copies or was_marked).load_into(pipeline)
         return pipeline
-
-    @property
-    def is_autoencoder(self) -> bool:
-        return (self.path / "split.json").is_file() and self.config.trains_autoencoder
-
-    def autoencoder(self, device: torch.device) -> Space:
-        model = open_autoencoder(self.folder, self.config.space.monai_range)
-        if not self._takes_export and self.opened:
-            model.load_state_dict(self.opened.ema)
-        return LatentSpace(model.to(device), self.config.space.tile)
 
     def measured(self, model: nn.Module) -> dict[str, Any]:
         """Which weights these are, for a report."""

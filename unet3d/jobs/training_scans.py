@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from unet3d.config.source_model import SourceModel
-from unet3d.config.stored import WHOLE_CONFIG, is_part_folder, read_stored
+from unet3d.config.source_model import SOURCE_KEYS, SourceModel
+from unet3d.config.stored import is_part_folder, read_stored, whole_config_file
+from unet3d.config.safeguards import hides_augmentation
 from unet3d.data.cohort.stored import read_split, scan_digest
 from unet3d.data.writers.base import TrainingScans
 from unet3d.jobs.trained_run import TrainedRun, run_folder_of
@@ -14,24 +15,23 @@ from unet3d.runtime.upgrades import upgrade_data_root
 def _sources(run: Path) -> Iterator[tuple[str, Path]]:
     """Yield the models that a run builds on, each with the key that names it."""
     keys = read_stored(run / "config.yaml")
-    for key in ("train.init_from", "cascade.coarse", "space.autoencoder"):
+    for key in (*SOURCE_KEYS, "space.autoencoder"):
         if not keys[key] or (key == "space.autoencoder" and keys["space.name"] != "latent"):
             continue
         path = upgrade_data_root(keys[key], run)
-        if key == "cascade.coarse" and is_part_folder(path):  # The cascade may have moved.
+        if key != "train.init_from" and is_part_folder(path):  # The run may have moved.
             own = (run.parent if is_part_folder(run) else run) / path.name
             path = own if own.is_dir() else path
         yield key, path
 
 
 def _retraining(run: Path) -> list[str]:
-    file = run / WHOLE_CONFIG if (run / WHOLE_CONFIG).is_file() else run / "config.yaml"
+    file = whole_config_file(run)
     keys, words = read_stored(file), [f"experiment={file}"]
-    words += [f"{key}=null" for key in ("train.init_from", "cascade.coarse") if keys[key]]
+    words += [f"{key}=null" for key in SOURCE_KEYS if keys[key]]
     if keys["data.include_samples"]:
         words.append("data.include_samples=false")
-    is_augmented = keys["data.augment.flip_probability"] or keys["data.augment.zoom_probability"]
-    if is_augmented and not keys["data.augment.tell_model"] and keys["condition.name"] != "lesion":
+    if hides_augmentation(keys):
         words.append("data.augment.tell_model=true")
     return words
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from unet3d.model_kind import all_kinds
 from unet3d.models.network import Network
 from unet3d.runtime import plugins
 from unet3d.runtime.atomic import write_text
@@ -16,14 +17,12 @@ from unet3d.runtime.permissions import note_input
 from unet3d.runtime.plugins import TARGET, locate, require_trust
 from unet3d.runtime.upgrades import upgrade_export_index
 
-# Version 2 names the classes and the channels, and may hold a guide. Version 3 says whether the
-# model copies its training scans.
+# Version 2 names the classes and the channels, and may hold a guide. Version 3 holds the
+# model's spec, and says whether it copies its training scans.
 FORMAT_VERSION = 3
 INDEX, CODE = "model_index.json", "code"
-COARSE = "coarse"  # The folder of a cascade's export that holds its coarser model.
 _LOADED_FROM = "_name_or_path"  # diffusers stores the path that it loaded a part from.
 _NETWORKS = ("unet", "guide")
-_SUBCLASSES = ("CascadePipeline", "LesionPipeline")  # `VolumePipeline` loads these too.
 _PLUGINS = ("network", "loss", "condition", "intensity")
 _NETWORK_OPTIONS = ("torch_dtype", "dtype", "variant", "use_safetensors")
 _HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
@@ -140,8 +139,9 @@ def prepare_loading(
         path = _download(name, **hub_options)
     folder = find_export(path)
     record = read_index(folder)
-    if kind.__name__ == "VolumePipeline" and record["_class_name"] in _SUBCLASSES:
-        kind = plugins.find_class("model", f"unet3d.{record['_class_name']}", kind)
+    if kind.__name__ == "VolumePipeline" != record["_class_name"]:  # It loads every kind of model.
+        classes = (each.pipeline() for each in all_kinds())
+        kind = next((each for each in classes if each.__name__ == record["_class_name"]), kind)
     plugins.require_own_class(folder, record["_class_name"], kind)
     if "unet" in options:
         record["network"] = None

@@ -38,9 +38,14 @@ from unet3d.models.network import Network
 from unet3d.origin import Origin
 from unet3d.pipeline import arguments, export
 from unet3d.pipeline.inputs.examples import example_of
-from unet3d.pipeline.inputs.placing import InputPlacer, PlacedInputs
+from unet3d.pipeline.inputs.given import OWN_MASK, GivenInputs, InputReader
+from unet3d.pipeline.inputs.placing import with_other_inputs
+from unet3d.pipeline.inputs.source import over_source
+from unet3d.pipeline.inputs.steps import PlacedInputs
+from unet3d.model_kind import all_kinds
+from unet3d.diffusion.conditions.base import Conditioner, Normalise
 from unet3d.pipeline.inputs.prompt import Image, Prompt
-from unet3d.pipeline.inputs.scan import OWN_MASK
+from unet3d.pipeline.inputs.scan import in_scan
 from unet3d.pipeline.settings import SamplingSettings
 from unet3d.runtime.console import OnProgress, no_progress
 from unet3d.runtime.digests import weights_digest
@@ -56,6 +61,8 @@ from unet3d.structs import (
     SOURCE,
     Batch,
     Geometry,
+    Kind,
+    Window,
     Modality,
     Shape,
     Tensors,
@@ -116,6 +123,7 @@ class VolumePipeline(DiffusionPipeline):
         trained_on: str = "scans",
         step: int | None = None,
         copies: bool = False,
+        spec: dict | None = None,
         network: dict | None = None,
         channels: dict | None = None,
         format_version: int = export.FORMAT_VERSION,
@@ -147,6 +155,7 @@ class VolumePipeline(DiffusionPipeline):
             trained_on: `scans`, `phantoms` or `scans and phantoms`, fine-tuning included.
             step: How many steps of training the weights have had, if that is known.
             copies: Whether the weights were seen to copy training scans.
+            spec: The config keys that it was trained with, which fine-tuning starts from.
             network, channels, format_version: Written when it is saved. Leave them unset.
         """
         super().__init__()
@@ -177,6 +186,7 @@ class VolumePipeline(DiffusionPipeline):
             trained_on=trained_on,
             step=step,
             copies=copies,
+            spec=spec,
             format_version=export.FORMAT_VERSION,
         )
         known = Vocabulary(**self.config["vocabulary"])
@@ -187,7 +197,7 @@ class VolumePipeline(DiffusionPipeline):
         self.denoiser = Denoiser(
             space=make_space({**space, "autoencoder": autoencoder}),
             objective=Objective(scheduler, times, min_snr),
-            conditioner=make_conditioner(
+            conditioner=self.make_conditioner(
                 condition, known, self.geometry.window, self.scale.normalise
             ),
             criterion=make_loss(loss),
@@ -197,6 +207,16 @@ class VolumePipeline(DiffusionPipeline):
             extra_channels=self.preprocessing.channels[1:],
             shape=None if unet.tiles_itself else self.geometry.shape,
         )
+
+    @classmethod
+    def make_conditioner(
+        cls,
+        settings: Mapping[str, Any],
+        vocabulary: Vocabulary,
+        window: Window = Conditioner.window,
+        normalise: Normalise | None = None,
+    ) -> Conditioner:
+        return make_conditioner(settings, vocabulary, window)
 
     @property
     def geometry(self) -> Geometry:
@@ -209,8 +229,8 @@ class VolumePipeline(DiffusionPipeline):
         return Preprocessing(shape, window, intensity=self.scale, **self.config["framing"])
 
     @property
-    def placer(self) -> InputPlacer:
-        return InputPlacer(self.denoiser.conditioner, self.preprocessing, self.geometry)
+    def reader(self) -> InputReader:
+        return InputReader(self.denoiser.conditioner, self.preprocessing, self.geometry)
 
     @property
     def pipelines(self) -> list["VolumePipeline"]:
@@ -313,7 +333,7 @@ class VolumePipeline(DiffusionPipeline):
 
         # 3. Denoise, and decode to HU or RU.
         if latents is not None:
-            latents = self._latents(latents, shape=placed[0].frame.settings.shape)
+            latents = self._latents(latents, shape=placed[0].shape)
             if len(latents) != len(indices):
                 raise InputError(f"latents has {len(latents)} volumes. Ask for as many samples.")
         edit = None
@@ -376,28 +396,37 @@ class VolumePipeline(DiffusionPipeline):
 
     def prepare(self, prompt: Prompt, settings: SamplingSettings, index: int) -> PlacedInputs:
         """Check that the model can follow a prompt, and place its inputs for one sample."""
-        if prompt.insertion:
-            raise InputError(
-                "The model inserts no lesions. Train one with `unet3d audit --insert`."
-            )
-        denoiser, placer = self.denoiser, self.placer
-        placer.require_crop_mask(prompt.inputs)
+        for kind in all_kinds():
+            if flags := kind.flags.get("sample", {}).keys() & {f"--{n}" for n in prompt.options}:
+                raise InputError(f"{min(flags)} needs {kind.title}. This is another kind.")
+        denoiser, reader = self.denoiser, self.reader
+        reader.require_crop_mask(prompt.inputs)
         given, needs = dict(prompt.inputs), self.needs(prompt)
-        crops_to_mask = SCAN in given and placer.settings.crop_structures
-        if MASK in given and MASK not in needs and (crops_to_mask or placer.keeps_labels(prompt)):
+        crops_to_mask = SCAN in given and reader.settings.crop_structures
+        if MASK in given and MASK not in needs and (crops_to_mask or reader.keeps_labels(prompt)):
             given[OWN_MASK] = given.pop(MASK)
         followed = {name: value for name, value in given.items() if name != OWN_MASK}
         can_vary = not (denoiser.generates_labels or denoiser.extra_channels)
         if problem := replace(prompt, inputs=followed).mismatch(needs, settings.strength, can_vary):
             raise InputError(f"{problem}. The model was trained with {self._condition_in_words()}.")
         rng = numpy_generator(settings.seed, "deformation", index)
-        return placer.place(replace(prompt, inputs=given), rng)
+        read = reader.read(replace(prompt, inputs=given), rng)
+        return with_other_inputs(self.lay_grid(read), read)
+
+    def lay_grid(self, given: GivenInputs) -> PlacedInputs:
+        """Choose the grid that a sample is made on, and put the scan or the source on it."""
+        if SOURCE in given.opened:
+            return over_source(given)
+        return in_scan(given) if given.opened else PlacedInputs.on_own_grid(self.geometry)
 
     def prepare_like(self, example: Batch, settings: SamplingSettings, index: int) -> PlacedInputs:
         """Take a sample's inputs from a real case, for previews and evaluation."""
         generator = torch_generator(settings.seed, "condition", index)
-        drawn = self.denoiser.conditioner.draw_for_sampling(example, [generator])
-        return self.placer.from_cohort(drawn)
+        conditioner = self.denoiser.conditioner
+        drawn = conditioner.draw_for_sampling(example, [generator])
+        kinds = list(map(conditioner.kind_of, conditioner.needs))
+        images, masks = ([Origin()] * kinds.count(kind) for kind in (Kind.IMAGE, Kind.LABEL_MAP))
+        return replace(PlacedInputs.on_own_grid(self.geometry, drawn), images=images, masks=masks)
 
     @torch.no_grad()
     def generate(
@@ -411,8 +440,8 @@ class VolumePipeline(DiffusionPipeline):
         noise: Tensor | None = None,
         edit: Edit | None = None,
     ) -> list[Sample]:
-        """Return one sample for each of `placed`, still on its frame. `model` is for its origin."""
-        denoiser, device, shape = self.denoiser, self.unet.device, placed[0].frame.settings.shape
+        """Return one sample for each of `placed`, still on its grid. `model` is for its origin."""
+        denoiser, device, shape = self.denoiser, self.unet.device, placed[0].shape
         inputs = {n: t.to(device) for n, t in collate([each.tensors for each in placed]).items()}
         sampler = settings.new_sampler(self.trained_scheduler)
 
@@ -489,7 +518,7 @@ class VolumePipeline(DiffusionPipeline):
         listed: Any = scans if is_batch else [scans]
         if not len(listed):
             raise InputError("There is no scan to encode. Give at least one.")
-        batches = (example_of(self.placer, self.denoiser, scan, mask) for scan in listed)
+        batches = (example_of(self.reader, self.denoiser, scan, mask) for scan in listed)
         return torch.cat([self.denoiser.clean(batch.to(self.device)) for batch in batches])
 
     def decode(self, latents: Tensor) -> Tensor:
@@ -598,6 +627,18 @@ class VolumePipeline(DiffusionPipeline):
         if self.guide is None:  # The export states the weight that it will sample with.
             saved.register_to_config(autoguidance=1.0)
         DiffusionPipeline.save_pretrained(saved, save_directory, *positional, **options)
+
+    def remove_patient_data(self) -> None:
+        """Before it is handed over, replace whatever it holds of a patient besides its weights."""
+
+    def card_lines(self) -> list[str]:
+        """Return what a model card must say of this kind of model."""
+        return []
+
+    @property
+    def inserted_label(self) -> str | None:
+        """The one structure that it draws, if it inserts that into real scans."""
+        return None
 
     def load_parts(self, folder: Path, trust_remote_code: bool, options: dict[str, Any]) -> None:
         """Load what diffusers does not know of, such as a cascade's coarser model."""

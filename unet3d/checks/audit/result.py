@@ -1,7 +1,8 @@
 """Run an audit, and put its result in words and in JSON."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,7 @@ import numpy as np
 
 from unet3d.checks.audit.fingerprint import Fingerprint, fingerprint_of, outliers
 from unet3d.checks.audit.pairs import misaligned
-from unet3d.jobs.propose.data import sampled_values
-from unet3d.config.data import preprocessing, volume_cache
+from unet3d.config.data import intensity_scale, preprocessing, volume_cache
 from unet3d.config.keys import as_tree
 from unet3d.config.schema import DataConfig
 from unet3d.data.cohort.split import assign_sides
@@ -19,12 +19,14 @@ from unet3d.data.findings import show_shape
 from unet3d.data.preparation.preprocess import Preprocessing
 from unet3d.data.preparation.profile import Profile
 from unet3d.data.vocabulary import show_labels
+from unet3d.evaluation.scans import evenly
 from unet3d.runtime.console import aligned
 from unet3d.structs import Finding, Kind, Modality
 
 FORMAT_VERSION = 1
-Proposer = Callable[[DataConfig, Mapping[str, Profile]], DataConfig]
-ScaleProposer = Callable[[DataConfig, np.ndarray], DataConfig]  # From some of the scans' HU.
+GridFitter = Callable[[DataConfig, Mapping[str, Profile]], DataConfig]
+ScaleFitter = Callable[[DataConfig, np.ndarray], DataConfig]  # From some of the scans' HU.
+_SAMPLED_CASES, _SAMPLED_VOXELS = 32, 10_000
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,16 @@ class Audit:
     @property
     def unit(self) -> str:
         return Modality(self.data.modality).unit
+
+    @property
+    def spacing(self) -> list[float]:
+        """The median on the model's grid, where resized scans differ."""
+        return np.median([case.spacing for case in self.survey.cached.values()], axis=0).tolist()
+
+    @property
+    def trainable_data(self) -> DataConfig:
+        """The settings with which training goes on past the cases that have errors."""
+        return replace(self.data, on_error="skip") if self.survey.errors else self.data
 
     @property
     def held_out(self) -> int:
@@ -116,15 +128,22 @@ class Audit:
         }
 
 
+def _some_values(data: DataConfig, found: Survey) -> np.ndarray:
+    """Return some of the cohort's voxels, in HU."""
+    cases, step = list(found.cached.values()), max(math.prod(data.shape) // _SAMPLED_VOXELS, 1)
+    chosen = [cases[at].load().ravel()[::step] for at in evenly(len(cases), _SAMPLED_CASES)]
+    return intensity_scale(data).denormalise(np.concatenate(chosen))
+
+
 def run_audit(
     data: DataConfig,
     seed: int,
-    proposers: Sequence[Proposer],
-    scale_proposers: Sequence[ScaleProposer] = (),
+    fitters: Sequence[GridFitter] = (),
+    fit_scale: ScaleFitter | None = None,
     reads: Mapping[str, Kind] = {},
     optional: Sequence[str] = (),
 ) -> Audit:
-    """Each proposer replaces some settings of `data` by ones that suit the scans."""
+    """Each fitter replaces some settings of `data` by ones that suit the scans."""
 
     def survey_with(data: DataConfig) -> Survey:
         return survey(
@@ -137,12 +156,10 @@ def run_audit(
         )
 
     given, found = data, survey_with(data)
-    for propose in proposers if found.profiles else ():
-        data = propose(data, found.profiles)
-    if scale_proposers and found.cached and Modality(data.modality).is_absolute:
-        values = sampled_values(given, [*found.cached.values()])
-        for propose_scale in scale_proposers:
-            data = propose_scale(data, values)
+    for fit in fitters if found.profiles else ():
+        data = fit(data, found.profiles)
+    if fit_scale and found.cached and Modality(data.modality).is_absolute:
+        data = fit_scale(data, _some_values(given, found))
     if data != given:
         # Training will find these cached.
         found = survey_with(data)

@@ -21,8 +21,7 @@ class JobPlan:
         self.training = Stage(config, planner.plan(config))
         self.sampling_memory = planner.sampling_memory(config, self.training.plan.parameters)
         self.autoencoder: Stage | None = None
-        untrained = config.space.name == "latent" and config.space.autoencoder is None
-        if untrained and not config.trains_autoencoder:
+        if config.needs_autoencoder:
             first = replace(config, train=replace(config.train, part="autoencoder"))
             self.autoencoder = Stage(first, planner.plan(first))
 

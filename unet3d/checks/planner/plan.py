@@ -138,7 +138,7 @@ class Planner:
         self._counts: dict[str, Any] = {}
 
     def blueprint(self, config: Config) -> build.Blueprint:
-        blueprint = self._running.varied(config) if self._running else build.blueprint(config)
+        blueprint = self._running.with_config(config) if self._running else build.blueprint(config)
         blueprint.channels()  # Opens the space and fits the condition, on real tensors.
         return blueprint
 

@@ -1,9 +1,8 @@
 """From a checked config to objects."""
 
-from unet3d.kinds.autoencoder.blueprint import AutoencoderBlueprint
-from unet3d.config.build.blueprint import Blueprint
-from unet3d.kinds.lesions.blueprint import LesionBlueprint
-from unet3d.kinds.cascade.blueprint import StageBlueprint
+from pathlib import Path
+
+from unet3d.config.build.diffusion import Blueprint
 from unet3d.config.build.training import (
     learning_rate,
     reduce_dtype,
@@ -13,7 +12,9 @@ from unet3d.config.build.training import (
     train_state,
     worker_limits,
 )
-from unet3d.config.schema import STAGE_NETWORK, Config
+from unet3d.config.schema import Config
+from unet3d.data.cohort.cases import Cohort
+from unet3d.model_kind import kind_of
 
 __all__ = [
     "Blueprint",
@@ -28,9 +29,7 @@ __all__ = [
 ]
 
 
-def blueprint(config: Config) -> Blueprint:
-    if config.inserts_lesions:
-        return LesionBlueprint(config)
-    if config.model.class_name == STAGE_NETWORK:
-        return StageBlueprint(config)
-    return {"diffusion": Blueprint, "autoencoder": AutoencoderBlueprint}[config.train.part](config)
+def blueprint(
+    config: Config, cohort: Cohort | None = None, resumed_export: Path | None = None
+) -> Blueprint:
+    return kind_of(config).blueprint(config)(config, cohort, resumed_export)

@@ -9,6 +9,8 @@ import torch
 
 from unet3d.config.keys import comparable
 from unet3d.config.schema import Config, DataConfig
+from unet3d.config.source_model import source_of
+from unet3d.runtime.digests import weights_digest
 from unet3d.data.intensity import DEFAULT_SCALE
 from unet3d.diffusion.spaces import make_space
 from unet3d.diffusion.spaces.base import Space
@@ -44,6 +46,15 @@ def _require_same_scale(path: Path, stored: Mapping[str, Any], data: DataConfig)
                 f"data.{key} is {ours[key]}, but the autoencoder in {path} was trained with "
                 f"{theirs[key]}. Leave data.{key} out, and it will be the autoencoder's."
             )
+
+
+def export_with_same_latents(config: Config, space: Space) -> Path | None:
+    """The source's export, if its latents are those of this run's autoencoder."""
+    export = source_of(config).export if config.train.init_from else None
+    if export is None or space.autoencoder is None or not (export / "autoencoder").is_dir():
+        return None
+    theirs = open_autoencoder(export, config.space.monai_range)
+    return export if weights_digest(theirs) == weights_digest(space.autoencoder) else None
 
 
 def open_space(config: Config, export: Path | None = None) -> Space:

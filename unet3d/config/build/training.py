@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from accelerate import Accelerator
 
-from unet3d.config.build.blueprint import Blueprint
+from unet3d.config.build.diffusion import Blueprint
 from unet3d.config.data import preprocessing
 from unet3d.config.schema import Config, HardwareConfig, TrainConfig
 from unet3d.data.cohort.cases import Cohort
@@ -33,8 +33,9 @@ from unet3d.training.schedule import LearningRate, scaled_rate
 from unet3d.training.state import Progress, StepSettings, TrainState
 
 
-def stream(blueprint: Blueprint, cohort: Cohort) -> ExampleStream:
-    config, is_cached = blueprint.config, cohort.training[0].precomputed_path is not None
+def stream(blueprint: Blueprint) -> ExampleStream:
+    config, cohort = blueprint.config, blueprint.cases
+    is_cached = cohort.training[0].precomputed_path is not None
     augmentation = Augmentation(**asdict(config.data.augment))
     if cohort.one_sided:
         augmentation = replace(augmentation, flip_probability=0.0)
@@ -127,9 +128,9 @@ def learning_rate(
     return LearningRate(peak, train.warmup_steps, steps, train.lr_schedule)
 
 
-def scorecard(blueprint: Blueprint, cohort: Cohort, run: Path | None = None) -> Scorecard | None:
+def scorecard(blueprint: Blueprint, run: Path | None = None) -> Scorecard | None:
     """Return None where scores would say nothing, as for inpainted samples, which are real."""
-    config, conditioner = blueprint.config, blueprint.unfitted_conditioner()
+    config, cohort, conditioner = blueprint.config, blueprint.cases, blueprint.conditioner
     can_score = blueprint.samples and conditioner.generates_whole_scans and cohort.real_training
     if not (config.train.quality_samples and can_score):
         return None

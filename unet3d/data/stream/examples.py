@@ -18,7 +18,7 @@ from torch.utils.data import Dataset
 
 from unet3d.data.preparation.cache import CachedCase
 from unet3d.data.stream.augment import Augmentation, Transform
-from unet3d.data.stream.patches import Patch, Preference, lesion_anchors
+from unet3d.data.stream.patches import Patch, Preference, label_anchors
 from unet3d.data.stream.sides import Mirror
 from unet3d.data.vocabulary import class_index, label_indices
 from unet3d.runtime.placement import Placement
@@ -126,8 +126,8 @@ class ExampleStream(Dataset[Batch]):
     def _patch_of(
         self, case: CachedCase, transform: Transform, rng: np.random.Generator
     ) -> Patch | None:
-        if self.patch and self.prefers == "lesions":
-            anchors = lesion_anchors(case.images[MASK], max(self.vocabulary.labels.values()))
+        if self.patch and self.prefers == "labels":
+            anchors = label_anchors(case.images[MASK], max(self.vocabulary.labels.values()))
             anchor = rng.choice(anchors) if len(anchors) else None
             return Patch.draw(case.shape(), self.patch, transform, rng, anchor)
         while self.patch:
@@ -139,7 +139,7 @@ class ExampleStream(Dataset[Batch]):
 
     def plain(self, case: CachedCase, draw: int) -> Batch:
         """Return an example with no augmentation, which depends on `draw` alone."""
-        if self.prefers != "lesions":
+        if self.prefers != "labels":
             return plain_batch(case, self.vocabulary, self.patch, draw)
         part = self._patch_of(case, Transform(), numpy_generator("plain", case.name, draw))
         return _example(case, self.vocabulary, Transform(), part, _UNMIRRORED)
@@ -148,8 +148,8 @@ class ExampleStream(Dataset[Batch]):
         case, rng = self.case_at(position), numpy_generator(self.seed, "augment", position)
         transform = self.augmentation.draw(rng)
         part = self._patch_of(case, transform, rng)
-        # A lesion that took its twin's label would no longer be the model's.
-        mirror = self.mirror if transform.flip and self.prefers != "lesions" else _UNMIRRORED
+        # Such a model draws one label, which must not become its twin.
+        mirror = self.mirror if transform.flip and self.prefers != "labels" else _UNMIRRORED
         example = _example(case, self.vocabulary, transform, part, mirror, self.reads_voxels)
         if self.augmentation.tell_model:
             example.metadata["augmentation"] = transform.vector()[None]

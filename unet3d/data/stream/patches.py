@@ -10,27 +10,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unet3d.kinds.lesions.measures import edge_of, lesions_in
+from unet3d.data.geometry.components import edge_of, parts_in
 from unet3d.data.stream.augment import Transform
 from unet3d.runtime.seeding import numpy_generator
 
-Preference = Literal["anything", "body", "lesions"]  # What training patches should show.
+Preference = Literal["anything", "body", "labels"]  # What training patches should show.
 _ANCHORS, _EDGE_SHARE = 1024, 0.7
 # Corners are drawn this far beyond the volume and moved back, or its rim would seldom be seen.
 _OVERSHOOT = 0.25
 
 
 @lru_cache(maxsize=4096)
-def lesion_anchors(mask_path: str, label: int) -> np.ndarray:
+def label_anchors(mask_path: str, label: int) -> np.ndarray:
     """Return voxels for patches to hold, as (voxel, axis).
 
-    Small lesions get as many as large ones, and most lie on an edge, which is the hardest to draw.
+    Small structures get as many as large ones, and most lie on an edge, which is the hardest to draw.
     """
     rng, anchors = numpy_generator("anchors"), [np.empty((0, 3), np.int32)]
-    lesions = list(lesions_in(np.load(mask_path)[0] == label, (0, 0, 0)))
-    for box, lesion in lesions:
-        for part, share in ((edge_of(lesion), _EDGE_SHARE), (lesion, 1 - _EDGE_SHARE)):
-            chosen = rng.choice(np.argwhere(part), max(round(share * _ANCHORS / len(lesions)), 1))
+    structures = list(parts_in(np.load(mask_path)[0] == label, (0, 0, 0)))
+    for box, whole in structures:
+        for part, share in ((edge_of(whole), _EDGE_SHARE), (whole, 1 - _EDGE_SHARE)):
+            chosen = rng.choice(np.argwhere(part), max(round(share * _ANCHORS / len(structures)), 1))
             anchors.append(chosen + [span.start for span in box])
     return np.concatenate(anchors).astype(np.int32)
 

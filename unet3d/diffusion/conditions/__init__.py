@@ -7,12 +7,10 @@ from typing import Any
 from unet3d.diffusion.conditions.base import Conditioner
 from unet3d.diffusion.conditions.classes import ByClass
 from unet3d.diffusion.conditions.inpaint import Inpainting
-from unet3d.kinds.lesions.condition import LesionInpainting
 from unet3d.diffusion.conditions.masks import ByMask, Joint, LabelHead
-from unet3d.kinds.cascade.condition import Normalise, SuperResolution
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.plugins import TARGET, arguments_for, find_class
-from unet3d.structs import MASK, RESERVED_NAMES, STAGE, Kind, Vocabulary, Window
+from unet3d.structs import MASK, RESERVED_NAMES, Kind, Vocabulary, Window
 
 CONDITIONERS: dict[str, type[Conditioner]] = {
     "none": Conditioner,
@@ -20,9 +18,8 @@ CONDITIONERS: dict[str, type[Conditioner]] = {
     "joint": Joint,
     "class": ByClass,
     "inpaint": Inpainting,
-    "lesion": LesionInpainting,
 }
-_SHARED_KEYS = ("name", "drop_probability", "guidance", "regions", "label_head", "fitted", STAGE)
+_SHARED_KEYS = ("name", "drop_probability", "guidance", "regions", "label_head", "fitted")
 
 
 def _class_of(settings: Mapping[str, Any]) -> type[Conditioner]:
@@ -39,10 +36,13 @@ def make_conditioner(
     settings: Mapping[str, Any],
     vocabulary: Vocabulary,
     window: Window = Conditioner.window,
-    normalise: Normalise | None = None,
+    kind: type[Conditioner] | None = None,
 ) -> Conditioner:
-    """`settings` is the config's `condition` section, with what `fit` returned under "fitted"."""
-    kind = _class_of(settings)
+    """`settings` is the config's `condition` section, with what `fit` returned under "fitted".
+
+    `kind` is the class to make, if it is none that the section names.
+    """
+    kind = kind or _class_of(settings)
     conditioner = kind(**arguments_for("condition", kind, settings, _SHARED_KEYS))
     reads = dict(conditioner.reads)
     if (
@@ -58,6 +58,4 @@ def make_conditioner(
         )
     conditioner.vocabulary = replace(vocabulary, reads={k: Kind(v) for k, v in reads.items()})
     conditioner.window, conditioner.fitted = window, settings.get("fitted")
-    if STAGE not in settings:
-        return conditioner
-    return SuperResolution(conditioner, settings[STAGE]["factors"], normalise)
+    return conditioner

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -24,6 +25,8 @@ from unet3d.structs import (
     Vocabulary,
     Window,
 )
+
+Normalise = Callable[[np.ndarray], np.ndarray]  # An intensity scale's, from HU or RU to [-1, 1].
 
 
 def _concatenated(first: Tensor | None, second: Tensor | None) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""The report on an autoencoder, which is also a section of a latent model's report."""
+"""The section on an autoencoder, in its own report and in that of a model on its latents."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -39,10 +39,3 @@ def autoencoder_section(found: Reconstruction) -> Section:
             }
         },
     )
-
-
-def autoencoder_report(
-    found: Reconstruction, source: str, settings: Mapping[str, Any], shareable: bool
-) -> Report:
-    sections = [autoencoder_section(found), settings_section(settings)]
-    return Report("Evaluation", sections, source, is_shareable=shareable)

@@ -12,6 +12,7 @@ from unet3d.reports.pages import render_page
 from unet3d.runtime.console import aligned
 
 FORMAT_VERSION = 1
+INVENTED_DETAIL = "A generated detail is not a finding: it can be invented, and a real one can be lost."
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 from scipy import ndimage
 
-from unet3d.kinds.lesions.library import TISSUE_SHARE
-from unet3d.kinds.lesions.measures import is_air, is_bone, lesions_in
+from unet3d.data.geometry.components import parts_in
+from unet3d.data.modality import TISSUE_SHARE, is_air, is_bone
 from unet3d.structs import Modality
 
 _SCALES = (0.5, 1.1)  # Smaller copies find room more easily, as smaller new lesions do.
@@ -28,7 +28,7 @@ class LabelledScan:
         """The voxels of each connected structure, as (voxel, axis)."""
         found = []
         for label in np.unique(self.labels[self.labels > 0]):
-            for box, part in lesions_in(self.labels == label, (0, 0, 0)):
+            for box, part in parts_in(self.labels == label, (0, 0, 0)):
                 found.append((np.argwhere(part) + [span.start for span in box]).astype(np.int16))
         return found
 
@@ -45,7 +45,7 @@ class CopyPaste:
         self._lesions = [
             (scan.values[box], lesion)
             for scan in scans
-            for box, lesion in lesions_in(scan.labels == 1, (2, 2, 2))
+            for box, lesion in parts_in(scan.labels == 1, (2, 2, 2))
             if not lesion.all()
         ]
         self._avoided_tissues = []

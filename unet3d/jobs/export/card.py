@@ -8,18 +8,16 @@ import unet3d
 from unet3d.config.keys import as_keys, defaults, without_paths
 from unet3d.data.cohort.stored import read_split
 from unet3d.evaluation.report.copies import MEMORISATION, screen_finding
-from unet3d.kinds.translation.report import CAUTION
-from unet3d.evaluation.report.report import Report
+from unet3d.evaluation.report.report import INVENTED_DETAIL, Report
 from unet3d.evaluation.report.samples import VERDICTS
 from unet3d.jobs.export.licences import licence_fields
 from unet3d.jobs.export.usage import Usage
 from unet3d.jobs.trained_run import TrainedRun
 from unet3d.pipeline import VolumePipeline
-from unet3d.kinds.lesions.pipeline import LesionPipeline
 from unet3d.reports.pages import render_markdown
 from unet3d.runtime.plugins import TARGET, is_own
 
-_RECIPE = ("seed", "model", "diffusion", "space", "condition", "loss", "train", "cascade")
+_NOT_RECIPE = ("format_version", "data", "autoencoder", "hardware", "watchdog")
 _RECIPE_DATA = ("data.augment", "data.intensity", "data.patch", "data.crop", "data.spacing")
 _DECLARED = ("data.hu_slope", "data.hu_intercept")
 _ALWAYS = ("space.name", "diffusion.target", "diffusion.schedule", "diffusion.sampler")
@@ -29,13 +27,17 @@ _ALWAYS_TRAINING = ("train.steps", "train.batch_size", "train.optimizer", "train
 def _recipe(run: TrainedRun) -> dict[str, Any]:
     """The main choices, and whatever else differs from its default."""
     keys = without_paths(as_keys(run.recipe))
+    keys = {
+        key: value
+        for key, value in keys.items()
+        if key.startswith((*_RECIPE_DATA, *_DECLARED)) or not key.startswith(_NOT_RECIPE)
+    }
     return {
         key: value.rpartition(".")[2]
         if key.endswith(TARGET) and value and not is_own(value)
         else value
         for key, value in keys.items()
-        if key in (*_ALWAYS, *_ALWAYS_TRAINING)
-        or (key.startswith((*_RECIPE, *_RECIPE_DATA, *_DECLARED)) and value != defaults().get(key))
+        if key in (*_ALWAYS, *_ALWAYS_TRAINING) or value != defaults().get(key)
     }
 
 
@@ -83,10 +85,9 @@ def model_card(
         vocabulary=conditioner.vocabulary,
         channels=pipeline.preprocessing.channels,
         usage=Usage(run.recipe, conditioner.needs),
-        base=pipeline.pipelines[0].geometry if len(pipeline.pipelines) > 1 else None,
-        has_foreign_base=len(pipeline.pipelines) > 1 and run.base is None,
-        library=pipeline.library if isinstance(pipeline, LesionPipeline) else None,
-        caution=CAUTION if conditioner.translates_images else None,
+        lines=pipeline.card_lines(),
+        has_foreign_base=len(pipeline.pipelines) > 1 and not run.has_first_part,
+        caution=INVENTED_DETAIL if conditioner.translates_images else None,
         counts=_counts(run, has_scans=report is not None),
         cohort_of="scans" if run.config.data.root else "phantoms",
         recipe=_recipe(run),

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from unet3d.evaluation.report.copies import is_memorising, screen_finding
-from unet3d.jobs.evaluate.job import NO_NETWORK, EvaluationOptions, report_on
+from unet3d.jobs.evaluate.job import NO_NETWORK, EvaluationOptions
+from unet3d.model_kind import kind_of_model
 from unet3d.jobs.export.card import model_card
 from unet3d.jobs.export.licences import HUB_LICENCES
 from unet3d.jobs.trained_run import TrainedRun
@@ -67,10 +68,11 @@ def _export(path: Path, staged: Path, out: Path, options: ExportOptions) -> str:
             raise InputError(f"{error}\nOr export without figures, by --no-evaluation.") from None
     if options.fp16:
         _halve(pipeline)
+    pipeline.remove_patient_data()
     save_sealed(pipeline, staged)
     forget_paths(staged)
     written = TrainedRun(staged, trust_remote_code=trusted).pipeline()
-    report = None if options.no_evaluation else report_on(run, written, options)
+    report = None if options.no_evaluation else kind_of_model(written).report(run, options, written)
     makes_scans = written.denoiser.conditioner.generates_whole_scans
     if report and makes_scans and is_memorising(report):
         if not options.allow_copies:
@@ -87,8 +89,6 @@ def _export(path: Path, staged: Path, out: Path, options: ExportOptions) -> str:
         lines.append("Warning: the model was not screened for copies of its training scans.")
     if written.copies:
         lines.append("The model copies its training scans, so it and its samples are patient data.")
-    if run.config.inserts_lesions:
-        lines.append("Warning: the model holds the outlines of its patients' lesions.")
     if options.license is None:
         lines.append("No licence is named, so others may not use it. Name one with --license.")
     elif options.license not in HUB_LICENCES:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from unet3d.config.user_keys import is_within
-from unet3d.config.inheritance import is_recipe
+from unet3d.model_kind import kind_of
 from unet3d.config.keys import as_keys, comparable
 from unet3d.config.load import load_config
 from unet3d.config.schema import Config
@@ -22,12 +22,6 @@ _INPUTS = {
     "region": ("--regions DIR", 'region="REGION.nii.gz"'),
     SOURCE: ("--sources DIR", 'source="SOURCE.nii.gz"'),
 }
-_NOT_EXPORTED = ("train", "data.augment", "diffusion.stratified", "cascade")
-
-
-def _override(key: str, value: object) -> str:
-    text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
-    return f"{key}={text}"
 
 
 @dataclass(frozen=True)
@@ -62,19 +56,15 @@ class Usage:
 
     @property
     def fine_tune(self) -> str:
-        """It repeats the settings of training that the export does not hold."""
         words = ["unet3d", "train", "train.init_from=MODEL", "data.root=DIR", "run.dir=runs/tuned"]
-        recipe = ["experiment=lesions"] if self.config.inserts_lesions else []
-        keys, usual = comparable(as_keys(self.config)), as_keys(load_config(recipe))
-        words += recipe
-        for key, value in keys.items():
-            if is_recipe(key) and is_within(key, _NOT_EXPORTED) and value != usual[key]:
-                words.append(_override(key, value))
+        if recipe := kind_of(self.config).recipe:
+            words.append(f"experiment={recipe}")
+        keys = comparable(as_keys(self.config))
         classes = {
             key: value
             for key, value in keys.items()
             if key.endswith(TARGET) and value and not is_own(value) and not is_within(key, ["loss"])
         }
         if classes:
-            words += ["--config-dir", f"MODEL/{CODE}", *(_override(*c) for c in classes.items())]
+            words += ["--config-dir", f"MODEL/{CODE}", *(f"{k}={v}" for k, v in classes.items())]
         return shlex.join(words)

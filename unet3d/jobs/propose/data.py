@@ -11,7 +11,7 @@ import numpy as np
 from unet3d.checks.audit.fingerprint import column
 from unet3d.config.data import intensity_scale, volume_cache
 from unet3d.config.load import with_modality
-from unet3d.config.schema import DataConfig
+from unet3d.config.schema import STRETCHED_SCALE, DataConfig
 from unet3d.config.types import Plugin
 from unet3d.data.geometry.framing import kept_spacing
 from unet3d.data.layouts import list_cohort
@@ -25,12 +25,7 @@ from unet3d.structs import Kind, Modality
 CPU_VOXELS, CLINICAL_VOXELS = 16_384, 128 * 512 * 512
 SPACING_TOLERANCE = 0.05  # Less than patients differ in size.
 _SLACK = 0.01  # Of a voxel. Spacings are rounded, in files and in the config.
-_STRETCHED = "unet3d.StretchedScale"
 _SOFT_HU = 200
-# Air is flat if this share of the values within so many HU of the window's floor lie on it.
-_FLAT_SHARE, _AIR_NOISE_HU = 0.75, 30
-_AIR_MARGIN = 0.1
-_SAMPLED_CASES, _SAMPLED_VOXELS = 32, 10_000
 
 
 def propose_modality(data: DataConfig, reads: Mapping[str, Kind]) -> DataConfig:
@@ -72,25 +67,6 @@ def propose_data(data: DataConfig, profiles: Mapping[str, Profile], budget: int)
     return replace(data, shape=shape.tolist(), spacing=spacing.round(4).tolist())
 
 
-def propose_grid(
-    data: DataConfig,
-    profiles: Mapping[str, Profile],
-    gpu_gib: float | None,
-    asked: Mapping[str, Any] = {},
-) -> DataConfig:
-    """The scans' own spacing, made coarser until the planner finds a strategy that fits."""
-    if gpu_gib is None:
-        return propose_data(data, profiles, CPU_VOXELS)
-    from unet3d.kinds.single.strategies import first_that_fits  # Slow to import.
-
-    proposed = propose_data(data, profiles, CLINICAL_VOXELS)
-    while (voxels := math.prod(proposed.shape)) > CPU_VOXELS:
-        if first_that_fits(proposed, proposed.spacing or (), len(profiles), gpu_gib, asked):
-            break
-        proposed = propose_data(data, profiles, voxels // 4)
-    return proposed
-
-
 def propose_window(data: DataConfig, profiles: Mapping[str, Profile]) -> DataConfig:
     if not Modality(data.modality).is_absolute:
         return data  # Each scan is scaled to fit it.
@@ -100,13 +76,6 @@ def propose_window(data: DataConfig, profiles: Mapping[str, Profile]) -> DataCon
     densest = np.percentile(percentiles[:, -1], 90)
     high = min(max(math.ceil(densest / 100) * 100, low + 100), max(2000, low + 100))
     return replace(data, window=[low, high])
-
-
-def sampled_values(data: DataConfig, cases: Sequence[CachedCase]) -> np.ndarray:
-    """Return some of the cohort's voxels, in HU. `cases` are cached with `data`'s settings."""
-    scale, step = intensity_scale(data), max(math.prod(data.shape) // _SAMPLED_VOXELS, 1)
-    chosen = (cases[at].load().ravel()[::step] for at in evenly(len(cases), _SAMPLED_CASES))
-    return scale.denormalise(np.concatenate([*chosen]))
 
 
 def propose_scale(data: DataConfig, values: np.ndarray) -> DataConfig:
@@ -119,14 +88,5 @@ def propose_scale(data: DataConfig, values: np.ndarray) -> DataConfig:
         "centre": round((fat + muscle) / 2),
         "width": max(round(1.25 * (muscle - fat) / 2), 20),
     }
-    return replace(data, intensity=Plugin(_STRETCHED, fitted))
-
-
-def propose_air_margin(data: DataConfig, values: np.ndarray) -> DataConfig:
-    """Keep air flat where most of it is at the window's floor, as in scans that were masked."""
-    air = values[values <= data.window[0] + _AIR_NOISE_HU]
-    is_flat = len(air) and (air <= data.window[0]).mean() >= _FLAT_SHARE
-    if not is_flat or data.intensity.class_name != _STRETCHED:
-        return data
-    options = {"air_margin": _AIR_MARGIN} | data.intensity.options
-    return replace(data, intensity=Plugin(_STRETCHED, options))
+    margin = {key: value for key, value in data.intensity.options.items() if key == "air_margin"}
+    return replace(data, intensity=Plugin(STRETCHED_SCALE, fitted | margin))

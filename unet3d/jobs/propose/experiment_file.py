@@ -1,15 +1,14 @@
 """Write a proposed config as an experiment file: a packaged recipe, and what departs from it."""
 
-import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import yaml
 
 from unet3d.config.user_keys import user_keys_of, is_within
 from unet3d.config.files import GROUPS, choices
-from unet3d.config.keys import as_keys, marks_of
+from unet3d.config.keys import as_keys, marks_of, nested
 from unet3d.config.load import load_config
 from unet3d.config.schema import Config
 from unet3d.config.types import Mark
@@ -20,51 +19,28 @@ _ALWAYS_WRITTEN = (
     *("data.window", "data.augment", "data.intensity", "train.steps", "train.batch_size"),
     *("train.validate_every", "train.quality_samples", "train.preview_every"),
 )
-_COMMENTS = {
-    "data.shape": "depth, height, width",
-    "data.spacing": "mm: the middle of each scan is cropped or padded. null: it is resized whole.",
-    "data.spacing_tolerance": "an axis within this share of the spacing is not interpolated",
-    "data.window": "values outside it are clipped",
-    "data.augment.flip_probability": "0 where left and right differ, as in the chest and abdomen",
-    "data.augment.affine_probability": "small turns, stretches and shifts, against copying",
-    "data.intensity.air_margin": "keeps flat air flat",
-    "model.down_block_types": "a level is 2D while slices are at least twice as thick as pixels",
-    "model.factors": "the voxels in a block of the network's coarse level",
-    "cascade": "`model` and `train` are the base model's, on a coarser grid. See docs/cascade.md.",
-    "cascade.factors": "depth, height, width of each stage, coarsest first",
-    "train.minutes": "the clock ends the run then, if its steps have not",
-    "train.batch_size": "for each process",
-    "train.quality_samples": "scored and screened for copies at each validation",
-    "hardware.precision": "on another machine, use auto",
-    "hardware.threads": "`accelerate launch` alone would use one",
-}
+_HEADER = (
+    "Shapes and spacings (mm) are depth, height, width. With spacing null, scans are resized whole.",
+    "configs/config.yaml explains every key. A cascade's `model` and `train` are its base's.",
+)
 
 
-def _yaml(value: object) -> str:
-    """JSON is YAML. `${` would start an interpolation, and YAML needs a dot in 1e-05."""
-    if isinstance(value, float):
-        return np.format_float_positional(value, trim="0")
-    if isinstance(value, str):
-        return json.dumps(value.replace("${", "\\${"), ensure_ascii=False)
-    if isinstance(value, dict):
-        return f"{{{', '.join(f'{_yaml(key)}: {_yaml(each)}' for key, each in value.items())}}}"
-    return f"[{', '.join(map(_yaml, value))}]" if isinstance(value, list) else json.dumps(value)
+class _Dumper(yaml.SafeDumper):
+    """Writes a list on one line, and text so that OmegaConf takes it for nothing else."""
+
+    def represent_list(self, data: Any) -> yaml.SequenceNode:
+        return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=True)
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        style = None if data.isidentifier() else '"'
+        return self.represent_scalar("tag:yaml.org,2002:str", data.replace("${", "\\${"), style)
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
 
 
-def _lines(keys: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    """Yield the dotted keys that start with `prefix` as nested YAML."""
-    inside = (key.removeprefix(prefix) for key in keys if key.startswith(prefix))
-    indent = "  " * prefix.count(".")
-    for name in dict.fromkeys(key.partition(".")[0] for key in inside):
-        key = prefix + name
-        comment = f" # {_COMMENTS[key]}" if key in _COMMENTS else ""
-        if not prefix:
-            yield ""
-        if key in keys:
-            yield f"{indent}{name}: {_yaml(keys[key])}{comment}"
-        else:
-            yield f"{indent}{name}:{comment}"
-            yield from _lines(keys, f"{key}.")
+_Dumper.add_representer(list, _Dumper.represent_list)
+_Dumper.add_representer(str, _Dumper.represent_str)
 
 
 def _from_anywhere(key: str, value: Any) -> Any:
@@ -96,18 +72,17 @@ def experiment_yaml(
         for key, value in as_keys(config).items()
         if key in stated or is_within(key, always) or value != before.get(key, ...)
     }
-    if (
-        config.train.epochs is not None
-    ):  # A file's steps would otherwise replace the recipe's epochs.
+    if config.train.epochs is not None:  # A file's steps would otherwise replace the recipe's.
         written["train.epochs"] = config.train.epochs
     lines = [
         "# @package _global_",
         "# Proposed by `unet3d audit`.",
-        *(f"# {remark}" for remark in remarks),
+        *(f"# {remark}" for remark in (*remarks, *_HEADER)),
         "defaults:",
         f"  - {recipe} # the recipe",
         "  - _self_",
         *(f"  - override /{group}: {choice}" for group, choice in groups.items()),
-        *_lines(written),
+        "",
+        yaml.dump(nested(written), Dumper=_Dumper, sort_keys=False, allow_unicode=True),
     ]
-    return "\n".join(lines) + "\n"
+    return "\n".join(lines)

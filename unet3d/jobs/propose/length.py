@@ -14,7 +14,9 @@ _VALIDATIONS = 8  # A run of MOST_EPOCHS has at least so many, whatever they cos
 _FEWEST_SCORED = 8
 _PASSES_A_STEP = 3  # Backward costs about twice as much as forward.
 _PASSES_A_CASE = 8  # Four for the validation loss, and four for the validation error.
-_FEWEST_STEPS = 10
+FEWEST_STEPS = 10
+IMPORT_SECONDS = 10  # About what a launcher and Python take before any of the job's own work.
+_CHECKPOINT_SECONDS_A_PARAMETER = 24 / 200e6  # Its bytes and its export's, at a slow disk's speed.
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,15 @@ def counted_costs(config: Config, compute: float = 1.0, communication: float = 0
     return Costs(compute + communication, _PASSES_A_CASE * forward, windows * forward)
 
 
+def checkpoint_estimate(parameters: int) -> float:
+    return parameters * _CHECKPOINT_SECONDS_A_PARAMETER
+
+
+def whole_tenths(seconds: float) -> float:
+    """Return minutes, rounded down, so that a sum of them stays within its budget."""
+    return max(math.floor(seconds / 6), 1) / 10
+
+
 def epoch_steps(config: Config, patients: int, processes: int) -> float:
     """Return the steps that show the model each patient once, or as many voxels in patches."""
     train, data = config.train, config.data
@@ -50,7 +61,7 @@ def epoch_steps(config: Config, patients: int, processes: int) -> float:
 
 def most_steps(epoch: float) -> int:
     """Return the longest run that a cohort can bear, if one epoch takes this many steps."""
-    return max(int(MOST_EPOCHS * epoch), _FEWEST_STEPS)
+    return max(int(MOST_EPOCHS * epoch), FEWEST_STEPS)
 
 
 @dataclass(frozen=True)
@@ -154,11 +165,11 @@ def fit_length(
         steps = steps_beside(monitoring + plan.validations * costs.checkpoint)
         if monitoring <= MONITORING_SHARE * (monitoring + steps * step):
             break
-    if steps >= min(_FEWEST_STEPS, most):
+    if steps >= min(FEWEST_STEPS, most):
         return _scheduled(train, plan, steps)
-    least = math.ceil((costs.start + costs.checkpoint + monitoring + _FEWEST_STEPS * step) / 60)
+    least = math.ceil((costs.start + costs.checkpoint + monitoring + FEWEST_STEPS * step) / 60)
     raise InputError(
-        f"The time is too short for {_FEWEST_STEPS} steps: one takes {costs.step:.2g} s, and the "
+        f"The time is too short for {FEWEST_STEPS} steps: one takes {costs.step:.2g} s, and the "
         f"start {costs.start:.0f} s. Give --minutes {least} or more, or a smaller data.shape."
     )
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from unet3d.data.geometry.grid import spacing_of, to_ras
 from unet3d.data.sample import Sample
@@ -17,15 +17,13 @@ from unet3d.jobs.sample.requests import SampleRequest, index_of
 from unet3d.jobs.sample.views import (
     read_back,
     remove_views,
-    write_lesion_montages,
     write_montage,
     write_uncertainty,
 )
 from unet3d.origin import Origin
 from unet3d.pipeline import VolumePipeline
-from unet3d.pipeline.inputs.steps import Frame
-from unet3d.kinds.lesions.placement import NoRoomError
-from unet3d.pipeline.inputs.placing import PlacedInputs
+from unet3d.pipeline.inputs.steps import NoRoomError, PlacedInputs
+from unet3d.jobs.sample.labels import LabelledRequests, with_labels
 from unet3d.pipeline.inputs.reading import checked_scan, open_image
 from unet3d.pipeline.settings import SamplingSettings
 from unet3d.reports.montage import display_window
@@ -64,7 +62,28 @@ class SamplingJob:
     uncertainty: bool
     run_identity: str | None  # Names the training run, if the model lies in one.
     note_copying: Callable[[], None]  # Has the run's model say that it copies.
+    notices: Sequence[str]  # On how the labels were named.
     heartbeat: Heartbeat
+
+    # Whether each sample is its scan with all values kept, but for a place that the model chooses.
+    keeps_scans: ClassVar[bool] = False
+
+    @staticmethod
+    def labelled(
+        requests: Sequence[SampleRequest], pipeline: VolumePipeline, heartbeat: Heartbeat
+    ) -> LabelledRequests:
+        return with_labels(requests, pipeline.reader, heartbeat)
+
+    def recorded_options(self, request: SampleRequest) -> dict[str, Any]:
+        """Return those options of the model's own kind that decide a sample, as JSON has them."""
+        return {}
+
+    def pictures(self, written: Sequence[SampleRequest]) -> list[Path]:
+        geometry = self.pipeline.geometry
+        has_usual_unit = written and self._unit(written[0]) == geometry.modality.unit
+        window = display_window(geometry) if has_usual_unit else None
+        path = write_montage(self.records, written, window, self.settings.seed)
+        return [path] if path else []
 
     @cached_property
     def _weights_digest(self) -> str:
@@ -80,7 +99,6 @@ class SamplingJob:
         keys = ("seed", "sampler", "steps", "guidance", "strength")
         files = {name: _file_record(path, request) for name, path in request.files.items()}
         values = {name: value for name, value in given.items() if name not in (*files, "class")}
-        lesion = request.prompt.insertion
         return {
             "model": self._weights_digest,
             "coarser_models": self._coarser_digests or None,
@@ -92,9 +110,7 @@ class SamplingJob:
             "values": values or None,
             "deformation": request.prompt.deformation,
             "extension": dict(request.prompt.extension) or None,
-            "volume": lesion and lesion.volume and list(lesion.volume),
-            "contrast": lesion and lesion.contrast and list(lesion.contrast),
-            "within": lesion and lesion.within,
+            **self.recorded_options(request),
             "placement": None if settings.placement == "quadratic" else settings.placement,
             "autoguidance": None if settings.autoguidance == 1 else settings.autoguidance,
             "screened": self.gate.needs_screen,
@@ -104,11 +120,6 @@ class SamplingJob:
 
     def _prepare(self, request: SampleRequest) -> PlacedInputs:
         return self.pipeline.prepare(request.prompt, self.settings, request.index)
-
-    def _unchanged_scan(self, request: SampleRequest) -> Volume:
-        settings = self.pipeline.preprocessing
-        given = open_image(SCAN, request.files[SCAN], self.pipeline.geometry, settings.trust)
-        return to_ras(checked_scan(given, settings)[0])
 
     def _patient_warnings(self, placed: PlacedInputs) -> list[str]:
         origin = Origin.generated(placed.images, placed.masks)
@@ -155,9 +166,9 @@ class SamplingJob:
                 notices.add(str(error))
                 without_room.append(request.stem)
                 if (older := self.records.scan_path(request)).exists():
-                    notices.add(f"{older} has no successor, and keeps its earlier lesion.")
+                    notices.add(f"{older} has no successor, and stays as it was.")
             else:
-                notices.update(placed.notices, self._patient_warnings(placed))
+                notices.update(self.notices, placed.notices, self._patient_warnings(placed))
                 pending.append(request.stem)
         return [pending, without_room, list(notices)]
 
@@ -169,7 +180,7 @@ class SamplingJob:
             return "its scan's"
         return modality.unit
 
-    def _record(self, request: SampleRequest, frame: Frame, sample: Sample) -> dict[str, Any]:
+    def _record(self, request: SampleRequest, placed: PlacedInputs, sample: Sample) -> dict[str, Any]:
         """`sample` is still on the model's grid, where the checks look at it."""
         record = {
             "request": self._request_record(request),
@@ -179,11 +190,11 @@ class SamplingJob:
             "run": self.run_identity,
             "step": self.pipeline.config["step"],
             "derived_from_patient": sample.origin.voxels != "synthetic",
-            **frame.record(sample),
+            **placed.record(sample),
         }
         if self.anatomy is not None and sample.labels is not None:
             labels = self.pipeline.denoiser.conditioner.vocabulary.labels
-            found = structures_in(sample.labels[0], labels, spacing_of(frame.affine))
+            found = structures_in(sample.labels[0], labels, spacing_of(placed.affine))
             faults = self.anatomy.faults(found)
             record |= {"faults": faults, "withheld": bool(faults)}
         return record
@@ -236,7 +247,7 @@ class SamplingJob:
             inputs = self._prepare(again)
             (sample,) = self._draw([again], [inputs], no_progress)
         self.heartbeat.beat("write", str(self.records.scan_path(request)))
-        record = self._record(request, inputs.frame, sample)
+        record = self._record(request, inputs, sample)
         verdict["withheld"] |= record.get("withheld", False)
         restored = inputs.restore(sample)
         square = restored.without_shear()
@@ -277,7 +288,7 @@ class SamplingJob:
         self.heartbeat.beat("write")
         made = [request for request in requests if request.stem not in without_room]
         if not made:
-            raise InputError("No scan had room for a lesion, so nothing was written.")
+            raise InputError("No scan had room for what was asked, so nothing was written.")
         return group.on_main(lambda: self._close(made, len(made) - len(pending), len(without_room)))
 
     @explained()
@@ -322,7 +333,6 @@ class SamplingJob:
         ):
             raise InputError(f"Every sample was a copy of a patient, so none is kept. {ADVICE}")
         summary = f"{len(written)} volumes are in {self.records.folder}."
-        geometry = self.pipeline.geometry
         if step := self.pipeline.config["step"]:
             summary += f" The model is that of step {step:,}."
         if self._unit(requests[0]) == "RU":
@@ -337,12 +347,6 @@ class SamplingJob:
         if self.uncertainty and written:
             folder = write_uncertainty(self.records, written, self.heartbeat)
             summary += f" Their means and deviations are in {folder}."
-        if requests[0].prompt.insertion:
-            shown = (written, geometry.modality, self.settings.seed, self.heartbeat)
-            paths = write_lesion_montages(self.records, *shown, self._unchanged_scan)
-            return summary + (f" Pictures: {', '.join(map(str, paths))}" if paths else "")
-        has_usual_unit = self._unit(requests[0]) == geometry.modality.unit
-        window = display_window(geometry) if has_usual_unit else None
-        if path := write_montage(self.records, written, window, self.settings.seed):
-            summary += f" Picture: {path}"
+        if paths := self.pictures(written):
+            summary += f" Picture{'s' * (len(paths) > 1)}: {', '.join(map(str, paths))}"
         return summary

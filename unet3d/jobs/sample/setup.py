@@ -17,7 +17,6 @@ from unet3d.jobs.trained_run import TrainedRun, run_folder_of
 from unet3d.jobs.sample.anonymity import anonymised
 from unet3d.jobs.sample.gate import ADVICE, Gate
 from unet3d.jobs.sample.job import SamplingJob
-from unet3d.jobs.sample.labels import with_labels
 from unet3d.jobs.sample.records import SampleRecords
 from unet3d.jobs.sample.requests import SampleRequest, list_requests, named_for
 from unet3d.jobs.screening import known_patients, note_copying, screen_of
@@ -25,7 +24,7 @@ from unet3d.jobs.training_scans import training_scans
 from unet3d.models.kernels import switch
 from unet3d.pipeline import VolumePipeline
 from unet3d.pipeline.inputs.prompt import Prompt
-from unet3d.kinds.lesions.pipeline import LesionPipeline
+from unet3d.model_kind import kind_of_model
 from unet3d.runtime.devices import DTYPES, capability_of, choose_device, choose_precision
 from unet3d.runtime.errors import InputError, explained
 from unet3d.runtime.group import Group
@@ -76,10 +75,11 @@ def _typed(asked: Prompt, conditioner: Conditioner) -> Prompt:
 def _check_options(
     options: SamplingOptions, pipeline: VolumePipeline, requests: Sequence[SampleRequest]
 ) -> None:
-    if isinstance(pipeline, LesionPipeline) and (options.withhold_copies or options.uncertainty):
+    keeps_scans = kind_of_model(pipeline).sampling_job().keeps_scans
+    if keeps_scans and (options.withhold_copies or options.uncertainty):
         raise InputError(
-            "Each sample of a lesion model is a patient's scan, with a lesion in a place of its "
-            "own. Leave --withhold-copies and --uncertainty out."
+            "Each sample of this model is a patient's scan, changed in a place of its own. Leave "
+            "--withhold-copies and --uncertainty out."
         )
     if pipeline.copies and not options.allow_copies:
         raise InputError(f"The model was seen to copy its scans, so it draws patients. {ADVICE}")
@@ -124,16 +124,17 @@ def _make_job(
         extends=bool(asked.extension),
     )
     prompt = _typed(asked, conditioner)
-    requests = list_requests(prompt, options.count, options.seed, options.out)
-    requests, vocabulary = with_labels(requests, pipeline.placer, heartbeat)
+    requests: Sequence[SampleRequest] = list_requests(prompt, options.count, options.seed, options.out)
+    job_class = kind_of_model(pipeline).sampling_job()
+    requests, vocabulary, notices = job_class.labelled(requests, pipeline, heartbeat)
     _check_options(options, pipeline, requests)
     writer = make_writer(options.format, options.out, vocabulary)
     requests = named_for(writer, requests)
     writer.learnt_from = training_scans(trained)
     writer.spacing, writer.heartbeat = pipeline.geometry.spacing, heartbeat
-    writer.is_clipped = not isinstance(pipeline, LesionPipeline)
+    writer.is_clipped = not job_class.keeps_scans
     writer.channels = pipeline.preprocessing.modalities
-    job = SamplingJob(
+    job = job_class(
         pipeline,
         settings,
         SampleRecords(writer),
@@ -150,6 +151,7 @@ def _make_job(
         options.uncertainty,
         trained.identity,
         partial(note_copying, trained, pipeline),
+        notices,
         heartbeat,
     )
     if options.withhold_copies or trained.root:  # A --real that is wrong must not go unnoticed.

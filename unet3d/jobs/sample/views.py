@@ -32,7 +32,7 @@ from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.runtime.ownership import Ledger
 from unet3d.structs import Modality, Structures, Volume, Window
 
-_PICTURED, _LESIONS_A_PAGE = 6, 24
+_PICTURED = 6
 
 
 def _read_labels(path: Path, scan: Volume, labels: Mapping[str, int]) -> Volume:
@@ -68,10 +68,10 @@ def write_montage(
         return None
     window = window or (0, max(float(np.percentile(s.voxels, 99.5)) for s in shown.values()))
     picture = montage(list(shown.values()), window, captions=list(shown), names=labels)
-    return _save(records, requests[:_PICTURED], picture, f"montage_{seed}.png")
+    return save_picture(records, requests[:_PICTURED], picture, f"montage_{seed}.png")
 
 
-def _save(
+def save_picture(
     records: SampleRecords, shown: Sequence[SampleRequest], picture: Image.Image, name: str
 ) -> Path:
     path = records.ledger.spare_name(records.folder / name, replace_own=True)
@@ -80,48 +80,6 @@ def _save(
     with records.ledger.writing(path) as partial:
         picture.save(partial)
     return path
-
-
-def _before_and_after(
-    records: SampleRecords, request: SampleRequest, before: Volume, modality: Modality
-) -> Image.Image | None:
-    lesion = records.stored(request)["lesion"]
-    sample = read_back(records.paths(request), records.writer.label_names())
-    if sample is None or sample.labels is None:
-        return None
-    if (crop := Crop.at_point(sample, sample.labels[0], lesion["centre_mm"])) is None:
-        return None
-    # A writer may have moved the sample to another grid, as it does to take a tilt out.
-    unchanged = interpolated(before, sample.affine, sample.shape, modality.air).voxels
-    volumes = [Volume(unchanged[:, *crop.box], sample.affine), crop.volume]
-    caption = (
-        f"{request.stem}: {lesion['ml']:.3g} ml, contrast {lesion['contrast']} {modality.unit}. "
-        "Before, after and outlined."
-    )
-    window = lesion_window(crop.volume.voxels[0], crop.lesion, modality)
-    return lesion_row(caption, volumes, crop.lesion, window)
-
-
-def write_lesion_montages(
-    records: SampleRecords,
-    requests: Sequence[SampleRequest],
-    modality: Modality,
-    seed: object,
-    heartbeat: Heartbeat,
-    unchanged_scan: Callable[[SampleRequest], Volume],
-) -> list[Path]:
-    """Show every new lesion before and after, on as many pages as that takes."""
-    paths = []
-    for page, first in enumerate(range(0, len(requests), _LESIONS_A_PAGE), start=1):
-        shown, rows = requests[first : first + _LESIONS_A_PAGE], []
-        for request in shown:
-            heartbeat.beat("write", str(records.scan_path(request)))
-            if row := _before_and_after(records, request, unchanged_scan(request), modality):
-                rows.append(row)
-        if rows:
-            name = f"montage_{seed}.png" if page == 1 else f"montage_{seed}_page{page}.png"
-            paths.append(_save(records, shown, stacked(rows), name))
-    return paths
 
 
 def write_uncertainty(

@@ -4,7 +4,8 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from unet3d.kinds.cascade.parts import whole_folder
+from unet3d.config.stored import whole_folder
+from unet3d.model_kind import kind_of
 from unet3d.config.schema import Config
 from unet3d.evaluation.history import History
 from unet3d.training.ending import Reason
@@ -13,7 +14,7 @@ from unet3d.training.state import Progress
 _TO_GO_ON = {
     Reason.COPIES: "",
     Reason.NO_GAIN: " To train on all the same, add train.stop_early=false.",
-    Reason.TIME: " To train on, raise train.minutes, or cascade.minutes for a stage.",
+    Reason.TIME: " To train on, raise the minutes in its config.",
 }
 
 
@@ -26,7 +27,7 @@ def closing_words(
     yield f"Done at step {progress.step}. The model is in {run / 'model'}."
     if verdict := History.read(run).verdict():
         yield verdict.text
-    if config.trains_autoencoder or whole_folder(config, run) != run:
+    if "sample" in kind_of(config).refusals or whole_folder(config, run) != run:
         return
     folder = shlex.quote(str(run))
     if needs or progress.best_copies:

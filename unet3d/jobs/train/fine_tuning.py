@@ -5,10 +5,12 @@ import math
 from pathlib import Path
 
 from unet3d.config.build import Blueprint
+from unet3d.config.build.spaces import export_with_same_latents
+from unet3d.config.spec import gives_meaning
 from unet3d.config.user_keys import is_within
-from unet3d.config.inheritance import differs, gives_meaning, is_architecture, superseded
+from unet3d.config.inheritance import differs, is_architecture, superseded
 from unet3d.config.keys import as_keys, comparable, defaults
-from unet3d.config.source_model import SourceModel
+from unet3d.config.source_model import SourceModel, source_of
 from unet3d.config.schema import Config
 from unet3d.diffusion.denoiser import network_channels
 from unet3d.diffusion.spaces.base import Space
@@ -29,22 +31,9 @@ _KINDS = ("data.modality", f"data.intensity.{TARGET}", "space.name")
 _CONDITION = ("condition.name", f"condition.{TARGET}")
 
 
-def source_of(config: Config) -> SourceModel:
-    return SourceModel(Path(str(config.train.init_from)).expanduser())
-
-
-def export_with_same_latents(config: Config, space: Space) -> Path | None:
-    """The source's export, if its latents are those of this run's autoencoder."""
-    export = source_of(config).export if config.train.init_from else None
-    if export is None or space.autoencoder is None or not (export / "autoencoder").is_dir():
-        return None
-    theirs = open_autoencoder(export, config.space.monai_range)
-    return export if weights_digest(theirs) == weights_digest(space.autoencoder) else None
-
-
 def _source_channels(blueprint: Blueprint, export: Path | None) -> list[Channels]:
     own, space = blueprint.channels(), blueprint.space
-    if export is None or blueprint.config.trains_autoencoder:
+    if export is None or not blueprint.samples:
         on_patches = bool(blueprint.patch)
         return [
             own,

@@ -13,7 +13,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs
 from unet3d.checks.doctor.convolutions import require_convolutions
 from unet3d.checks.planner.plan import Planner
 from unet3d.config import build
-from unet3d.kinds.cascade.parts import whole_folder
+from unet3d.config.stored import whole_folder
 from unet3d.config.keys import as_keys, without_paths
 from unet3d.config.load import to_yaml, with_absolute_paths
 from unet3d.config.schema import Config
@@ -30,16 +30,13 @@ from unet3d.jobs.checkpoints import open_checkpoint
 from unet3d.jobs.train import capacity
 from unet3d.jobs.train.briefing import briefing, rate_jump
 from unet3d.jobs.train.closing import closing_words
-from unet3d.config.build.encodings import prepare_space
 from unet3d.jobs.train.folder import RunFolder, open_run_folder
-from unet3d.jobs.train.fine_tuning import export_with_same_latents, source_copies, start_from_source
-from unet3d.jobs.train.noise_level import choose_noise_level
+from unet3d.jobs.train.fine_tuning import source_copies, start_from_source
 from unet3d.jobs.train.preflight import check_machine, choose_transport
 from unet3d.jobs.train.run_files import write_run_file
 from unet3d.models.kernels import switch
 from unet3d.models.network import require_trainable
 from unet3d.pipeline import VolumePipeline
-from unet3d.kinds.cascade.pipeline import CascadePipeline
 from unet3d.runtime.console import say
 from unet3d.runtime.devices import (
     DTYPES,
@@ -51,6 +48,7 @@ from unet3d.runtime.devices import (
 )
 from unet3d.runtime.errors import InputError, JobError
 from unet3d.runtime.group import Group
+from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.runtime.memory import GIB, MemoryGuard
 from unet3d.runtime.plugins import is_own
 from unet3d.runtime.pulse import beating
@@ -88,11 +86,11 @@ def _train_in(
     run: RunFolder, config: Config, device: torch.device, group: Group, watchdog: Watchdog
 ) -> None:
     placement, heartbeat = watchdog.placement, watchdog.heartbeat
-    blueprint, export = build.blueprint(config), run.path / "model"
-    blueprint.export_on_resume = None if run.resume_step is None else export
+    resumed_export = None if run.resume_step is None else run.path / "model"
+    blueprint = build.blueprint(config, resumed_export=resumed_export)
     heartbeat.beat("load", config.space.autoencoder or "")
-    space = blueprint.space
-    cohort = blueprint.cohort = prepare_cohort(config, run, group, heartbeat)
+    space = blueprint.space  # A faulty autoencoder is refused before the scans are read.
+    blueprint = blueprint.with_cohort(prepare_cohort(config, run, group, heartbeat))
     heartbeat.beat("load", config.train.init_from or "")
     model = blueprint.network()
     if not is_own(str(config.model.class_name)):
@@ -128,11 +126,9 @@ def _train_in(
     watchdog.memory_advice = lambda: capacity.advice_after_running_out(config, planner)
     accelerator = _start_accelerator(config, group, device)
 
-    # The statistics that scale the latents give the weights their meaning too.
-    fitted_in = export_with_same_latents(config, space) if run.resume_step is None else export
-    blueprint.space, cohort = prepare_space(space, cohort, device, group, heartbeat, fitted_in)
+    blueprint = blueprint.fit(device, group, heartbeat)
     heartbeat.beat("load")
-    stream = build.stream(blueprint, cohort)
+    stream = build.stream(blueprint)
     state = build.train_state(blueprint, model, precision, accelerator)
     if config.train.preview_every and isinstance(state.task, Denoiser):
         _require_sampling_inputs(state.task, stream, device)
@@ -144,29 +140,11 @@ def _train_in(
         heartbeat.allow_compilation()
     with ExitStack() as stack:
         job = _assemble(
-            config, state, cohort, stream, run, precision, kernels, group, watchdog, stack
+            blueprint, state, stream, run, precision, kernels, group, watchdog, stack
         )
         watchdog.signals.defer()
         reason = train(job)
-    if isinstance(state.export, CascadePipeline):
-        cascade = state.export
-
-        def finish_stage() -> None:
-            with beating(heartbeat, "sample"):
-                distances = choose_noise_level(cascade, cohort, config.seed, precision)
-            run.checkpointer.export(state)
-            if whole_folder(config, run.path) == run.path and config.train.validate_every:
-                # The screen is calibrated now, so that sampling need not wait for it.
-                real = RealScans.of(cohort, cascade.preprocessing)
-                beat = partial(heartbeat.beat, "validate")
-                MemorisationCheck.of(real, cascade.pipelines[0].geometry, run.path, beat)
-            tried = ", ".join(
-                f"{distance:.2f} at {level:g}" for level, distance in distances.items()
-            )
-            if tried:
-                say(f"Coarse samples get noise of {cascade.noise_level:g}. Distances: {tried}.")
-
-        group.on_main(finish_stage)
+    group.on_main(lambda: _calibrate_screen(blueprint, state, run.path, heartbeat))
 
     heartbeat.beat("exit")
     if dist.is_initialized():
@@ -175,6 +153,18 @@ def _train_in(
     if placement.is_main:
         needs = state.task.conditioner.needs if isinstance(state.task, Denoiser) else ()
         say("\n".join(closing_words(config, run.path, state.progress, reason, needs)))
+
+
+def _calibrate_screen(
+    blueprint: build.Blueprint, state: TrainState, run: Path, heartbeat: Heartbeat
+) -> None:
+    """Spare sampling the wait. A model of one network has done this while it validated."""
+    config, pipeline = blueprint.config, state.export
+    is_last_part = whole_folder(config, run) == run and config.train.validate_every
+    if is_last_part and isinstance(pipeline, VolumePipeline) and len(pipeline.pipelines) > 1:
+        real = RealScans.of(blueprint.cases, pipeline.preprocessing)
+        beat = partial(heartbeat.beat, "validate")
+        MemorisationCheck.of(real, pipeline.pipelines[0].geometry, run, beat)
 
 
 def _require_sampling_inputs(
@@ -228,9 +218,8 @@ def _export_again(run: RunFolder, state: TrainState) -> None:
 
 
 def _assemble(
-    config: Config,
+    blueprint: build.Blueprint,
     state: TrainState,
-    cohort: Cohort,
     stream: ExampleStream,
     run: RunFolder,
     precision: str,
@@ -239,6 +228,7 @@ def _assemble(
     watchdog: Watchdog,
     stack: ExitStack,
 ) -> Job:
+    config, cohort = blueprint.config, blueprint.cases
     placement, heartbeat, settings = group.placement, watchdog.heartbeat, config.train
     progress, model, device = state.progress, state.ema, state.parallel.device
     rate = build.learning_rate(settings, progress, len(cohort.training), placement.world_size)
@@ -279,9 +269,7 @@ def _assemble(
         device.type == "cuda",
         heartbeat,
     )
-    scorecard = build.scorecard(
-        build.blueprint(config), cohort, run.path if placement.is_main else None
-    )
+    scorecard = build.scorecard(blueprint, run.path if placement.is_main else None)
     clock = Clock(settings.minutes and 60 * settings.minutes, progress.seconds)
     validator = Validator(
         state,
@@ -292,7 +280,7 @@ def _assemble(
         settings.preview_count,
         settings.preview_steps,
         scorecard,
-        build.blueprint(config).error_meter(state.task),
+        blueprint.error_meter(state.task),
         group,
         heartbeat,
     )

@@ -29,7 +29,6 @@ from unet3d.jobs.trained_run import TrainedRun
 from unet3d.jobs.options import ModelOptions
 from unet3d.jobs.utility import leaks
 from unet3d.jobs.utility.folders import ScanReader, labelled_cases, surveyed
-from unet3d.kinds.lesions.pipeline import LesionPipeline
 from unet3d.runtime.console import progress_bar, say
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.formats import read_record, record_text
@@ -85,7 +84,7 @@ def _require_label(scans: Sequence[LabelledScan], folder: Path, reader: ScanRead
 def _samples(
     options: UtilityOptions, data: DataConfig, reader: ScanReader, labelled: Survey, test: Survey
 ) -> tuple[list[LabelledScan], bool]:
-    """Return the samples, and whether their inserted lesions are all that is segmented."""
+    """Return the samples, and whether all that is segmented has been inserted into them."""
     assert options.run is not None and options.synthetic is not None
     run = TrainedRun(options.run, trust_remote_code=options.trust_remote_code)
     if root := run.config.data.root:
@@ -99,8 +98,7 @@ def _samples(
     leaks.require_fair_samples(run, listing.cases, labelled)
     samples = reader.read([case for case in listing.cases if case.mask], listing.labels, {})
     _require_label(samples, options.synthetic, reader)
-    pipeline = run.pipeline() if run.config.inserts_lesions else None
-    inserted = pipeline.library.name if isinstance(pipeline, LesionPipeline) else ""
+    inserted = run.pipeline().inserted_label or ""
     return samples, [name.casefold() for name in reader.labels] == [inserted.casefold()]
 
 
@@ -121,8 +119,8 @@ def _arms(
         _require_label(further, options.ceiling, reader)
         arms[CEILING] = Arm([one_of(real + further)], real + further)
     if options.synthetic:
-        samples, are_lesions = _samples(options, data, reader, labelled, test)
-        if are_lesions:
+        samples, are_inserted = _samples(options, data, reader, labelled, test)
+        if are_inserted:
             paste = CopyPaste(real, reader.settings.modality)
             arms[COPY_PASTE] = Arm([draw, lambda rng: paste(draw(rng), rng)], real)
         arms[SAMPLES] = Arm([draw, one_of(samples)], real + samples)

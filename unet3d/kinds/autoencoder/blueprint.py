@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from unet3d.config.build.blueprint import Blueprint
+from unet3d.config.build.diffusion import Blueprint
 from unet3d.config.build.spaces import new_autoencoder
 from unet3d.config.data import preprocessing
 from unet3d.diffusion.spaces.base import Space
@@ -37,10 +37,9 @@ class AutoencoderBlueprint(Blueprint):
         return new_autoencoder(self.config)
 
     def export(self, network: Any) -> Export:
-        assert self.cohort is not None
         settings = preprocessing(self.config.data)
         space = LatentSpace(network, self.config.space.tile)
-        return AutoencoderExport(space, self.cohort.geometry(settings), settings.scale)
+        return AutoencoderExport(space, self.cases.geometry(settings), settings.scale)
 
     def task(self, network: Any) -> Task:
         settings = self.config.autoencoder

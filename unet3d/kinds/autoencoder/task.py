@@ -73,14 +73,11 @@ class AutoencoderExport:
     scale: IntensityScale
     guide: Network | None = None
 
-    def reconstruct(self, voxels: Tensor) -> Volume:
-        """Encode and decode the first volume of a batch."""
-        encoded = self.space.encode(voxels[:1].to(self.space.autoencoder.device))
+    def preview(self, seed: int, steps: int, index: int, example: Batch) -> Volume:
+        """Encode and decode the example."""
+        encoded = self.space.encode(example.voxels[:1].to(self.space.autoencoder.device))
         decoded = self.space.decode(encoded, self.geometry.shape)[0].cpu().numpy()
         return on_grid(self.scale.denormalise(decoded), self.geometry)
-
-    def preview(self, seed: int, steps: int, index: int, example: Batch) -> Volume:
-        return self.reconstruct(example.voxels)
 
     def note_step(self, step: int, copies: bool) -> None:
         """Do nothing. An autoencoder is not sampled from, so its export records no step."""

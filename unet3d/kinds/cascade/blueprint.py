@@ -7,25 +7,22 @@ from typing import Any
 import diffusers.utils.logging
 import numpy as np
 
-from unet3d.config.build.blueprint import Blueprint
-from unet3d.kinds.cascade.parts import whole_folder
+from unet3d.config.build.diffusion import Blueprint
 from unet3d.config.keys import comparable
-from unet3d.config.stored import is_part_folder
+from unet3d.config.stored import is_part_folder, whole_folder
 from unet3d.models.network import Network
 from unet3d.pipeline import VolumePipeline
 from unet3d.kinds.cascade.pipeline import CascadePipeline
 from unet3d.pipeline.export import CODE, find_export
 from unet3d.runtime.errors import InputError
-from unet3d.structs import STAGE
+from unet3d.kinds.cascade.condition import NOISE_LEVEL, STAGE
 
 _SPACING_TOLERANCE = 0.1  # Scans that are resized whole give each cohort a spacing of its own.
-_FIRST_NOISE_LEVEL = 0.08  # Until training has ended, and a level is chosen on samples.
 
 
 class StageBlueprint(Blueprint):
     patch_key = "cascade.patch"
     width_key = "cascade.widths"
-    pipeline_class = CascadePipeline
     is_local = True
     patches_prefer = "body"
 
@@ -35,7 +32,7 @@ class StageBlueprint(Blueprint):
         return f"super-resolution by {factors}, on patches"
 
     def condition_settings(self) -> dict[str, Any]:
-        stage = {"factors": self.config.cascade.factors[0], "noise_level": _FIRST_NOISE_LEVEL}
+        stage = {"factors": self.config.cascade.factors[0], "noise_level": NOISE_LEVEL}
         return super().condition_settings() | {STAGE: stage}
 
     @cached_property
@@ -55,8 +52,9 @@ class StageBlueprint(Blueprint):
     def pipeline(self, network: Network) -> VolumePipeline:
         pipeline = super().pipeline(network)
         assert isinstance(pipeline, CascadePipeline)
-        _require_fit(self.coarse, pipeline, str(self.config.cascade.coarse))
-        pipeline.coarse = self.coarse.to(network.device)
+        if self.config.cascade.coarse:  # A stage that is only timed has none yet.
+            _require_fit(self.coarse, pipeline, self.config.cascade.coarse)
+            pipeline.coarse = self.coarse.to(network.device)
         return pipeline
 
 

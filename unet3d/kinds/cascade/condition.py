@@ -1,6 +1,6 @@
 """A stage of a cascade (Ho et al., 2021): add fine detail to a coarser volume."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,16 +8,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unet3d.diffusion.conditions.base import Conditioner, Conditioning
+from unet3d.diffusion.conditions.base import Conditioner, Conditioning, Normalise
 from unet3d.diffusion.conditions.masks import one_hot
 from unet3d.diffusion.noise import draw_noise, draw_uniform
 from unet3d.diffusion.patches import POSITIONS, positions
 from unet3d.diffusion.residual import Residual
 from unet3d.diffusion.spaces.base import Space
 from unet3d.runtime.devices import send
-from unet3d.structs import COARSE, COARSE_NOISE, LABELLED, MASK, Batch, Channels, Tensors
+from unet3d.structs import LABELLED, MASK, Batch, Channels, Tensors
 
-Normalise = Callable[[np.ndarray], np.ndarray]  # An intensity scale's, from HU or RU to [-1, 1].
+# A stage gets a coarser volume, and the standard deviation of the noise that is added to it.
+COARSE, COARSE_NOISE = "coarse volume", "coarse noise level"
+STAGE = "super_resolution"  # The key of a stage's own settings, among those of its condition.
+NOISE_LEVEL = 0.08  # On a generated coarse volume, in sampling.
 MOST_NOISE = 0.15  # The largest standard deviation of the noise on a coarse volume, in training.
 _GAIN = 8.0  # Brings the fine detail to about the size of the diffusion's noise.
 _UNPLACED = 0.2  # The share of training patches that get no position, as a user's scan gets none.

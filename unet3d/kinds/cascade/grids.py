@@ -1,4 +1,4 @@
-"""Plan a cascade: its final grid, each stage's factors, and each part's share of the time."""
+"""Plan a cascade: its final grid, and each stage's factors."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,6 @@ _MOST_ADDED = 0.07  # The share by which a side may grow, so that it can be halv
 _FLATTEST_BASE = 4  # A base model's pixels may be this many times as wide as its slices are thick.
 _MOST_HALVINGS = 4
 _THICK = 1.5  # An axis whose spacing is this many times the finest one's is not split.
-_BASE_SHARE_ON_A_CPU, _BASE_SHARE_ON_A_CARD = 0.2, 0.4  # Of the time.
 
 
 def _halvable(size: int, fewest_halvings: int = 1) -> int:
@@ -78,13 +77,3 @@ def choose_factors(
         sides = [side * factor for side, factor in zip(sides, factors, strict=True)]
         stages.insert(0, factors)
     return stages
-
-
-def base_time(seconds: float, on_a_card: bool) -> float:
-    return seconds * (_BASE_SHARE_ON_A_CARD if on_a_card else _BASE_SHARE_ON_A_CPU)
-
-
-def stage_times(seconds: float, stages: int) -> list[float]:
-    """Share the stages' time. The last one draws the grain and the edges, so it counts twice."""
-    share = seconds / (stages + 1)
-    return [share] * (stages - 1) + [2 * share]

@@ -12,7 +12,7 @@ from pathlib import Path
 from unet3d.config.keys import defaults
 from unet3d.config.source_model import SourceModel
 from unet3d.config.schema import STAGE_NETWORK, CascadeConfig, Config, DataConfig
-from unet3d.config.stored import is_part_folder, part_folder
+from unet3d.config.stored import part_folder
 from unet3d.config.types import Plugin
 
 _MOST_WARMUP_STEPS = 100
@@ -126,10 +126,8 @@ def _stage(config: Config, number: int, coarse: str) -> Config:
 
 
 def stage_configs(config: Config, folder: Path) -> list[Config]:
-    """Return the runs to train in turn. A config with no cascade is its own only one."""
+    """Return the runs to train in turn."""
     cascade = config.cascade
-    if not cascade.factors:
-        return [config]
 
     # In fine-tuning, each part starts from the same part of the source, if that has one.
     source = config.train.init_from
@@ -152,9 +150,3 @@ def stage_configs(config: Config, folder: Path) -> list[Config]:
         runs.append(run_in(_stage(config, number, coarse), path))
         coarse = str(path)
     return runs
-
-
-def whole_folder(config: Config, folder: Path) -> Path:
-    """Return the `run.dir` that the user gave, for the run with this config in `folder`."""
-    is_earlier_part = is_part_folder(folder) and max(config.data.pooling) > 1
-    return folder.parent if is_earlier_part else folder

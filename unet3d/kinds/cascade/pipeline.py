@@ -4,7 +4,7 @@ The coarser pipeline is the base model, or itself a cascade. So to every caller 
 model on its last stage's grid.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -15,20 +15,22 @@ from torch import Tensor
 
 from unet3d.data.sample import File, Sample
 from unet3d.data.vocabulary import label_indices
-from unet3d.kinds.cascade.condition import SuperResolution, smooth_labels
+from unet3d.kinds.cascade.condition import COARSE, COARSE_NOISE, STAGE, SuperResolution, smooth_labels
+from unet3d.diffusion.conditions.base import Conditioner, Normalise
 from unet3d.diffusion.sampling import Edit
 from unet3d.pipeline import export
-from unet3d.kinds.cascade.placement import CascadePlacer
-from unet3d.pipeline.inputs.steps import Frame
-from unet3d.pipeline.inputs.placing import InputPlacer, PlacedInputs
+from unet3d.kinds.cascade.placement import over_coarse_scan
+from unet3d.pipeline.inputs.given import GivenInputs
+from unet3d.pipeline.inputs.steps import PlacedInputs
 from unet3d.pipeline.inputs.prompt import Prompt
 from unet3d.pipeline.pipeline import VolumePipeline
 from unet3d.pipeline.settings import SamplingSettings
 from unet3d.runtime.console import OnProgress, no_progress
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.seeding import torch_generator
-from unet3d.structs import COARSE, COARSE_NOISE, MASK, REGION, SCAN, SOURCE, STAGE
+from unet3d.structs import MASK, REGION, SCAN, SOURCE, Vocabulary, Window
 
+_COARSE_FOLDER = "coarse"  # Within an export.
 _NO_PRIOR = (
     "A cascade has no single model of whole scans at its final resolution. Use its base model, in "
     "the run's folder stage-0 or the export's folder coarse."
@@ -39,6 +41,18 @@ class CascadePipeline(VolumePipeline):
     """Its own `unet` is the last stage's. Sampling settings are those of the base model."""
 
     coarse: VolumePipeline
+
+    @classmethod
+    def make_conditioner(
+        cls,
+        settings: Mapping[str, Any],
+        vocabulary: Vocabulary,
+        window: Window = Conditioner.window,
+        normalise: Normalise | None = None,
+    ) -> Conditioner:
+        own = {key: value for key, value in settings.items() if key != STAGE}
+        base = super().make_conditioner(own, vocabulary, window)
+        return SuperResolution(base, settings[STAGE]["factors"], normalise)
 
     @property
     def stage(self) -> SuperResolution:
@@ -54,15 +68,12 @@ class CascadePipeline(VolumePipeline):
         """The standard deviation of the noise that is added to a generated coarse volume."""
         return self.config["condition"][STAGE]["noise_level"]
 
-    def set_noise_level(self, level: float) -> None:
-        stage = self.config["condition"][STAGE] | {"noise_level": level}
-        self.register_to_config(condition=self.config["condition"] | {STAGE: stage})
-
-    @property
-    def placer(self) -> InputPlacer:
+    def lay_grid(self, given: GivenInputs) -> PlacedInputs:
+        if SOURCE not in given.opened:
+            return super().lay_grid(given)
         coarser = [each.geometry.shape for each in self.coarse.pipelines]
         entries = [np.floor_divide(self.geometry.shape, shape).tolist() for shape in coarser]
-        return CascadePlacer(self.stage, self.preprocessing, self.geometry, entries)
+        return over_coarse_scan(given, entries)
 
     def sampling_settings(self, *arguments: Any, **options: Any) -> SamplingSettings:
         return self.coarse.sampling_settings(*arguments, **options)
@@ -78,7 +89,7 @@ class CascadePipeline(VolumePipeline):
 
     def _source_enters_here(self, placed: PlacedInputs) -> bool:
         source, coarse = placed.tensors.get(SOURCE), self._on_coarse_grid(placed)
-        return source is not None and source.shape[2:] == coarse.frame.settings.shape
+        return source is not None and source.shape[2:] == coarse.shape
 
     def needs(self, prompt: Prompt) -> Sequence[str]:
         if {SCAN, REGION} & set(prompt.inputs):
@@ -105,10 +116,10 @@ class CascadePipeline(VolumePipeline):
     ) -> list[Sample]:
         if noise is not None or edit is not None:
             raise InputError(f"It takes no latents or callback_on_step_end. {_NO_PRIOR}")
-        placed = self.with_coarse(settings, placed, indices, on_step, generators)
-        return self.enlarge(settings.seed, placed, indices, model, on_step, generators)
+        placed = self._with_coarse(settings, placed, indices, on_step, generators)
+        return self._enlarge(settings.seed, placed, indices, model, on_step, generators)
 
-    def with_coarse(
+    def _with_coarse(
         self,
         settings: SamplingSettings,
         placed: Sequence[PlacedInputs],
@@ -127,7 +138,7 @@ class CascadePipeline(VolumePipeline):
             added = [each | {"box": torch.zeros(1, 2, 3)} for each in added]
         return [replace(p, tensors=p.tensors | new) for p, new in zip(placed, added, strict=True)]
 
-    def enlarge(
+    def _enlarge(
         self,
         seed: int | str,
         placed: Sequence[PlacedInputs],
@@ -136,7 +147,7 @@ class CascadePipeline(VolumePipeline):
         on_step: OnProgress = no_progress,
         generators: Sequence[torch.Generator] = (),
     ) -> list[Sample]:
-        """Run this stage alone, on the inputs that `with_coarse` returned."""
+        """Run this stage alone, on the inputs that `_with_coarse` returned."""
         number = len(self.coarse.pipelines)
         generators = generators or [torch_generator(seed, "stage", number, at) for at in indices]
         noised = []
@@ -148,14 +159,12 @@ class CascadePipeline(VolumePipeline):
         return super().generate(settings, noised, indices, model, on_step, generators)
 
     def _on_coarse_grid(self, placed: PlacedInputs) -> PlacedInputs:
-        settings, (a, b, c) = placed.frame.settings, self.stage.factors
-        depth, height, width = settings.shape
+        (depth, height, width), (a, b, c) = placed.shape, self.stage.factors
         shape = (depth // a, height // b, width // c)
         tensors = dict(placed.tensors)
         if MASK in tensors:  # The label nearest to each coarse voxel's middle, as in training.
             tensors[MASK] = tensors[MASK][..., a // 2 :: a, b // 2 :: b, c // 2 :: c]
-        frame = Frame(replace(settings, shape=shape), self.coarse.geometry)
-        return replace(placed, frame=frame, tensors=tensors)
+        return replace(placed, shape=shape, tensors=tensors)
 
     def _as_inputs(self, sample: Sample, needs_labels: bool) -> dict[str, Tensor]:
         voxels = torch.from_numpy(self.scale.normalise(sample.voxels.astype(np.float32))).float()
@@ -171,10 +180,22 @@ class CascadePipeline(VolumePipeline):
         return super().to(*arguments, **options)
 
     def save_pretrained(self, save_directory: File, *positional: Any, **options: Any) -> None:
-        self.coarse.save_pretrained(Path(save_directory, export.COARSE), *positional, **options)
-        export.forget_paths(Path(save_directory, export.COARSE))
+        self.coarse.save_pretrained(Path(save_directory, _COARSE_FOLDER), *positional, **options)
+        export.forget_paths(Path(save_directory, _COARSE_FOLDER))
         super().save_pretrained(save_directory, *positional, **options)
 
+    def remove_patient_data(self) -> None:
+        self.coarse.remove_patient_data()
+
+    def card_lines(self) -> list[str]:
+        base = self.pipelines[0]
+        shape = " × ".join(map(str, base.geometry.shape))  # noqa: RUF001
+        return [
+            f"It is a cascade: a base model draws {shape} voxels, and super-resolution adds the "
+            "detail. The step and the figures of denoising are those of its last stage.",
+            *base.card_lines(),
+        ]
+
     def load_parts(self, folder: Path, trust_remote_code: bool, options: dict[str, Any]) -> None:
-        coarse = folder / export.COARSE
+        coarse = folder / _COARSE_FOLDER
         self.coarse = VolumePipeline.from_pretrained(coarse, trust_remote_code, **options)

@@ -1,34 +1,32 @@
 """The parts of a run that learns to draw lesions into scans."""
 
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
-from unet3d.config.build.blueprint import Blueprint
+import torch
+
+from unet3d.config.build import Blueprint
 from unet3d.config.data import intensity_scale
-from unet3d.kinds.lesions.library import LesionLibrary
 from unet3d.data.vocabulary import show_labels
-from unet3d.diffusion.conditions import make_conditioner
 from unet3d.diffusion.conditions.base import Conditioner
-from unet3d.kinds.lesions.pipeline import LesionPipeline
+from unet3d.kinds.lesions.library import LesionLibrary
 from unet3d.runtime.errors import InputError
-from unet3d.structs import Vocabulary
+from unet3d.runtime.group import Group
+from unet3d.runtime.heartbeat import Heartbeat
 
 
+@dataclass(frozen=True)
 class LesionBlueprint(Blueprint):
+    library: LesionLibrary | None = None
+
     width_key = "model.widths"
-    pipeline_class = LesionPipeline
+    method = "inpainting of lesions, on patches"
     is_local = True
-    patches_prefer = "lesions"
+    patches_prefer = "labels"
 
-    @property
-    def method(self) -> str:
-        return "inpainting of lesions, on patches"
-
-    @cached_property
-    def conditioner(self) -> Conditioner:
-        if self.cohort is None:
-            return make_conditioner(self.condition_settings(), Vocabulary())
-        cohort = self.cohort
+    def fit(self, device: torch.device, group: Group, heartbeat: Heartbeat) -> Self:
+        cohort = self.cases
         found = {name: value for name, value in cohort.vocabulary.labels.items() if value}
         if len(found) > 1:
             raise InputError(
@@ -37,8 +35,13 @@ class LesionBlueprint(Blueprint):
             )
         scale, (name,) = intensity_scale(self.config.data), found
         library = LesionLibrary.of(cohort.training, name, cohort.label_names, scale)
-        settings = self.condition_settings() | {"fitted": library.as_json()}
-        return make_conditioner(settings, cohort.vocabulary)
+        return replace(self, library=library)
+
+    @cached_property
+    def conditioner(self) -> Conditioner:
+        conditioner = super().conditioner
+        conditioner.fitted = self.library and self.library.as_json()
+        return conditioner
 
     def error_meter(self, task: Any) -> None:
         """The meter compares whole volumes, and this model draws only lesions."""

@@ -10,8 +10,6 @@ from unet3d.diffusion.conditions.base import Conditioner, Conditioning
 from unet3d.diffusion.residual import Residual
 from unet3d.diffusion.spaces.base import Space
 from unet3d.structs import (
-    LESION_LEVEL,
-    LESION_NOISE,
     MASK,
     REGION,
     SCAN,
@@ -22,6 +20,7 @@ from unet3d.structs import (
     Tensors,
 )
 
+LESION_LEVEL, LESION_NOISE = "lesion level", "lesion noise"  # Medians, on the model's scale.
 _GAIN = 8.0  # Brings a lesion's texture to about the size of the diffusion's noise.
 _MOST_DETAIL = 3.0
 

@@ -8,7 +8,8 @@ import numpy as np
 from scipy import ndimage
 
 from unet3d.data.geometry.grid import spacing_of
-from unet3d.kinds.lesions.measures import Spans, reach_of, rim_for, widened
+from unet3d.data.geometry.components import Spans, widened
+from unet3d.kinds.lesions.measures import reach_of, rim_for
 from unet3d.structs import Volume
 
 _VIEW_MM = 15

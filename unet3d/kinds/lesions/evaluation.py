@@ -10,15 +10,21 @@ from unet3d.data.formats.records import labels_path_of, record_of
 from unet3d.data.formats.volumes import read_volume
 from unet3d.data.geometry.grid import centred_affine, to_ras
 from unet3d.kinds.lesions.crops import Crop
-from unet3d.kinds.lesions.measures import central_voxel, lesions_in
+from unet3d.kinds.lesions.measures import central_voxel
+from unet3d.data.geometry.components import parts_in
+from unet3d.jobs.evaluate.job import EvaluationOptions
+from unet3d.jobs.drawing import sampled_with
+from unet3d.evaluation.report.report import Report
+from unet3d.kinds.lesions.report import lesion_report
+from unet3d.pipeline import VolumePipeline
 from unet3d.data.modality import Units
 from unet3d.data.preparation.cache import CachedCase
 from unet3d.kinds.lesions.metrics import JudgedLesion
 from unet3d.evaluation.scans import evenly
 from unet3d.jobs.evaluate.samples import require_made_by
 from unet3d.jobs.trained_run import TrainedRun
-from unet3d.kinds.lesions.placement import Host, NoRoomError
-from unet3d.pipeline.inputs.prompt import Insertion
+from unet3d.kinds.lesions.placement import Host, Insertion
+from unet3d.pipeline.inputs.steps import NoRoomError
 from unet3d.kinds.lesions.pipeline import LesionPipeline
 from unet3d.pipeline.settings import SamplingSettings
 from unet3d.runtime.console import progress_bar
@@ -42,7 +48,7 @@ def _host(case: CachedCase, pipeline: LesionPipeline) -> Host:
     assert labels is not None
     depth, height, width = case.spacing
     scan = Volume(values, centred_affine(pipeline.geometry.shape, (depth, height, width)))
-    return Host(case.name, scan, Units(), labels[0])
+    return Host(case.name, scan, Units(), labels[0], pipeline.library.labels)
 
 
 def _patient(run: TrainedRun, case: str) -> str:
@@ -53,7 +59,7 @@ def real_lesions(run: TrainedRun, pipeline: LesionPipeline) -> list[JudgedLesion
     found, library = [], pipeline.library
     for case in _cases(run):
         host = _host(case, pipeline)
-        parts = list(lesions_in(host.labels == library.labels[library.name], (0, 0, 0)))
+        parts = list(parts_in(host.labels == library.labels[library.name], (0, 0, 0)))
         for at in evenly(len(parts), _MOST_LESIONS_A_CASE):
             box, lesion = parts[at]
             voxel = central_voxel(lesion) + [span.start for span in box]
@@ -85,10 +91,7 @@ def drawn_lesions(
                 continue
             with autocast(pipeline.device, precision):
                 (drawn,) = pipeline.generate(settings, [placed], [index])
-            sample, centre = (
-                placed.restore(drawn),
-                placed.frame.record(drawn)["lesion"]["centre_mm"],
-            )
+            sample, centre = placed.restore(drawn), placed.record(drawn)["lesion"]["centre_mm"]
             assert sample.labels is not None
             crop = Crop.at_point(sample, sample.labels[0], centre)
             assert crop is not None
@@ -135,3 +138,16 @@ def written_lesions(run: TrainedRun, pipeline: LesionPipeline, folder: Path) -> 
             "Give the --out of `unet3d sample`, with its folder records."
         )
     return list(filter(None, found))
+
+
+def report_on(run: TrainedRun, pipeline: VolumePipeline, options: EvaluationOptions) -> Report:
+    assert isinstance(pipeline, LesionPipeline)
+    settings, precision = options.prepare(pipeline)
+    measured = run.measured(pipeline.unet)
+    if options.synthetic:
+        inserted = written_lesions(run, pipeline, options.synthetic)
+    else:
+        inserted = drawn_lesions(run, pipeline, settings, options.count_for(pipeline), precision)
+        measured["samples"] = sampled_with(settings, precision)
+    real, geometry = real_lesions(run, pipeline), pipeline.geometry
+    return lesion_report(real, inserted, geometry, str(run.path), measured, options.shareable)

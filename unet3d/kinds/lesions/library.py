@@ -1,13 +1,15 @@
 """What a model keeps of its training lesions: their shapes, their values and their surroundings."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from unet3d.data.geometry.components import FEWEST_VOXELS, parts_in
+from unet3d.data.modality import TISSUE_SHARE, is_air, is_bone
 from unet3d.data.intensity import IntensityScale
-from unet3d.data.lesions import measures
+from unet3d.kinds.lesions import measures
 from unet3d.kinds.lesions.measures import Measures
 from unet3d.kinds.lesions.shapes import Outline
 from unet3d.data.preparation.cache import CachedCase
@@ -20,9 +22,9 @@ FORMAT_VERSION = 2  # Version 1 held the checksum of each lesion's scan.
 _MOST_CASES, _MOST_LESIONS_A_CASE = 200, 5
 _HU_EDGES = (-950, -500, -30, 90, 200)  # Air, lung, fat, muscle, enhanced tissue and bone.
 _RU_EDGES = (60, 200, 400, 600, 800)
-# Lesions lie in air, in bone or in a label if it makes up this share of their surroundings.
-TISSUE_SHARE, _LABEL_SHARE = 0.25, 0.15
+_LABEL_SHARE = 0.15  # Lesions lie in a label if it makes up so much of their surroundings.
 _ALIKE = 3
+_BLENDED_WITH = 2
 
 
 def tissue_shares(values: np.ndarray, modality: Modality) -> np.ndarray:
@@ -48,7 +50,7 @@ def _lesions_of(
 ) -> Iterator[RealLesion]:
     if (mask := case.load_mask()) is None:
         return
-    found = list(measures.lesions_in(mask[0] == labels[name], measures.reach_of(rim)))
+    found = list(parts_in(mask[0] == labels[name], measures.reach_of(rim)))
     modality = scale.modality
     for at in numpy_generator("lesions").permutation(len(found))[:_MOST_LESIONS_A_CASE]:
         box, lesion = found[at]
@@ -66,8 +68,8 @@ def _lesions_of(
             outline=Outline.of(lesion, case.spacing),
             measures=measured,
             tissues=tissue_shares(around, modality).round(4).tolist(),
-            air=float(measures.is_air(around, modality).mean()),
-            bone=float(measures.is_bone(around, modality).mean()),
+            air=float(is_air(around, modality).mean()),
+            bone=float(is_bone(around, modality).mean()),
             labels={other: round(share, 4) for other, share in shares.items() if share},
         )
 
@@ -92,7 +94,7 @@ class LesionLibrary:
         lesions = [each for case in ordered for each in _lesions_of(case, name, labels, rim, scale)]
         if not lesions:
             raise InputError(
-                f"No training mask has a {name} of {measures.FEWEST_VOXELS} voxels or more, with "
+                f"No training mask has a {name} of {FEWEST_VOXELS} voxels or more, with "
                 "tissue around it. Check data.labels, and that data.shape and data.spacing show it."
             )
         return cls(name, dict(labels), rim, lesions)
@@ -112,6 +114,16 @@ class LesionLibrary:
             kept = {key: value for key, value in each.items() if key != "case"}
             lesions.append(RealLesion(**kept | parts))
         return cls(record["name"], record["labels"], record["rim"], lesions)
+
+    def blended(self) -> "LesionLibrary":
+        """Return one in which each outline is a blend of several, and so is no patient's."""
+        outlines, rng = [each.outline for each in self.lesions], numpy_generator("blend")
+        lesions = []
+        for at, lesion in enumerate(self.lesions):
+            others = rng.permutation(np.delete(np.arange(len(outlines)), at))[:_BLENDED_WITH]
+            blend = Outline.blend([lesion.outline, *(outlines[other] for other in others)])
+            lesions.append(replace(lesion, outline=blend))
+        return replace(self, lesions=lesions)
 
     def column(self, measure: str) -> np.ndarray:
         return np.array([getattr(lesion.measures, measure) for lesion in self.lesions])

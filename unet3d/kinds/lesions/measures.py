@@ -1,4 +1,4 @@
-"""Find the lesions in a mask, and measure each against its surroundings."""
+"""Measure a lesion against its surroundings."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,12 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
+from unet3d.data.geometry.components import edge_of, grown
+from unet3d.data.modality import is_air, is_bone
 from unet3d.structs import Modality
 
-Spans = tuple[slice, ...]
-
-FEWEST_VOXELS = 8  # A smaller speck is more likely a slip of the pen than a lesion.
-BONE_ABOVE_HU = 200
 _RIM_MM = 2.5
 _SHELL_RIMS = 3  # The surroundings begin beyond the rim, and end this many rims from the lesion.
 _NEIGHBOURS = np.array([[[0, 1, 0], [1, 0, 1], [0, 1, 0]]]) / 4
@@ -21,10 +19,6 @@ _NEIGHBOURS = np.array([[[0, 1, 0], [1, 0, 1], [0, 1, 0]]]) / 4
 def rim_for(spacing: Sequence[float]) -> list[int]:
     """Return how many voxels around a lesion are drawn with it, along each axis."""
     return [max(round(_RIM_MM / side), 1) for side in spacing]
-
-
-def grown(mask: np.ndarray, voxels: Sequence[int]) -> np.ndarray:
-    return ndimage.maximum_filter(mask, [2 * each + 1 for each in voxels], mode="constant")
 
 
 def reach_of(rim: Sequence[int]) -> list[int]:
@@ -36,38 +30,10 @@ def shell_of(lesion: np.ndarray, rim: Sequence[int]) -> np.ndarray:
     return grown(lesion, reach_of(rim)) & ~grown(lesion, rim)
 
 
-def edge_of(lesion: np.ndarray) -> np.ndarray:
-    """Return the outermost voxels of the lesion in each slice."""
-    return lesion & grown(~np.pad(lesion, 1), (0, 1, 1))[1:-1, 1:-1, 1:-1]
-
-
-def widened(spans: Spans, margins: Sequence[int], shape: Sequence[int]) -> Spans:
-    sides = zip(spans, margins, shape, strict=True)
-    return tuple(slice(max(s.start - more, 0), min(s.stop + more, n)) for s, more, n in sides)
-
-
-def lesions_in(mask: np.ndarray, margins: Sequence[int]) -> Iterator[tuple[Spans, np.ndarray]]:
-    """Yield a box around each connected lesion, and that lesion's voxels within the box."""
-    parts, _ = ndimage.label(mask, np.ones((3, 3, 3)))
-    for number, spans in enumerate(ndimage.find_objects(parts), start=1):
-        box = widened(spans, margins, mask.shape)
-        if (lesion := parts[box] == number).sum() >= FEWEST_VOXELS:
-            yield box, lesion
-
-
 def central_voxel(lesion: np.ndarray) -> np.ndarray:
     """Return the lesion's voxel nearest to its centroid, which itself may lie outside it."""
     voxels = np.argwhere(lesion)
     return voxels[np.square(voxels - voxels.mean(axis=0)).sum(axis=1).argmin()]
-
-
-def is_air(values: np.ndarray, modality: Modality) -> np.ndarray:
-    return values < modality.body_above
-
-
-def is_bone(values: np.ndarray, modality: Modality) -> np.ndarray:
-    """Only in CT can bone be told by its value."""
-    return values > (BONE_ABOVE_HU if modality.is_absolute else np.inf)
 
 
 def _noise(values: np.ndarray, where: np.ndarray) -> float:

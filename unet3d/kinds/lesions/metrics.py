@@ -8,7 +8,8 @@ import torch
 
 from unet3d.data.geometry.grid import voxel_sides
 from unet3d.kinds.lesions.crops import Crop
-from unet3d.kinds.lesions.measures import Measures, edge_of, measure, rim_for
+from unet3d.kinds.lesions.measures import Measures, measure, rim_for
+from unet3d.data.geometry.components import edge_of
 from unet3d.evaluation.metrics.classifier import TwoSampleTest, two_sample_test
 from unet3d.evaluation.metrics.descriptors import PATCH, PATCHES, ct_like, patch_features
 from unet3d.runtime.seeding import numpy_generator

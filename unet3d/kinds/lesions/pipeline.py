@@ -1,9 +1,10 @@
 """A model that inserts new lesions into scans."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,29 +16,57 @@ from unet3d.data.modality import Units
 from unet3d.data.sample import Sample
 from unet3d.diffusion.sampling import Edit
 from unet3d.origin import Origin
-from unet3d.kinds.lesions.placement import Host, LesionPlacer, NoRoomError
-from unet3d.pipeline.inputs.placing import PlacedInputs
-from unet3d.pipeline.inputs.prompt import Image, Insertion, Prompt, Range
+from unet3d.kinds.lesions.placement import Host, Insertion, Range, around_new_lesion, notices_for
+from unet3d.kinds.lesions.condition import LesionInpainting
+from unet3d.diffusion.conditions import make_conditioner
+from unet3d.diffusion.conditions.base import Conditioner, Normalise
+from unet3d.pipeline.inputs.given import OWN_MASK, InputReader
+from unet3d.pipeline.inputs.steps import NoRoomError, PlacedInputs
+from unet3d.pipeline.inputs.prompt import Image, Prompt
 from unet3d.pipeline.pipeline import VolumePipeline
 from unet3d.pipeline.settings import SamplingSettings
 from unet3d.runtime.console import OnProgress, no_progress
 from unet3d.runtime.digests import weights_digest
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.seeding import numpy_generator
-from unet3d.structs import MASK, REGION, SCAN, Batch
+from unet3d.structs import MASK, REGION, SCAN, Batch, Vocabulary, Window
 
 
 class LesionPipeline(VolumePipeline):
     """It chooses a shape and a place for each lesion, and then inpaints the lesion there."""
+
+    @classmethod
+    def make_conditioner(
+        cls,
+        settings: Mapping[str, Any],
+        vocabulary: Vocabulary,
+        window: Window = Conditioner.window,
+        normalise: Normalise | None = None,
+    ) -> Conditioner:
+        return make_conditioner(settings, vocabulary, window, LesionInpainting)
 
     @cached_property
     def library(self) -> LesionLibrary:
         return LesionLibrary.from_json(self.denoiser.conditioner.fitted)
 
     @property
-    def placer(self) -> LesionPlacer:
-        conditioner, block = self.denoiser.conditioner, self.unet.config["factors"]
-        return LesionPlacer(conditioner, self.preprocessing, self.geometry, self.library, block)
+    def reader(self) -> InputReader:
+        return replace(super().reader, labels=self.library.labels)
+
+    @property
+    def inserted_label(self) -> str:
+        return self.library.name
+
+    def remove_patient_data(self) -> None:
+        self.library = self.library.blended()
+        self.register_to_config(condition=self.config["condition"] | {"fitted": self.library.as_json()})
+
+    def card_lines(self) -> list[str]:
+        return [
+            f"It inserts lesions with the label {self.library.name} into scans that you give it. "
+            f"It holds the volumes and contrasts of {len(self.library.lesions)} real lesions, and "
+            "outlines that are each a blend of several."
+        ]
 
     def insert(
         self,
@@ -70,7 +99,7 @@ class LesionPipeline(VolumePipeline):
         """
         named = {SCAN: scan, MASK: mask, REGION: region}
         inputs = {name: value for name, value in named.items() if value is not None}
-        prompt = Prompt(inputs, insertion=Insertion.of(volume, contrast, within))
+        prompt = Prompt(inputs, options={"volume": volume, "contrast": contrast, "within": within})
         settings = self.sampling_settings(seed, steps)
         placed = self.prepare(prompt, settings, index)
         for notice in placed.notices:
@@ -85,21 +114,24 @@ class LesionPipeline(VolumePipeline):
             raise InputError(f"{does}. Give no other input than --scans, --masks and --regions.")
         if SCAN not in prompt.inputs:
             raise InputError(f"{does}. Give a scan (--scans).")
-        insertion, library = prompt.insertion or Insertion(), self.library
+        insertion, library = Insertion.of(prompt.options), self.library
         spellings = (library.name.casefold(), str(library.labels[library.name]))
-        if insertion.name is not None and insertion.name.casefold() not in spellings:
-            raise InputError(f"{does}, and --insert is {insertion.name!r}. Train a model for that.")
+        if (name := prompt.options.get("insert")) is not None and name.casefold() not in spellings:
+            raise InputError(f"{does}, and --insert is {name!r}. Train a model for that.")
         if insertion.within and MASK not in prompt.inputs:
             raise InputError("--within names a label of the scans' masks. Give --masks.")
-        return self.placer.place(prompt, numpy_generator(settings.seed, "lesion", index))
+        inputs = {OWN_MASK if name == MASK else name: each for name, each in prompt.inputs.items()}
+        given = self.reader.read(Prompt(inputs))
+        host = Host.of(given, prompt.labels or library.labels)
+        notices = notices_for(host, insertion, library, self.geometry) + given.notices
+        placed = self.prepare_in(host, insertion, settings, index)
+        return replace(placed, notices=notices, images=given.image_origins)
 
     def prepare_in(
         self, host: Host, insertion: Insertion, settings: SamplingSettings, index: int
     ) -> PlacedInputs:
-        """Place a lesion in a cached case, for previews and evaluation."""
-        rng = numpy_generator(settings.seed, "lesion", index)
-        frame = self.placer.frame_in(host, insertion, rng)
-        return PlacedInputs(frame, frame.tensors, [Origin()], [Origin()])
+        rng, block = numpy_generator(settings.seed, "lesion", index), self.unet.config["factors"]
+        return around_new_lesion(host, insertion, self.library, self.scale, block, rng)
 
     def generate(
         self,
@@ -126,7 +158,8 @@ class LesionPipeline(VolumePipeline):
         old = example.inputs[MASK][0].numpy() > 0
         labels = old[0] * np.uint16(self.library.labels[self.library.name])
         smallest, median = np.percentile(self.library.column("ml"), (0, 50)).tolist()
-        settings, host = self.sampling_settings(seed, steps), Host("", scan, Units(), labels)
+        settings = self.sampling_settings(seed, steps)
+        host = Host("", scan, Units(), labels, self.library.labels)
         try:
             placed = self.prepare_in(host, Insertion((smallest / 2, median)), settings, index)
         except NoRoomError:

@@ -1,7 +1,10 @@
-"""Plan a lesion model: the box around each scan's lesions, the network's blocks and the patches."""
+"""Propose a lesion model: the box around each scan's lesions, the network's blocks and the patches."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,7 +13,14 @@ from unet3d.checks.audit.result import Audit
 from unet3d.config.schema import DataConfig
 from unet3d.kinds.lesions.measures import reach_of, rim_for
 from unet3d.data.preparation.profile import Profile
+from unet3d.data.findings import show_shape
+from unet3d.jobs.propose.proposer import Proposer
+from unet3d.jobs.propose.request import Request
+from unet3d.runtime.errors import InputError
 from unet3d.structs import Finding
+
+if TYPE_CHECKING:
+    from unet3d.jobs.propose.sizing import Proposal
 
 _PATCH_BLOCKS = 8
 _LARGEST_BLOCK = 4
@@ -56,3 +66,41 @@ def without_healthy_scans(audit: Audit, label: str) -> Audit:
         survey=replace(audit.survey, findings=findings),
         findings=sorted(map(excused, audit.findings), key=lambda each: not each.fatal),
     )
+
+
+def inserting(request: Request) -> Request:
+    """Return the request with the recipe and the keys that `--insert LABEL` stands for."""
+    label = json.dumps(request.flags["insert"], ensure_ascii=False).replace("${", "\\${")
+    overrides = [*request.overrides, f"data.crop={label}", f"data.labels=[{label}]"]
+    request = replace(request, task="lesions", overrides=overrides)
+    if request.config.condition.name != "lesion" or request.config.trains_autoencoder:
+        raise InputError("--insert has its own recipe. Leave experiment and condition out.")
+    if others := [name for name, value in request.flags.items() if value and name != "insert"]:
+        raise InputError(f"--insert and --{others[0]} ask for two kinds of model. Keep one.")
+    return request
+
+
+class LesionProposer(Proposer):
+    spacing_tolerance = None
+
+    def grid(self, data: DataConfig, profiles: Mapping[str, Profile]) -> DataConfig:
+        return propose_lesion_grid(data, profiles)
+
+    @cached_property
+    def audit(self) -> Audit:
+        label = self.request.flags.get("insert")
+        return without_healthy_scans(super().audit, label) if label else super().audit
+
+    def proposal(self) -> "Proposal":
+        from unet3d.jobs.propose.sizing import with_length
+
+        audit, given = self.audit, self.request.config
+        block = choose_block(audit.spacing)
+        if given.train.init_from or "model.factors" in self.asked:
+            block = given.model.options["factors"]
+        data = replace(audit.trainable_data, patch=choose_patch(audit.data.shape, block))
+        model = replace(given.model, options=given.model.options | {"factors": block})
+        config = replace(given, data=data, model=model)
+        sized = with_length(config, audit, self.asked, self.request.budget)
+        patch = show_shape(sized.config.data.patch or ())
+        return replace(sized, notes=[f"patches of {patch} voxels around the lesions.", *sized.notes])

@@ -31,6 +31,18 @@ class Outline:
         sides = np.multiply(tight.shape, spacing).round(2).tolist()
         return cls(sides, base64.b64encode(zlib.compress(bits)).decode())
 
+    @classmethod
+    def blend(cls, outlines: Sequence["Outline"]) -> "Outline":
+        """Return the mean shape of these and of a ball, so that even a single one is changed."""
+        radii = np.linalg.norm(np.indices((_SIDE,) * 3) - (_SIDE - 1) / 2, axis=0)
+        depths = [_SIDE / 2 - radii]  # Signed distances from the surface, in voxels.
+        for cube in (np.pad(each._unpacked(), 1) for each in outlines):
+            depth = ndimage.distance_transform_edt(cube) - ndimage.distance_transform_edt(1 - cube)
+            depths.append(depth[1:-1, 1:-1, 1:-1])
+        mean = np.mean(depths, axis=0)
+        sides = np.exp(np.log([each.sides for each in outlines]).mean(axis=0))
+        return cls.of(mean >= min(np.quantile(mean, 0.9), 0), sides / _SIDE)
+
     def _unpacked(self) -> np.ndarray:
         bits = np.frombuffer(zlib.decompress(base64.b64decode(self.cube)), np.uint8)
         return np.unpackbits(bits).reshape(_SIDE, _SIDE, _SIDE).astype(np.float32)

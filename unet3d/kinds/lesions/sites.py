@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unet3d.data.lesions import measures
+from unet3d.kinds.lesions import measures
 from unet3d.kinds.lesions.library import LesionLibrary, RealLesion, tissue_shares
-from unet3d.kinds.lesions.measures import Spans
+from unet3d.data.geometry.components import Spans, grown
+from unet3d.data.modality import is_air, is_bone
 from unet3d.structs import Modality, Window
 
 _SHAPES = 12  # That are tried before a scan is given up.
@@ -58,9 +59,9 @@ class Site:
         """`names` are those of `labels`. The lesion must lie `within` one, and in `region`."""
         avoided = np.zeros(values.shape, bool)
         if not library.lie_in_air:
-            avoided |= measures.is_air(values, modality)
+            avoided |= is_air(values, modality)
         if not library.lie_in_bone:
-            avoided |= measures.is_bone(values, modality)
+            avoided |= is_bone(values, modality)
         host_values = _values_named(library.host_labels, names)
         hosts = np.isin(labels, host_values)
         for organ in filter(None, (*host_values, within)):
@@ -96,7 +97,7 @@ class Site:
         return None
 
     def _place(self, mask: np.ndarray, donor: RealLesion, rng: np.random.Generator) -> Spans | None:
-        with_rim = measures.grown(mask, self.library.rim)
+        with_rim = grown(mask, self.library.rim)
         corners = self._corners(mask, rng)
         probes = _some_voxels(with_rim, rng)
         is_clear = ~(_at(self.avoided, corners, probes) | _at(self.barred, corners, probes))

@@ -13,8 +13,8 @@ from monai.utils import SpaceKeys
 
 from unet3d.data.findings import UnusableError
 from unet3d.data.sample import File
-from unet3d.kinds.lesions.placement import NoRoomError
-from unet3d.pipeline.inputs.prompt import Insertion, Range
+from unet3d.kinds.lesions.placement import Insertion, Range
+from unet3d.pipeline.inputs.steps import NoRoomError
 from unet3d.kinds.lesions.pipeline import LesionPipeline
 from unet3d.pipeline.pipeline import VolumePipeline
 from unet3d.runtime.errors import InputError
@@ -67,15 +67,15 @@ class RandInsertLesiond(RandomizableTransform, MapTransform):
         RandomizableTransform.__init__(self, prob)
         if len(self.keys) != 2:
             raise InputError(f'keys is {keys!r}. Give two, as in ("image", "label").')
-        Insertion.of(volume, contrast, within)  # Refused now, and not in a worker.
+        self._options: dict[str, Any] = {"volume": volume, "contrast": contrast}
+        self._options |= {"within": within, "steps": steps}
+        Insertion.of(self._options)  # Refused now, and not in a worker.
         loaded = (
             model if isinstance(model, VolumePipeline) else VolumePipeline.from_pretrained(model)
         )
         if not isinstance(loaded, LesionPipeline):
             raise InputError("model inserts no lesions. Train one with `unet3d audit --insert`.")
         self._pipeline = loaded
-        self._options: dict[str, Any] = {"volume": volume, "contrast": contrast}
-        self._options |= {"within": within, "steps": steps}
 
     def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
         result, (image, label) = dict(data), self.keys

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,6 +15,7 @@ from unet3d.config import build
 from unet3d.config.keys import with_keys
 from unet3d.config.load import load_config
 from unet3d.config.schema import UNET, Config, DataConfig
+from unet3d.jobs.propose.sizing import count_weights
 from unet3d.runtime.errors import InputError
 from unet3d.structs import encoded_shape
 
@@ -36,11 +37,7 @@ _ON_A_CPU = ("quick", "small-wavelet", 2**17)
 _ON_A_CARD = ("full", "reference-wavelet", 2**21)
 
 
-@dataclass(frozen=True)
-class Choice:
-    """`config` is `experiment` with the data, the space and the model changed."""
-
-    experiment: str
+class Choice(NamedTuple):
     config: Config
     reason: str
 
@@ -91,13 +88,6 @@ def _scaled_up(config: Config) -> Config:
         counts = {key: getattr(train, key) * train.batch_size for key in _COUNTED_IN_STEPS}
         train = replace(train, batch_size=1, **counts)
     return replace(config, model=replace(config.model, block_out_channels=widths), train=train)
-
-
-def count_weights(config: Config) -> int:
-    blueprint = build.blueprint(config)
-    blueprint.channels()  # Opens the space and fits the condition, on real tensors.
-    with torch.device("meta"):
-        return blueprint.network().num_parameters()
 
 
 def _narrowed(config: Config, cases: int) -> Config:
@@ -164,14 +154,14 @@ def _choices(
     if wanted == "voxel" or (math.prod(data.shape) <= most_voxels and not data.patch):
         config = base if on_a_card else _scaled_up(base)
         config = _with_model(config, spacing, (1, 1, 1), len(config.model.block_out_channels))
-        yield Choice(experiment, config, "voxels: they give the truest texture")
+        yield Choice(config, "voxels: they give the truest texture")
     coarser = load_config([f"experiment={experiment}", f"model={on_wavelets}", "space=wavelet"])
     base = replace(coarser, data=data)
     deepest = len(base.model.block_out_channels)
     # Dropping the widest levels is the last resort.
     for levels in range(deepest, _FEWEST_LEVELS - 1, -1):
         for config, reason in _candidates(base, spacing, cases, levels, wanted):
-            yield Choice(experiment, config, reason)
+            yield Choice(config, reason)
 
 
 def first_that_fits(
@@ -189,7 +179,7 @@ def first_that_fits(
         config = _narrowed(with_keys(choice.config, asked), cases)
         if gpu_gib is None or JobPlan(config, _planner(gpu_gib)).fits:
             reason = f"{wanted} space: as given" if wanted else choice.reason
-            return Choice(choice.experiment, config, reason)
+            return Choice(config, reason)
     return None
 
 

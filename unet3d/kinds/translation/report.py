@@ -9,11 +9,10 @@ import numpy as np
 from unet3d.kinds.translation.metrics import PairedErrors
 from unet3d.evaluation.metrics.statistics import Estimate
 from unet3d.evaluation.report.pictures import patient_sheet
-from unet3d.evaluation.report.report import Picture, Report, Section, Table, settings_section
+from unet3d.evaluation.report.report import INVENTED_DETAIL, Picture, Report, Section, Table, settings_section
 from unet3d.reports.montage import display_window
 from unet3d.structs import Window
 
-CAUTION = "A generated detail is not a finding: it can be invented, and a real one can be lost."
 _DIFFERENCE = 200  # The differences that are shown as black and white.
 
 
@@ -71,7 +70,7 @@ def paired_report(
     }
     errors = Section(
         "Errors",
-        findings=[*findings, f"Baseline: {baseline}.", CAUTION],
+        findings=[*findings, f"Baseline: {baseline}.", INVENTED_DETAIL],
         tables=[Table(["", *columns], rows, is_summary=True)],
         record={"paired": record},
     )

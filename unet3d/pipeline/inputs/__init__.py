@@ -1,5 +1,5 @@
-"""A user's scans, masks and sources: read, put on the model's grid, and the sample put back.
+"""From a user's images to the model's grid, and from there back.
 
-`placing.InputPlacer` is the way in. The condition says what kind each input is, and images and
-masks are then checked and resampled by the same functions as in training.
+`InputReader` opens and checks the inputs. A function such as `in_scan` then lays the model's grid
+in them, as a list of reversible steps. `PlacedInputs.restore` undoes those for a sample.
 """

@@ -1,13 +1,12 @@
-"""Cut a sample down to what the model drew, so that no invented air stands for a body."""
+"""Find the part of a sample that the model drew, so that no invented air stands for a body."""
 
 from dataclasses import replace
 
 import numpy as np
 from scipy import ndimage
 
-from unet3d.data.sample import Sample
+from unet3d.data.geometry.components import Spans
 
-Spans = tuple[slice, ...]  # Of depth, height and width.
 
 
 def _box_within(inside: np.ndarray) -> np.ndarray:
@@ -41,11 +40,3 @@ def drawn_part(covered: np.ndarray, undrawn: np.ndarray) -> Spans:
             if not undrawn[_spans(grown)].any():
                 box = grown
     return _spans(box)
-
-
-def cropped(sample: Sample, spans: Spans) -> Sample:
-    """Each voxel that stays keeps its place in the scanner."""
-    affine, part = sample.affine.copy(), (slice(None), *spans)
-    affine[:3, 3] += affine[:3, :3] @ [span.start for span in spans[::-1]]
-    labels = None if sample.labels is None else sample.labels[part]
-    return replace(sample, voxels=sample.voxels[part], affine=affine, labels=labels)

@@ -1,12 +1,16 @@
 """Grow a scan's grid by whole voxels, so that inpainting can continue it beyond its sides."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from numbers import Real
 
 import nibabel as nib
 import numpy as np
 
 from unet3d.data.geometry.grid import spacing_of
+from unet3d.data.intensity import IntensityScale
+from unet3d.data.sample import Sample
+from unet3d.pipeline.inputs.steps import Step, with_first_channel
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.limits import require_holdable
 from unet3d.structs import Volume
@@ -50,7 +54,7 @@ def lies_beside(scan: Volume, region: Volume) -> bool:
     return _marked(scan, region).max(axis=(1, 2), initial=0).min(initial=2) == 1
 
 
-def extended(subject: object, scan: Volume, margins: np.ndarray) -> tuple[Volume, np.ndarray]:
+def extended(subject: object, scan: Volume, margins: np.ndarray) -> tuple[Volume, Volume]:
     """Return the scan with its margins added, and a mask of the new voxels.
 
     They repeat the scan's edge, so that a crop to the body takes them in.
@@ -59,18 +63,29 @@ def extended(subject: object, scan: Volume, margins: np.ndarray) -> tuple[Volume
     widths, affine = [(0, 0), *margins.tolist()], scan.affine.copy()
     affine[:3, 3] -= affine[:3, :3] @ margins[::-1, 0]
     added = np.pad(np.zeros(scan.voxels.shape, bool), widths, constant_values=True)
-    return Volume(np.pad(scan.voxels, widths, mode="edge"), affine), added
+    return Volume(np.pad(scan.voxels, widths, mode="edge"), affine), Volume(added, affine)
 
 
-def seam(made: np.ndarray, scan: Volume, margins: np.ndarray) -> np.ndarray:
-    """Return what to add to a sample so that it meets the extended `scan` without a step.
+@dataclass(frozen=True)
+class Join(Step):
+    """Make a sample meet its extended scan without a step in the values.
 
-    The model's grid lacks the scan's finest detail, which goes on for a while beyond its side.
+    The model's grid lacks the scan's finest detail, so that goes on for a while beyond its side.
     """
-    sides = [*zip(margins.tolist(), scan.shape, spacing_of(scan.affine), strict=True)]
-    known = (slice(None), *(slice(before, size - after) for (before, after), size, _ in sides))
-    missed = np.pad(scan.voxels[known].astype(np.float32) - made[known], [(0, 0), *margins], "edge")
-    for axis, ((before, after), size, spacing) in enumerate(sides):
-        beyond = np.abs(np.arange(size) - np.arange(size).clip(before, size - after - 1)) * spacing
-        missed *= np.exp(-beyond / _FADING_MM).reshape(-1, *[1] * (2 - axis))
-    return missed
+
+    scan: Volume  # With its margins, in HU or RU.
+    margins: np.ndarray
+    added: np.ndarray  # The new voxels that the model has drawn.
+    scale: IntensityScale
+
+    def undo(self, sample: Sample) -> Sample:
+        made, scan, window = sample.voxels[:1], self.scan, self.scale.window
+        sides = [*zip(self.margins.tolist(), scan.shape, spacing_of(scan.affine), strict=True)]
+        known = (slice(None), *(slice(before, size - after) for (before, after), size, _ in sides))
+        missed = scan.voxels[known].clip(*window).astype(np.float32) - made[known]
+        missed = np.pad(missed, [(0, 0), *self.margins], "edge")
+        for axis, ((before, after), size, spacing) in enumerate(sides):
+            beyond = np.abs(np.arange(size) - np.arange(size).clip(before, size - after - 1))
+            missed *= np.exp(-beyond * spacing / _FADING_MM).reshape(-1, *[1] * (2 - axis))
+        joined = (made + self.added * missed).clip(*window)
+        return with_first_channel(sample, self.scale.as_written(joined))

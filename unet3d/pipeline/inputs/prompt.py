@@ -13,10 +13,8 @@ import torch
 from unet3d.runtime.errors import InputError
 from unet3d.structs import MASK, REGION, SCAN, SOURCE, Volume
 
-Range = tuple[float, float]
 # A file, an image with its geometry, or a bare array on the model's own grid.
 Image = str | os.PathLike[str] | nib.spatialimages.SpatialImage | Volume | np.ndarray | torch.Tensor
-_LARGEST = 1e6
 _FLAGS = {
     MASK: "a mask (--masks)",
     "class": "a class (--class)",
@@ -30,36 +28,6 @@ def _flag(name: str) -> str:
     return _FLAGS.get(name, f"the input {name} (--input {name}=VALUE)")
 
 
-def _as_range(name: str, value: Any) -> Range | None:
-    if value is None:
-        return None
-    with suppress(TypeError, ValueError):
-        low, high = np.broadcast_to(np.asarray(value, float), 2).tolist()
-        if -_LARGEST < low <= high < _LARGEST:
-            return low, high
-    raise InputError(f"The {name} is {value!r}. Give a number, or two with the lower one first.")
-
-
-@dataclass(frozen=True)
-class Insertion:
-    """The lesion to insert. Whatever is None is as in the training lesions."""
-
-    volume: Range | None = None  # In ml.
-    contrast: Range | None = None  # In HU or RU.
-    within: str | None = None  # The name or the number of the label that is to hold it.
-    name: str | None = None  # The lesion's label, if the user named it.
-    labels: Mapping[str, int] | None = None  # Of the scan's label map, with the lesion's own.
-    notices: Sequence[str] = ()  # Warnings about how those labels were found.
-
-    @classmethod
-    def of(cls, volume: Any, contrast: Any, within: str | int | None) -> "Insertion":
-        """Check a user's values. Each of the first two is a number or a pair of them."""
-        ml = _as_range("volume", volume)
-        if ml and ml[0] <= 0:
-            raise InputError(f"The volume is {volume!r}. Use more than 0 ml.")
-        return cls(ml, _as_range("contrast", contrast), None if within is None else str(within))
-
-
 @dataclass(frozen=True)
 class Prompt:
     """`inputs` are by name. Every model knows "scan" and "region"; its condition names the rest."""
@@ -67,7 +35,8 @@ class Prompt:
     inputs: Mapping[str, Any] = field(default_factory=dict)
     deformation: float = 0.0  # How far to deform the mask, in mm.
     extension: Mapping[str, float] = field(default_factory=dict)  # In mm, by the scan's side.
-    insertion: Insertion | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)  # Those of the model's own kind.
+    labels: Mapping[str, int] | None = None  # The values that the written labels are to have.
 
     def mismatch(self, needs: Sequence[str], strength: float, can_vary: bool) -> str | None:
         """Say why a model that `needs` these inputs cannot make this sample, or return None."""

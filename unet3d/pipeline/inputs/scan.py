@@ -1,208 +1,218 @@
-"""The model's grid, laid in a user's scan or mask as it was in each training scan."""
+"""Lay the model's grid in a user's scan or mask, as it lay in each training scan."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from unet3d.data.findings import show_shape
 from unet3d.data.geometry.framing import body_mask
-from unet3d.data.geometry.grid import from_ras, to_ras
-from unet3d.data.geometry.resample import coverage, interpolated, resample, resample_labels
+from unet3d.data.geometry.grid import MUCH_COARSER, from_ras, spacing_of, to_ras
+from unet3d.data.geometry.resample import coverage, resample, resample_labels
 from unet3d.data.intensity import IntensityScale
 from unet3d.data.modality import Units
 from unet3d.data.preparation import masks
-from unet3d.data.preparation.preprocess import Preprocessing, frame, place_scan
-from unet3d.data.sample import Sample
+from unet3d.data.preparation.preprocess import frame
+from unet3d.pipeline.inputs import extension
 from unet3d.pipeline.inputs.cropping import drawn_part
-from unet3d.pipeline.inputs.extension import (
-    extended,
-    lies_beside,
-    margins_around,
-    margins_for,
-    seam,
+from unet3d.pipeline.inputs.given import OWN_MASK, GivenInputs
+from unet3d.pipeline.inputs.reading import checked_scan
+from unet3d.pipeline.inputs.steps import (
+    Crop,
+    Grid,
+    Paste,
+    PlacedInputs,
+    Relabel,
+    Reorient,
+    Resample,
+    Rescale,
+    Step,
+    applied,
+    batch_of_one,
 )
-from unet3d.pipeline.inputs.steps import Frame, batch_of_one
-from unet3d.pipeline.inputs.reading import Input, checked_scan
 from unet3d.runtime.errors import InputError
-from unet3d.structs import EXTENDED, MASK, REGION, SCAN, Geometry, Vocabulary, Volume
+from unet3d.structs import EXTENDED, MASK, REGION, SCAN, Shape, Volume
 
-OWN_MASK = "scan's mask"  # It is kept, and may say where to crop. The model is not shown it.
 _TOUCHED = 0.01  # A voxel with this share of a region belongs to it.
 
 
-class ScanFrame(Frame):
-    """The sample is put back on the grid of the first of `images`: the scan, if there is one.
+@dataclass(frozen=True)
+class _View:
+    """Where the model's grid lies in a RAS scan."""
 
-    `label_maps` holds the mask, the region and the scan's own mask, in RAS, where they are given.
-    """
+    grid: Grid  # The scan's.
+    affine: np.ndarray  # The model's grid's.
+    covered: np.ndarray  # The voxels of the scan that the model sees.
 
-    def __init__(
-        self,
-        images: Mapping[str, Input],
-        label_maps: Mapping[str, Volume],
-        extension: Mapping[str, float],
-        vocabulary: Vocabulary,
-        settings: Preprocessing,
-        geometry: Geometry,
-    ) -> None:
-        super().__init__(settings, geometry)
-        first, has_scan = next(iter(images.values())), SCAN in images
-        self._subject, self._vocabulary = first.subject, vocabulary
-        self._stored = first.volume  # On its file's axes, in its file's units.
-        self._units = Units()
-        self._mask: Volume | None = None  # At full resolution, for the sample's labels.
-        self._region: np.ndarray | None = None  # In RAS on the scan's grid, as the next is.
-        self._added: np.ndarray | None = None  # The voxels by which the scan is extended.
+    @classmethod
+    def of(cls, scan: Volume, affine: np.ndarray, shape: Shape) -> "_View":
+        grid = scan.affine, scan.shape
+        return cls(grid, affine, coverage(Volume(np.empty((1, *shape), bool), affine), *grid))
 
-        mask, region = label_maps.get(MASK), label_maps.get(REGION)
-        if has_scan:
-            self._stored, self._units = checked_scan(first, settings)
-            self._extend(extension, images.get(REGION), region)
-        scan = self._units.applied(to_ras(self._stored))
-        for name, labels in label_maps.items():
-            masks.check_overlap(images[name].subject, labels, scan)
-        self._grid = scan.affine, scan.shape
-        crop_mask = mask or label_maps.get(OWN_MASK)
-        self._aim(scan, crop_mask, has_scan)
-        if region and crop_mask and settings.crop_structures and not self._sees(region):
-            # A scan's structures may lie too far apart for one view, as two tumours do.
-            touched = masks.parts_touching(crop_mask, settings.crop_label, region)
-            self._aim(scan, touched or crop_mask, has_scan)
+    def on_scan(self, labels: Volume) -> np.ndarray:
+        return resample_labels(labels, *self.grid).voxels
 
-        if has_scan:
-            self.tensors[SCAN] = batch_of_one(place_scan(scan, self.affine, settings))
-        if region or self._added is not None:
-            self._place_region(images.get(REGION), region)
-        self._keep_drawn_part(scan, has_scan)
-        if mask:
-            self._keep_visible_labels(images[MASK].subject, mask)
+    def sees(self, region: Volume) -> bool:
+        return not self.on_scan(region)[~self.covered].any()
 
-    def _aim(self, scan: Volume, crop_mask: Volume | None, has_scan: bool) -> None:
-        self.affine = frame(self._subject, scan, crop_mask, self.settings, has_scan)[0]
-        in_view = Volume(np.empty((1, *self.settings.shape), bool), self.affine)
-        self._covered = coverage(in_view, *self._grid)
 
-    def _sees(self, region: Volume) -> bool:
-        return not resample_labels(region, *self._grid).voxels[~self._covered].any()
+def in_scan(given: GivenInputs) -> PlacedInputs:
+    """The sample is put back on the grid of the first input: the scan, if there is one."""
+    first, settings, has_scan = next(iter(given.opened.values())), given.settings, SCAN in given.opened
+    stored, units = checked_scan(first, settings) if has_scan else (first.volume, Units())
+    notices: list[str] = []
+    margins, added = _margins(given, stored, notices), None
+    if margins.any():
+        stored, added = extension.extended(first.subject, stored, margins)
+    rescale, reorient = Rescale(units), Reorient(stored.affine)
+    scan = applied([rescale, reorient], stored)
+    given.require_overlap(scan)
 
-    def _extend(
-        self, extension: Mapping[str, float], given: Input | None, region: Volume | None
-    ) -> None:
-        """Grow the scan as far as is asked, and as far as a region that lies beside it reaches."""
-        self._margins = margins_for(self._stored, extension)
-        if given and region:
-            beyond = margins_around(self._stored, region)
-            if lies_beside(self._stored, region):
-                self._margins = np.maximum(self._margins, beyond)
-            elif (beyond > self._margins).any():
-                self.notices.append(
-                    f"{given.subject} reaches beyond its scan, and that part is left out. To "
-                    "continue the scan there, give --extend."
-                )
-        if self._margins.any():
-            self._stored, added = extended(self._subject, self._stored, self._margins)
-            self._added = to_ras(Volume(added, self._stored.affine)).voxels
+    view = _aim(given, first.subject, scan)
+    region = _region(given, first.subject, view, to_ras(added).voxels if added else None)
+    resampling, tensors = Resample(view.grid, view.affine, settings), {}
+    if has_scan:
+        tensors[SCAN] = batch_of_one(resampling.apply(scan))
+    if region is not None:
+        tensors[REGION] = _on_model_grid(region, view, settings.shape)
 
-    def _keep_drawn_part(self, scan: Volume, has_scan: bool) -> None:
-        """Beyond the model's view a sample would be air, so it is cut where the body may go on."""
-        undrawn = ~self._covered if self._region is None else self._region & ~self._covered
-        if has_scan and undrawn.any():
-            undrawn &= body_mask(scan.voxels[0], self.settings.modality)
-        if not undrawn.any():
-            return
-        covered, undrawn = (from_ras(v, self._stored.affine)[0] for v in (self._covered, undrawn))
-        self.kept = drawn_part(covered, undrawn)
-        if not covered[self.kept].size:
-            raise InputError(f"{self._subject} lies outside the model's view. Check its header.")
-        self.notices.append(
-            f"{self._subject} is larger than the model's field of view, so its sample is cropped "
-            f"from {show_shape(covered.shape)} to {show_shape(covered[self.kept].shape)} voxels."
+    # A sample takes these from the last to the first.
+    steps: list[Step] = [*_cropping(given, first.subject, scan, view, region, reorient, notices)]
+    if region is not None:
+        steps.append(Paste(stored.voxels, from_ras(region, stored.affine)))
+    steps.append(rescale)
+    if added:
+        drawn = added.voxels & from_ras(view.covered, stored.affine)
+        steps.append(extension.Join(rescale.apply(stored), margins, drawn, settings.scale))
+        tensors[EXTENDED] = torch.ones(1, dtype=torch.bool)
+    steps += [reorient, *_relabelling(given, view, region, notices), resampling]
+
+    if max(np.divide(spacing_of(view.affine), spacing_of(scan.affine))) >= MUCH_COARSER:
+        sizes = " x ".join(f"{each:.2g}" for each in given.geometry.spacing[::-1])
+        notices.append(
+            f"The model's voxels, of about {sizes} mm, are much larger than its inputs', so what "
+            "it draws is interpolated, and has no finer detail. For that, train a cascade: "
+            "`unet3d audit --cascade`."
         )
+    return PlacedInputs(view.affine, settings.shape, tensors, steps, notices)
 
-    def _keep_visible_labels(self, subject: object, mask: Volume) -> None:
-        self._mask = masks.drop_unseen_parts(mask, self.affine, self.settings.shape)
-        given, visible = (resample_labels(each, *self._grid).voxels for each in (mask, self._mask))
-        is_lost = given != visible
-        if self._region is not None:  # Around it, the scan keeps its voxels and its labels.
-            is_lost &= self._region
-        lost = np.unique(given[is_lost])
-        if names := [name for name, value in self._vocabulary.labels.items() if value in lost]:
-            self.notices.append(
-                f"{subject} has parts of {', '.join(names)} that the model's grid misses. They are "
-                "left out of the sample's labels."
+
+def _margins(given: GivenInputs, stored: Volume, notices: list[str]) -> np.ndarray:
+    """Grow the scan as far as is asked, and as far as a region that lies beside it reaches."""
+    margins = extension.margins_for(stored, given.prompt.extension)
+    if region := given.label_maps.get(REGION):
+        beyond = extension.margins_around(stored, region)
+        if extension.lies_beside(stored, region):
+            return np.maximum(margins, beyond)
+        if (beyond > margins).any():
+            notices.append(
+                f"{given.opened[REGION].subject} reaches beyond its scan, and that part is left "
+                "out. To continue the scan there, give --extend."
             )
+    return margins
 
-    def _place_region(self, given: Input | None, region: Volume | None) -> None:
-        self._region = np.zeros(self._covered.shape, bool)
-        if given and region:
-            self._region = resample_labels(region, *self._grid).voxels > 0
-            if not self._region.any():
-                raise InputError(
-                    f"{given.subject} marks no voxel of its scan. Mark the region with any label."
-                )
-            if not self._sees(region):
-                raise InputError(
-                    f"{given.subject} reaches beyond the part of its scan that the model was "
-                    "trained on, by data.spacing, data.shape and data.crop. Crop the scan around "
-                    "the region."
-                )
-        if self._added is not None:
-            if not (self._added & self._covered).any():
-                raise InputError(
-                    f"{self._subject} already fills the model's field of view on that side. Crop "
-                    "its other end, so that the model sees where it stops."
-                )
-            self._region |= self._added
-            self.tensors[EXTENDED] = torch.ones(1, dtype=torch.bool)
-        marked = Volume(self._region.astype(np.uint8), self._grid[0])
-        scaled = resample(marked, self.affine, self.settings.shape, IntensityScale((0, 1))).voxels
-        shares = (scaled + 1) / 2
-        self.tensors[REGION] = torch.from_numpy(shares > _TOUCHED * shares.max())[None]
 
-    @property
-    def unseen_share(self) -> float:
-        """The share of the scan that lies beyond the model's grid."""
-        return float(1 - self._covered.mean())
+def _aim(given: GivenInputs, subject: object, scan: Volume) -> _View:
+    settings, maps = given.settings, given.label_maps
 
-    def map_on_scan(self, values: np.ndarray) -> Volume:
-        """Move a map from the model's grid to the scan's. It is 0 where the model did not look."""
-        placed = interpolated(Volume(values, self.affine), *self._grid, beyond=0)
-        return Volume(from_ras(placed.voxels, self._stored.affine), self._stored.affine)
+    def around(mask: Volume | None) -> _View:
+        affine, _ = frame(subject, scan, mask, settings, SCAN in given.opened)
+        return _View.of(scan, affine, settings.shape)
 
-    @property
-    def output_region(self) -> np.ndarray:
-        """The voxels that may change, on the grid that `restore` gives."""
-        assert self._region is not None
-        return from_ras(self._region, self._stored.affine)
+    mask, region = maps.get(MASK) or maps.get(OWN_MASK), maps.get(REGION)
+    view = around(mask)
+    if region and mask and settings.crop_structures and not view.sees(region):
+        # A scan's structures may lie too far apart for one view, as two tumours do.
+        return around(masks.parts_touching(mask, settings.crop_label, region) or mask)
+    return view
 
-    def on_output_grid(self, labels: Volume) -> np.ndarray:
-        placed = resample_labels(labels, *self._grid).voxels
-        if self._region is None:  # Beyond the model's view, the sample is then air.
-            placed = placed * self._covered
-        return from_ras(placed, self._stored.affine)
 
-    def _without_seam(self, made: np.ndarray, added: np.ndarray) -> np.ndarray:
-        scale, stored = self.settings.scale, self._stored
-        where = from_ras(added & self._covered, stored.affine)
-        scan = Volume(self._units.applied(stored).voxels.clip(*scale.window), stored.affine)
-        joined = made + where * seam(made, scan, self._margins)
-        return scale.as_written(joined.clip(*scale.window))
+def _region(
+    given: GivenInputs, subject: object, view: _View, added: np.ndarray | None
+) -> np.ndarray | None:
+    """Return the voxels of the scan that may change, or None if all may."""
+    if added is not None and not (added & view.covered).any():
+        raise InputError(
+            f"{subject} already fills the model's field of view on that side. Crop its other end, "
+            "so that the model sees where it stops."
+        )
+    if (region := given.label_maps.get(REGION)) is None:
+        return added
+    marked, name = view.on_scan(region) > 0, given.opened[REGION].subject
+    if not marked.any():
+        raise InputError(f"{name} marks no voxel of its scan. Mark the region with any label.")
+    if not view.sees(region):
+        raise InputError(
+            f"{name} reaches beyond the part of its scan that the model was trained on, by "
+            "data.spacing, data.shape and data.crop. Crop the scan around the region."
+        )
+    return marked if added is None else marked | added
 
-    def _restored_labels(self, labels: np.ndarray) -> np.ndarray:
-        labels = self.on_output_grid(self._mask or Volume(labels, self.affine))
-        return labels * np.isin(labels, list(self._vocabulary.labels.values()))
 
-    def restore(self, sample: Sample) -> Sample:
-        stored, channels = self._stored, []
-        for channel, scale in zip(sample.voxels[:, None], self.settings.scales, strict=True):
-            placed = resample(Volume(channel, self.affine), *self._grid, scale)
-            channels.append(from_ras(scale.denormalise(placed.voxels), stored.affine))
-        if self._added is not None:
-            channels[0] = self._without_seam(channels[0], self._added)
-        channels[0] = self._units.undone(channels[0])
-        if self._region is not None:
-            # The wider of the two types holds the scan's own values unchanged.
-            channels[0] = np.where(self.output_region, channels[0], stored.voxels)
-        labels = None if sample.labels is None else self._restored_labels(sample.labels)
-        return Sample(np.concatenate(channels), stored.affine, labels, sample.description)
+def _on_model_grid(region: np.ndarray, view: _View, shape: Shape) -> torch.Tensor:
+    marked = Volume(region.astype(np.uint8), view.grid[0])
+    shares = (resample(marked, view.affine, shape, IntensityScale((0, 1))).voxels + 1) / 2
+    return torch.from_numpy(shares > _TOUCHED * shares.max())[None]
+
+
+def _cropping(
+    given: GivenInputs,
+    subject: object,
+    scan: Volume,
+    view: _View,
+    region: np.ndarray | None,
+    reorient: Reorient,
+    notices: list[str],
+) -> Iterator[Crop]:
+    """Beyond the model's view a sample would be air, so it is cut where the body may go on."""
+    undrawn = ~view.covered if region is None else region & ~view.covered
+    if SCAN in given.opened and undrawn.any():
+        undrawn &= body_mask(scan.voxels[0], given.settings.modality)
+    if not undrawn.any():
+        return
+    covered, undrawn = (from_ras(each, reorient.affine)[0] for each in (view.covered, undrawn))
+    spans = drawn_part(covered, undrawn)
+    if not covered[spans].size:
+        raise InputError(f"{subject} lies outside the model's view. Check its header.")
+    notices.append(
+        f"{subject} is larger than the model's field of view, so its sample is cropped from "
+        f"{show_shape(covered.shape)} to {show_shape(covered[spans].shape)} voxels."
+    )
+    yield Crop(spans)
+
+
+def _relabelling(
+    given: GivenInputs, view: _View, region: np.ndarray | None, notices: list[str]
+) -> Iterator[Relabel]:
+    """Yield the steps that keep the scan's own labels, and the followed mask's full resolution."""
+    labels, gives_labels = given.conditioner.vocabulary.labels, given.conditioner.gives_labels
+    shown = view.covered if region is None else True  # Without a region, the rest becomes air.
+    if given.kept_labels is not None:
+        kept = view.on_scan(given.kept_labels) * shown
+        if not gives_labels:
+            notices.append(
+                "The samples keep their scans' labels. Where the model changes the anatomy, those "
+                "no longer fit."
+            )
+        elif region is not None and not kept[~region].any():
+            notices.append(
+                "A mask has no label outside its region, so whatever its scan shows there is "
+                "background. If the scan has labels of its own, add them to the mask."
+            )
+        yield Relabel(kept, region)
+    elif gives_labels and region is not None:
+        notices.append(
+            "Outside the region, the labels are the model's guess. To keep the scans' own, give "
+            "--masks."
+        )
+    if gives_labels and (mask := given.label_maps.get(MASK)):
+        visible = view.on_scan(masks.drop_unseen_parts(mask, view.affine, given.settings.shape))
+        is_lost = (view.on_scan(mask) != visible) & (True if region is None else region)
+        lost = np.unique(view.on_scan(mask)[is_lost])
+        if names := [name for name, value in labels.items() if value in lost]:
+            notices.append(
+                f"{given.opened[MASK].subject} has parts of {', '.join(names)} that the model's "
+                "grid misses. They are left out of the sample's labels."
+            )
+        yield Relabel(visible * shown * np.isin(visible, list(labels.values())))

@@ -1,22 +1,26 @@
-"""The parts of a diffusion run: its space, its condition, its network and its pipeline."""
+"""Build the parts of a diffusion run: its space, condition, network, task and pipeline."""
 
 import json
 import math
-from dataclasses import asdict, fields
+from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from diffusers.schedulers.scheduling_ddpm import DDPMScheduler
 
-from unet3d.config.build.spaces import open_space
+from unet3d.config.build.encodings import prepare_space
+from unet3d.config.build.spaces import export_with_same_latents, open_space
+from unet3d.config.spec import spec_of
+from unet3d.model_kind import kind_of
+from unet3d.runtime.group import Group
+from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.config.data import intensity_scale, preprocessing
 from unet3d.config.source_model import trained_on
 from unet3d.config.schema import UNET, Config
 from unet3d.data.cohort.cases import Cohort
 from unet3d.data.stream.patches import Preference
-from unet3d.diffusion.conditions import make_conditioner
 from unet3d.diffusion.conditions.base import Conditioner
 from unet3d.diffusion.denoiser import Denoiser, network_channels, prediction_in
 from unet3d.diffusion.loss import make_loss
@@ -38,31 +42,50 @@ _DECLARED = ("hu_slope", "hu_intercept")
 _IF_SET = ("channels", "source_modality", "spacing_tolerance")
 
 
+@dataclass(frozen=True)
 class Blueprint:
-    """Builds what `train.part=diffusion` trains. Until it is given a cohort, it assumes one."""
+    """A kind of model extends this class wherever it builds or fits something else."""
 
-    patch_key = "data.patch"
-    samples = True
-    is_local = False  # Whether the network trains on patches, and then takes any size in one pass.
-    patches_prefer: Preference = "anything"
-    pipeline_class = VolumePipeline
-    export_on_resume: Path | None = None
-    cohort: Cohort | None = None
+    config: Config
+    cohort: Cohort | None = None  # Without one, as in planning, a cohort of usual size is assumed.
+    resumed_export: Path | None = None  # The run's own model, if the run resumes.
+    opened_space: Space | None = None  # Saves reading an autoencoder again.
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    patch_key: ClassVar[str] = "data.patch"
+    samples: ClassVar[bool] = True
+    # Whether the network trains on patches, and then takes any size in one pass.
+    is_local: ClassVar[bool] = False
+    patches_prefer: ClassVar[Preference] = "anything"
 
-    def varied(self, config: Config) -> Self:
-        """For the same cohort, with the settings that the planner wants to try."""
-        other = type(self)(config)
-        other.cohort, other.export_on_resume = self.cohort, self.export_on_resume
-        if config.space == self.config.space:
-            other.space = self.space
-        return other
+    def with_config(self, config: Config) -> Self:
+        """Return one for the same cohort, with the settings that the planner wants to try."""
+        space = self.space if config.space == self.config.space else None
+        return replace(self, config=config, opened_space=space)
+
+    def with_cohort(self, cohort: Cohort) -> Self:
+        return replace(self, cohort=cohort, opened_space=self.space)
+
+    def fit(self, device: torch.device, group: Group, heartbeat: Heartbeat) -> Self:
+        """Return one with all that is computed from the cohort before the first step.
+
+        Every rank calls it. Here that is a latent space's encodings, and their statistics.
+        """
+        fitted_in = self.resumed_export or export_with_same_latents(self.config, self.space)
+        space, cohort = prepare_space(self.space, self.cases, device, group, heartbeat, fitted_in)
+        return replace(self, cohort=cohort, opened_space=space)
+
+    @property
+    def cases(self) -> Cohort:
+        assert self.cohort is not None, "Only planning does without a cohort."
+        return self.cohort
 
     @cached_property
     def space(self) -> Space:
-        return open_space(self.config, self.export_on_resume)
+        return self.opened_space or open_space(self.config, self.resumed_export)
+
+    @property
+    def pipeline_class(self) -> type[VolumePipeline]:
+        return kind_of(self.config).pipeline()
 
     @property
     def patch(self) -> list[int] | None:
@@ -88,7 +111,7 @@ class Blueprint:
         return self.config.condition.settings()
 
     def unfitted_conditioner(self) -> Conditioner:
-        return make_conditioner(self.condition_settings(), Vocabulary())
+        return self.pipeline_class.make_conditioner(self.condition_settings(), Vocabulary())
 
     def reads(self) -> dict[str, Kind]:
         extra = dict.fromkeys(self.extra_channels, Kind.IMAGE)
@@ -116,7 +139,7 @@ class Blueprint:
                 {name: float(label) if reads[name] == Kind.NUMBER else label for name in reads}
                 for label in labels
             ]
-        conditioner = make_conditioner(self.condition_settings(), vocabulary)
+        conditioner = self.pipeline_class.make_conditioner(self.condition_settings(), vocabulary)
         before, fitted = dict(vars(conditioner)), conditioner.fit(cases)
         if kept := [k for k, v in vars(conditioner).items() if before.get(k, ...) is not v]:
             raise InputError(
@@ -167,14 +190,13 @@ class Blueprint:
         return self.pipeline(network)
 
     def task(self, network: Any) -> Task:
-        assert self.cohort is not None
         config, data = self.config, preprocessing(self.config.data)
         condition = self.condition_settings() | {"fitted": self.conditioner.fitted}
         return Denoiser(
             space=self.space,
             objective=Objective(self.scheduler(), config.diffusion.times, config.diffusion.min_snr),
-            conditioner=make_conditioner(
-                condition, self.cohort.vocabulary, data.window, data.scale.normalise
+            conditioner=self.pipeline_class.make_conditioner(
+                condition, self.cases.vocabulary, data.window, data.scale.normalise
             ),
             criterion=make_loss(config.loss.settings()),
             patch=None if self.is_local else config.data.patch,
@@ -198,8 +220,7 @@ class Blueprint:
         return ErrorMeter(task, intensity_scale(self.config.data)) if self.samples else None
 
     def pipeline(self, network: Network) -> VolumePipeline:
-        assert self.cohort is not None
-        config, cohort, diffusion = self.config, self.cohort, self.config.diffusion
+        config, cohort, diffusion = self.config, self.cases, self.config.diffusion
         geometry = cohort.geometry(preprocessing(config.data))
         space = {"name": config.space.name, **vars(self.space)}
         autoencoder = space.pop("autoencoder", None)
@@ -224,7 +245,8 @@ class Blueprint:
             autoencoder=autoencoder,
             loss=config.loss.settings(),
             intensity=config.data.intensity.settings(),
-            trained_on=trained_on(config, self.export_on_resume),
+            trained_on=trained_on(config, self.resumed_export),
+            spec=spec_of(config, self.shift),
         )
 
     # The planner counts these on tensors that have shapes but no values, and times them on a CPU.
