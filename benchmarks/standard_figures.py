@@ -14,8 +14,8 @@ from scipy import ndimage
 from benchmarks.common import write_results
 from unet3d.data.formats.nifti import read_nifti
 from unet3d.evaluation.metrics.descriptors import Descriptors, stack
-from unet3d.evaluation.metrics.pretrained import DEFAULT_NETWORK, load_network
-from unet3d.evaluation.metrics.standard import feature_figures, mean_ms_ssim
+from unet3d.evaluation.metrics.extractors import DEFAULT_NETWORK, load_network
+from unet3d.evaluation.metrics.feature_metrics import feature_figures, mean_ms_ssim
 from unet3d.evaluation.scans import Scan
 
 WINDOW = (-1000, 1000)

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from unet3d.evaluation.conclusion import conclusion
-from unet3d.evaluation.measure import EvaluationSet, measure
+from unet3d.evaluation.measurements import EvaluationSet, measure
 from unet3d.evaluation.metrics.features import RandomFeatures
 from unet3d.evaluation.privacy.memorisation import MemorisationCheck
 from unet3d.evaluation.report.samples import sample_report
 from unet3d.evaluation.scans import RealScans, Scan
-from unet3d.evaluation.standard import StandardFigures
+from unet3d.evaluation.standard_figures import StandardFigures
 from unet3d.structs import Geometry
 
 GEOMETRY = Geometry((10, 32, 48), (9.6, 8.0, 8.0), (-1000, 1000))

@@ -11,8 +11,8 @@ import pytest
 from tests.support.forked import command
 from tests.support.studies import cases_of
 from unet3d.evaluation.reading.answers import read_answers
-from unet3d.evaluation.reading.figures import auc, fleiss_kappa, share
 from unet3d.evaluation.reading.key import Key
+from unet3d.evaluation.reading.reader_accuracy import auc, fleiss_kappa, share
 from unet3d.runtime.errors import InputError
 
 HEADER = ["case", "volume", "reader", "answer", "confidence", "note", "format_version"]

@@ -1,6 +1,6 @@
 """The sentence that opens a report: whether the samples can be used, and what to do next."""
 
-from unet3d.evaluation.measure import Measurements
+from unet3d.evaluation.measurements import Measurements
 from unet3d.evaluation.metrics.classifier import FEWEST_PATIENTS
 from unet3d.evaluation.verdicts import BY_CHANCE, Verdict
 

@@ -23,7 +23,7 @@ from unet3d.pipeline.inputs.examples import as_batch, place_example
 from unet3d.pipeline.inputs.placing import PlacedInputs
 from unet3d.pipeline.inputs.prompt import Prompt
 from unet3d.pipeline.inputs.scan_frame import ScanFrame
-from unet3d.reports.heat import heat_map
+from unet3d.reports.heat_map import heat_map
 from unet3d.reports.montage import display_window, save_picture
 from unet3d.runtime.console import OnProgress, aligned, no_progress, progress_bar, say
 from unet3d.runtime.devices import autocast

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from unet3d.evaluation.history import CURVES, History
-from unet3d.evaluation.measure import Measurements
+from unet3d.evaluation.measurements import Measurements
 from unet3d.evaluation.metrics.denoising import RAW, Denoising
 from unet3d.evaluation.metrics.descriptors import HISTOGRAM_BINS, region_size
 from unet3d.evaluation.metrics.statistics import column_means

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from functools import partial
 
-from unet3d.evaluation.measure import Measurements
+from unet3d.evaluation.measurements import Measurements
 from unet3d.evaluation.privacy.memorisation import Screening
 from unet3d.evaluation.privacy.sending import objections
 from unet3d.evaluation.report import charts

@@ -5,8 +5,8 @@ from dataclasses import asdict
 
 from unet3d.evaluation.metrics.statistics import Estimate
 from unet3d.evaluation.reading.answers import Response, Responses
-from unet3d.evaluation.reading.figures import agreement, reader_figures
 from unet3d.evaluation.reading.key import Key
+from unet3d.evaluation.reading.reader_accuracy import agreement, reader_figures
 from unet3d.evaluation.report.report import Report, Section, Table
 
 _METHOD = (

@@ -7,20 +7,20 @@ from typing import Any
 
 from unet3d.data.findings import show_shape
 from unet3d.evaluation.conclusion import conclusion
-from unet3d.evaluation.measure import Measurements
+from unet3d.evaluation.measurements import Measurements
 from unet3d.evaluation.metrics.classifier import FEWEST_PATIENTS
 from unet3d.evaluation.metrics.fidelity import FEWEST_SCANS
 from unet3d.evaluation.privacy.shareable import extractor_name, showable
 from unet3d.evaluation.report import charts
 from unet3d.evaluation.report.autoencoder import autoencoder_section
 from unet3d.evaluation.report.copies import memorisation_section, sending_section
-from unet3d.evaluation.report.metrics import metric_record, metric_table
+from unet3d.evaluation.report.metric_table import metric_record, metric_table
+from unet3d.evaluation.report.paper_table import standard_section
 from unet3d.evaluation.report.pictures import (
     patient_sheet,
     scan_sheet,
 )
 from unet3d.evaluation.report.report import Picture, Report, Section, Table, settings_section
-from unet3d.evaluation.report.standard import standard_section
 
 VERDICTS = "Verdicts"  # A model card leaves this section out.
 _FEW = 16

@@ -11,7 +11,7 @@ from unet3d.data.cohort.stored import scan_digest
 from unet3d.data.preparation.cache import CachedCase
 from unet3d.data.stream.examples import plain_batch
 from unet3d.evaluation.history import logged
-from unet3d.evaluation.measure import describe_all
+from unet3d.evaluation.measurements import describe_all
 from unet3d.evaluation.metrics.denoising import ErrorMeter
 from unet3d.evaluation.metrics.descriptors import Descriptors
 from unet3d.evaluation.metrics.features import Extractor

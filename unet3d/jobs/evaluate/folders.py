@@ -22,7 +22,7 @@ from unet3d.data.preparation.masks import mask_origin
 from unet3d.data.preparation.preprocess import Preprocessing, preprocess, read_masks
 from unet3d.data.preparation.profile import duplicates
 from unet3d.data.vocabulary import name_labels
-from unet3d.evaluation.measure import EvaluationSet
+from unet3d.evaluation.measurements import EvaluationSet
 from unet3d.evaluation.privacy.memorisation import MemorisationCheck
 from unet3d.evaluation.scans import RealScans, Scan
 from unet3d.jobs.evaluate.contents import folder_contents

@@ -13,7 +13,7 @@ from unet3d.data.preparation.cache import CachedCase
 from unet3d.data.stream.examples import plain_batch
 from unet3d.diffusion.spaces.base import Space
 from unet3d.evaluation.history import History
-from unet3d.evaluation.measure import EvaluationSet
+from unet3d.evaluation.measurements import EvaluationSet
 from unet3d.evaluation.metrics.denoising import TRAINING, VALIDATION, Denoising, measure_denoising
 from unet3d.evaluation.metrics.reconstruction import Reconstruction, measure_reconstruction
 from unet3d.evaluation.scans import Scan, evenly

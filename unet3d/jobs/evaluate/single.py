@@ -4,22 +4,22 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from unet3d.evaluation.measure import EvaluationSet, measure
-from unet3d.evaluation.metrics.features import Extractor, RandomFeatures
-from unet3d.evaluation.metrics.pretrained import (
+from unet3d.evaluation.measurements import EvaluationSet, measure
+from unet3d.evaluation.metrics.extractors import (
     DEFAULT_NETWORK,
     PretrainedNetwork,
     SliceNetwork,
     UnavailableError,
     load_network,
 )
+from unet3d.evaluation.metrics.features import Extractor, RandomFeatures
 from unet3d.evaluation.report.autoencoder import autoencoder_report
 from unet3d.evaluation.report.copies import shows_copying_model
 from unet3d.evaluation.report.lesions import lesion_report
 from unet3d.evaluation.report.pairs import paired_report
 from unet3d.evaluation.report.report import Report
 from unet3d.evaluation.report.samples import sample_report
-from unet3d.evaluation.standard import standard_figures, usable_count
+from unet3d.evaluation.standard_figures import standard_figures, usable_count
 from unet3d.jobs.evaluate.bare import BareExport
 from unet3d.jobs.evaluate.folders import set_of_folders
 from unet3d.jobs.evaluate.lesions import drawn_lesions, real_lesions, written_lesions

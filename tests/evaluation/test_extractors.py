@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from tests.evaluation.test_command import write_folder
 from tests.support.forked import command
-from unet3d.evaluation.metrics.pretrained import DEFAULT_NETWORK, UnavailableError, load_network
+from unet3d.evaluation.metrics.extractors import DEFAULT_NETWORK, UnavailableError, load_network
 from unet3d.runtime.errors import InputError
 
 CPU = torch.device("cpu")

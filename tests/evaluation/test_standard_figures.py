@@ -10,12 +10,12 @@ from monai.metrics import FIDMetric, MultiScaleSSIMMetric
 from scipy import ndimage
 from scipy.spatial.distance import cdist
 
-from unet3d.evaluation.metrics import standard
+from unet3d.evaluation.metrics import feature_metrics
 from unet3d.evaluation.metrics.ms_ssim import WEIGHTS, halvings, ms_ssim
 from unet3d.evaluation.metrics.statistics import cubic_kernel
-from unet3d.evaluation.report.standard import standard_section
+from unet3d.evaluation.report.paper_table import standard_section
 from unet3d.evaluation.scans import Scan
-from unet3d.evaluation.standard import StandardFigures, standard_figures
+from unet3d.evaluation.standard_figures import StandardFigures, standard_figures
 from unet3d.structs import Geometry
 
 WINDOW = (-1000, 1000)
@@ -28,7 +28,7 @@ def test_the_frechet_distance_is_monais(rows, width):
     first = rng.normal(size=(rows, width)) @ rng.normal(size=(width, width))
     second = rng.normal(1, 2, (rows + 3, width))
     expected = FIDMetric()(torch.from_numpy(first), torch.from_numpy(second)).item()
-    assert standard.frechet_distance(first, second) == pytest.approx(expected, rel=1e-4)
+    assert feature_metrics.frechet_distance(first, second) == pytest.approx(expected, rel=1e-4)
 
 
 def test_ms_ssim_is_monais_where_that_can_be_used():
@@ -63,18 +63,22 @@ def test_kid_is_the_unbiased_estimate_of_its_paper():
 
     within = mean_kernel(first, first) + mean_kernel(second, second)
     both = np.concatenate([first, second])[:, None]
-    found = standard.kernel_distance(cubic_kernel(both, both), np.arange(6), np.arange(6, 12))
+    found = feature_metrics.kernel_distance(
+        cubic_kernel(both, both), np.arange(6), np.arange(6, 12)
+    )
     assert found == pytest.approx(within - 2 * mean_kernel(first, second))
 
 
 def test_the_neighbourhood_figures_of_points_on_a_line():
     points = np.array([0, 1, 2, 3, 20, 1.4, 1.5, 1.6, 100])[:, None]
     given = cdist(points, points), np.arange(5), np.arange(5, 9)
-    assert standard.precision(*given) == 3 / 4
-    assert standard.recall(*given) == 1  # The outlier makes every sample's neighbourhood vast.
-    assert standard.density(*given) == pytest.approx((3 * 5 + 0) / 4 / 3)
-    assert standard.coverage(*given) == 1
-    assert standard.coverage(given[0], np.arange(4), np.array([4, 8])) == 0
+    assert feature_metrics.precision(*given) == 3 / 4
+    assert (
+        feature_metrics.recall(*given) == 1
+    )  # The outlier makes every sample's neighbourhood vast.
+    assert feature_metrics.density(*given) == pytest.approx((3 * 5 + 0) / 4 / 3)
+    assert feature_metrics.coverage(*given) == 1
+    assert feature_metrics.coverage(given[0], np.arange(4), np.array([4, 8])) == 0
 
 
 def features(rng, count, shift=0.0):
@@ -82,7 +86,7 @@ def features(rng, count, shift=0.0):
 
 
 def beyond(real, synthetic):
-    figures = standard.feature_figures(real, synthetic, "Net")
+    figures = feature_metrics.feature_figures(real, synthetic, "Net")
     return {key for key, metric in figures.items() if metric.beyond_baseline}
 
 
@@ -111,7 +115,7 @@ def test_one_scan_repeated_has_an_ms_ssim_of_one_and_few_patients_get_no_figures
 
 def test_the_tables_hold_the_figures():
     rng = np.random.default_rng(0)
-    metrics = standard.feature_figures(features(rng, 8), features(rng, 8, 1), "Net")
+    metrics = feature_metrics.feature_figures(features(rng, 8), features(rng, 8, 1), "Net")
     section = standard_section(StandardFigures(8, metrics), GEOMETRY, shareable=False)
     as_csv, as_latex = (each.text for each in section.attachments)
     rows = {row["figure"]: row for row in csv.DictReader(io.StringIO(as_csv))}

@@ -37,7 +37,7 @@ from unet3d.evaluation.metrics.statistics import Estimate, column_means, rounded
 from unet3d.evaluation.privacy.memorisation import MemorisationCheck, Screening
 from unet3d.evaluation.privacy.sending import FolderFile
 from unet3d.evaluation.scans import RealScans, Scan, evenly, one_a_patient
-from unet3d.evaluation.standard import StandardFigures
+from unet3d.evaluation.standard_figures import StandardFigures
 from unet3d.evaluation.verdicts import (
     Verdict,
     generalisation_gap,

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from unet3d.evaluation.metrics.descriptors import Descriptors, ct_like, stack
+from unet3d.evaluation.metrics.extractors import PretrainedNetwork
+from unet3d.evaluation.metrics.feature_metrics import FEWEST, MOST, feature_figures, mean_ms_ssim
 from unet3d.evaluation.metrics.metric import Metric
-from unet3d.evaluation.metrics.pretrained import PretrainedNetwork
-from unet3d.evaluation.metrics.standard import FEWEST, MOST, feature_figures, mean_ms_ssim
 from unet3d.evaluation.scans import Scan, evenly, one_a_patient
 from unet3d.runtime.console import progress_bar
 from unet3d.structs import Geometry
