@@ -4,12 +4,13 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 
+from tests.evaluation.test_extractors import resnet
 from tests.support.forked import command, train
-from unet3d.evaluation.metrics.descriptors import describe_with_texture, stack
-from unet3d.evaluation.metrics.features import RandomFeatures
+from unet3d.evaluation.metrics.descriptors import describe, stack
 from unet3d.evaluation.metrics.metric import Metric
-from unet3d.evaluation.metrics.replicates import Groups, sample_metrics
+from unet3d.evaluation.metrics.replicates import Groups, kid, sample_metrics
 from unet3d.evaluation.metrics.statistics import jackknife
 from unet3d.structs import Geometry
 
@@ -27,7 +28,9 @@ def runs(tmp_path_factory):
 
 
 def test_runs_are_compared_on_the_same_scans_and_noise(runs, tmp_path):
-    said = command("evaluate", *runs, "--count=6", "--out", tmp_path).require(0, "B - A").output
+    torch.save(resnet("basic", 3, 1).state_dict(), network := tmp_path / "resnet.pt")
+    options = "--count=6", "--extractor", network, "--out", tmp_path
+    said = command("evaluate", *runs, *options).require(0, "B - A", "KID-MedicalNet").output
     record = json.loads((tmp_path / "comparison.json").read_text())
     assert record["counts"] == {"held_out": 5, "samples": 6}
     assert record["differing"]["train.lr"] == [1e-9, 5e-3, 1e-9]
@@ -35,7 +38,7 @@ def test_runs_are_compared_on_the_same_scans_and_noise(runs, tmp_path):
     learnt, twin = record["runs"]["B"], record["runs"]["C"]
     assert learnt["val_error"]["difference"]["high"] < 0
     assert learnt["val_error"]["verdict"] == "better"
-    assert {"distance", "variety", "histogram", "kid_axial", "copies"} <= set(twin)
+    assert {"distance", "variety", "histogram", "kid", "copies"} <= set(twin)
     assert {value for each in twin.values() for value in each["difference"].values()} == {0}
     assert "training seed" in said
     page = (tmp_path / "comparison.html").read_text(encoding="utf-8")
@@ -99,6 +102,14 @@ def test_a_run_is_better_if_it_is_nearer_to_the_metrics_best(best, first, second
 def test_the_variety_of_real_scans_is_the_best():
     rng, geometry = np.random.default_rng(0), Geometry((4, 8, 8), (1, 1, 1), (-1000, 1000))
     volumes = rng.normal(0, 50, (5, 4, 8, 8))
-    described = stack(describe_with_texture(v, geometry, RandomFeatures()) for v in volumes)
+    described = stack(describe(v, geometry) for v in volumes)
     metrics = sample_metrics(described, described, Groups(list("abcde"), 5), geometry)
     assert metrics["variety"].best == metrics["variety"].estimate.value == 1
+
+
+def test_kid_prefers_the_run_whose_features_lie_nearer_to_the_scans():
+    real, near, far = np.random.default_rng(0).normal(size=(3, 12, 2, 20))
+    groups = Groups(list("abcdefghijkl"), 10)
+    first, second = (kid({"axial": real}, {"axial": v[:10]}, groups, "") for v in (near, far + 1))
+    assert first.estimate.low < 0 < first.estimate.high
+    assert second.verdict_against(first) == "worse"

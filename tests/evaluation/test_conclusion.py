@@ -1,28 +1,30 @@
-"""The sentence that opens a report."""
+"""The sentence that opens a report, and the names of its figures."""
+
+import re
 
 import numpy as np
 import pytest
 
 from unet3d.evaluation.conclusion import conclusion
 from unet3d.evaluation.measurements import EvaluationSet, measure
-from unet3d.evaluation.metrics.features import RandomFeatures
+from unet3d.evaluation.metrics.extractors import PretrainedNetwork
 from unet3d.evaluation.privacy.memorisation import MemorisationCheck
 from unet3d.evaluation.report.samples import sample_report
 from unet3d.evaluation.scans import RealScans, Scan
-from unet3d.evaluation.standard_figures import StandardFigures
+from unet3d.evaluation.standard_figures import standard_figures
 from unet3d.structs import Geometry
 
 GEOMETRY = Geometry((10, 32, 48), (9.6, 8.0, 8.0), (-1000, 1000))
 
 
-def measured(real, synthetic):
+def measured(real, synthetic, network=None):
     real, synthetic = (
         [Scan.held(f"{side}{at}", each) for at, each in enumerate(volumes)]
         for side, volumes in (("real", real), ("sample", synthetic))
     )
     screen = MemorisationCheck.of(RealScans(GEOMETRY, real[:2]))  # Two scans are quick to search.
     evaluated = EvaluationSet("test", RealScans(GEOMETRY, real), synthetic, screen)
-    return measure(evaluated, RandomFeatures(), StandardFigures())
+    return measure(evaluated, standard_figures(real, synthetic, GEOMETRY, network))
 
 
 def test_boneless_samples_of_four_scans_are_called_that(phantoms):
@@ -48,3 +50,22 @@ def test_boneless_samples_of_four_scans_are_called_that(phantoms):
 def test_each_conclusion_follows_from_its_samples(phantoms, count, change, code):
     samples = change(phantoms[20 : 20 + count]).clip(*GEOMETRY.window)
     assert conclusion(measured(phantoms[:count], samples)).code == code
+
+
+class RowMeans(PretrainedNetwork):
+    name = family = method = "Rows"
+
+    def views(self, volume):
+        return {"axial": volume.mean(dim=2).numpy() / 1000}
+
+
+def test_a_report_never_shows_two_figures_under_one_name(phantoms):
+    report = sample_report(measured(phantoms[:8], phantoms[20:28], RowMeans()), shareable=False)
+    titles = [row[0] for table in report.summary_tables for row in table.rows]
+    # A unit, a plane or a network does not make another name.
+    names = [re.split(r" \(|,|-Rows", title)[0].lower() for title in titles]
+    assert {"kid", "coverage"} <= set(names)
+    assert sorted(names) == sorted(set(names))
+    record = report.as_json()
+    keys = [*record["fidelity"], *record["diversity"], *record["standard"]["figures"]]
+    assert sorted(keys) == sorted(set(keys))

@@ -2,17 +2,16 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from unet3d.evaluation.metrics import statistics
 from unet3d.evaluation.metrics.descriptors import describe, stack
-from unet3d.evaluation.metrics.features import RandomFeatures
 from unet3d.evaluation.metrics.fidelity import diversity, fidelity
+from unet3d.structs import Geometry
 
 WINDOW = (-1000, 1000)
 
 
 def described(volumes):
-    extractor = RandomFeatures()
-    return stack(describe(np.clip(each, *WINDOW).round(), WINDOW, extractor) for each in volumes)
+    geometry = Geometry(volumes.shape[1:], (1, 1, 1), WINDOW)
+    return stack(describe(np.clip(each, *WINDOW).round(), geometry) for each in volumes)
 
 
 def measure(real, synthetic):
@@ -32,15 +31,11 @@ FAULTS = {
 @pytest.mark.parametrize(
     ("fault", "catchers", "unmoved"),
     [
-        ("blur", ["spectrum", "kid_axial"], []),
-        (
-            "shuffled slices",
-            ["continuity", "kid_coronal", "kid_sagittal"],
-            ["histogram", "spectrum"],
-        ),
+        ("blur", ["spectrum"], []),
+        ("shuffled slices", ["continuity"], ["histogram", "spectrum"]),
         ("HU shift", ["histogram", "tissues"], ["continuity", "similarity"]),
-        ("noise", ["spectrum"], ["coverage"]),
-        ("collapse", ["coverage", "similarity"], []),
+        ("noise", ["spectrum"], ["similarity"]),
+        ("collapse", ["similarity"], []),
     ],
 )
 def test_each_fault_worsens_the_metrics_meant_to_catch_it(phantoms, fault, catchers, unmoved):
@@ -70,21 +65,6 @@ def test_twenty_unseen_real_scans_seldom_leave_the_baseline_and_intervals_hold_t
         beyond += [each.beyond_baseline for each in (found | diversity(real, unseen)).values()]
     assert np.mean(beyond) < 0.06
     assert np.mean(missed) < 0.08
-
-
-def test_kid_is_unbiased_on_few_volumes_whose_slices_are_alike():
-    rng = np.random.default_rng(0)
-
-    def volumes(offset):
-        return offset + rng.normal(size=(8, 1, 60)) + 0.1 * rng.normal(size=(8, 4, 60))
-
-    def pooled(offset):
-        real, synthetic = volumes(0), volumes(offset)
-        return statistics.kid(real, synthetic)[0].value
-
-    same, apart = ([pooled(offset) for _ in range(200)] for offset in (0, 0.5))
-    assert abs(np.mean(same)) < 3 * np.std(same) / len(same) ** 0.5
-    assert np.mean(apart) > 0.5
 
 
 def test_known_differences_come_out_in_their_units():

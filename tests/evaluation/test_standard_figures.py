@@ -12,7 +12,6 @@ from scipy.spatial.distance import cdist
 
 from unet3d.evaluation.metrics import feature_metrics
 from unet3d.evaluation.metrics.ms_ssim import WEIGHTS, halvings, ms_ssim
-from unet3d.evaluation.metrics.statistics import cubic_kernel
 from unet3d.evaluation.report.paper_table import standard_section
 from unet3d.evaluation.scans import Scan
 from unet3d.evaluation.standard_figures import StandardFigures, standard_figures
@@ -62,11 +61,23 @@ def test_kid_is_the_unbiased_estimate_of_its_paper():
         return np.mean([(x @ y / 5 + 1) ** 3 for x, y in pairs])
 
     within = mean_kernel(first, first) + mean_kernel(second, second)
-    both = np.concatenate([first, second])[:, None]
-    found = feature_metrics.kernel_distance(
-        cubic_kernel(both, both), np.arange(6), np.arange(6, 12)
-    )
+    kernel = feature_metrics.cubic_kernel({"axial": np.concatenate([first, second])[:, None]})
+    found = feature_metrics.kernel_distance(kernel, np.arange(6), np.arange(6, 12))
     assert found == pytest.approx(within - 2 * mean_kernel(first, second))
+
+
+def test_kid_is_unbiased_on_few_volumes_whose_slices_are_alike():
+    rng = np.random.default_rng(0)
+
+    def kid(offset):
+        volumes = rng.normal(size=(16, 1, 60)) + 0.1 * rng.normal(size=(16, 4, 60))
+        volumes[8:] += offset
+        kernel = feature_metrics.cubic_kernel({"axial": volumes})
+        return feature_metrics.kernel_distance(kernel, np.arange(8), np.arange(8, 16))
+
+    same, apart = ([kid(offset) for _ in range(200)] for offset in (0, 0.5))
+    assert abs(np.mean(same)) < 3 * np.std(same) / len(same) ** 0.5
+    assert np.mean(apart) > 0.5
 
 
 def test_the_neighbourhood_figures_of_points_on_a_line():

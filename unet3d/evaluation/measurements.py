@@ -17,12 +17,10 @@ from unet3d.evaluation.metrics.classifier import FEWEST_PATIENTS, TwoSampleTest,
 from unet3d.evaluation.metrics.denoising import Denoising
 from unet3d.evaluation.metrics.descriptors import (
     Descriptors,
-    describe_with_texture,
-    stack,
+    describe_all,
     tissue_classes,
     with_mean_texture,
 )
-from unet3d.evaluation.metrics.features import Extractor
 from unet3d.evaluation.metrics.fidelity import (
     FEWEST_SCANS,
     MOST_SCANS,
@@ -45,8 +43,6 @@ from unet3d.evaluation.verdicts import (
     window_verdicts,
     with_advice,
 )
-from unet3d.runtime.console import progress_bar
-from unet3d.structs import Geometry
 
 
 @dataclass(frozen=True)
@@ -78,7 +74,6 @@ class Measurements:
     """The last three fields are empty if there are too few scans or samples."""
 
     evaluated: EvaluationSet
-    extractor: str
     described: dict[str, Descriptors]  # "real" and "synthetic"
     copies: Screening
     by_label: dict[str, dict[str, Estimate]]  # Mean values, by label and side.
@@ -159,25 +154,12 @@ def _anatomy(evaluated: EvaluationSet, real: Sequence[Scan]) -> AnatomyReport | 
     return AnatomyReport(AnatomyCheck(usual), samples) if len(usual) >= FEWEST_MASKS else None
 
 
-def describe_all(
-    scans: Sequence[Scan], geometry: Geometry, extractor: Extractor, side: str
-) -> Descriptors:
-    rows = []
-    with progress_bar(f"Measuring {side} scans", len(scans), "scan") as bar:
-        for scan in scans:
-            rows.append(describe_with_texture(scan.load(), geometry, extractor))
-            bar.update()
-    return stack(rows)
-
-
-def measure(
-    evaluated: EvaluationSet, extractor: Extractor, standard: StandardFigures
-) -> Measurements:
+def measure(evaluated: EvaluationSet, standard: StandardFigures) -> Measurements:
     geometry, synthetic = evaluated.real.geometry, evaluated.synthetic
     real, described = evaluated.real_scans, {}
     for side, scans in {"real": real, "synthetic": synthetic}.items():
         chosen = [scans[index] for index in evenly(len(scans), MOST_SCANS)]
-        described[side] = describe_all(chosen, geometry, extractor, side)
+        described[side] = describe_all(chosen, geometry, side)
     patients = [real[at].patient for at in evenly(len(real), MOST_SCANS)]
     textures = described["real"]["texture"], described["synthetic"]["texture"]
     classifier = two_sample_test(*textures, patients)
@@ -188,16 +170,7 @@ def measure(
     usual = mean_by_label(real, evaluated.real.labels if generated else {})
     by_label = {n: {"real": usual[n], "synthetic": generated[n]} for n in usual if n in generated}
     anatomy = _anatomy(evaluated, real)
-    found = Measurements(
-        evaluated,
-        extractor.name,
-        described,
-        copies,
-        by_label,
-        classifier,
-        anatomy,
-        standard,
-    )
+    found = Measurements(evaluated, described, copies, by_label, classifier, anatomy, standard)
     if min(len(real), len(synthetic)) >= FEWEST_SCANS:
         first, second = described["real"], described["synthetic"]
         found.fidelity.update(fidelity(first, second, geometry.window, geometry.modality.unit))

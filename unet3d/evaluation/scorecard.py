@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from unet3d.evaluation.metrics.descriptors import Descriptors, describe_with_texture, stack
-from unet3d.evaluation.metrics.features import RandomFeatures
+from unet3d.evaluation.metrics.descriptors import Descriptors, describe, stack
 from unet3d.evaluation.metrics.fidelity import FEWEST_SCANS, scores
 from unet3d.evaluation.privacy.memorisation import MemorisationCheck, Screening
 from unet3d.evaluation.scans import RealScans, Scan, evenly
@@ -22,7 +21,6 @@ class Scorecard:
     real: RealScans
     samples: int
     run: Path | None = None
-    _extractor: RandomFeatures = field(default_factory=RandomFeatures)
     _described: Descriptors = field(default_factory=dict)
     _screen: MemorisationCheck | None = None
 
@@ -30,7 +28,7 @@ class Scorecard:
         rows = []
         for scan in scans:
             on_scan()
-            row = describe_with_texture(scan.load(), self.real.geometry, self._extractor)
+            row = describe(scan.load(), self.real.geometry)
             rows.append(row | {"texture": row["texture"].mean(axis=0)})
         return stack(rows)
 

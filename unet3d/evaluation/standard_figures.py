@@ -3,15 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-import torch
-
-from unet3d.evaluation.metrics.descriptors import Descriptors, ct_like, stack
+from unet3d.evaluation.metrics.descriptors import describe_all
 from unet3d.evaluation.metrics.extractors import PretrainedNetwork
 from unet3d.evaluation.metrics.feature_metrics import FEWEST, MOST, feature_figures, mean_ms_ssim
 from unet3d.evaluation.metrics.metric import Metric
 from unet3d.evaluation.scans import Scan, evenly, one_a_patient
-from unet3d.runtime.console import progress_bar
 from unet3d.structs import Geometry
 
 
@@ -21,18 +17,6 @@ class StandardFigures:
     metrics: dict[str, Metric] = field(default_factory=dict)
     network: PretrainedNetwork | None = None
     missing: str = ""  # What could not be computed and why, in sentences.
-
-
-def _views_of(
-    scans: Sequence[Scan], geometry: Geometry, network: PretrainedNetwork, side: str
-) -> Descriptors:
-    rows = []
-    with progress_bar(f"Showing {side} scans to {network.family}", len(scans), "scan") as bar:
-        for scan in scans:
-            volume, _ = ct_like(scan.load().astype(np.float32), geometry.window, geometry.modality)
-            rows.append(network.views(torch.from_numpy(volume)))
-            bar.update()
-    return stack(rows)
 
 
 def usable_count(real: Sequence[Scan], synthetic: Sequence[Scan]) -> int:
@@ -60,8 +44,8 @@ def standard_figures(
     metrics = {}
     if network is not None:
         metrics = feature_figures(
-            _views_of(real, geometry, network, "real"),
-            _views_of(synthetic, geometry, network, "synthetic"),
+            describe_all(real, geometry, "real", network.describe),
+            describe_all(synthetic, geometry, "synthetic", network.describe),
             network.family,
         )
     metrics["ms_ssim"] = mean_ms_ssim(real, synthetic, geometry.window)

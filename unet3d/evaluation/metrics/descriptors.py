@@ -1,6 +1,6 @@
 """A few small arrays for each volume, from which every metric and its interval follow."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 
 import numpy as np
@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unet3d.evaluation.metrics.features import SLICES, Extractor, features_by_plane
-from unet3d.evaluation.scans import evenly, shrunk
+from unet3d.evaluation.scans import Scan, evenly, shrunk
+from unet3d.runtime.console import progress_bar
 from unet3d.runtime.seeding import numpy_generator, torch_generator
 from unet3d.structs import Geometry, Modality, Window
 
@@ -20,6 +20,7 @@ HISTOGRAM_BINS = 400
 TISSUE_EDGES = (-200, -30, 150)
 _BRIGHTNESSES, _BRIGHTNESS_EDGES = ("dark", "dim", "medium", "bright"), (100, 400, 700)  # In RU.
 _LAYOUT = (4, 12, 12)
+_NOISE_SLICES = 32
 _ROUNDING_POWER = 1 / 12  # Of whole HU. Keeps the logarithm of a flat region finite.
 PATCHES = 48
 PATCH = (8, 12, 12)
@@ -44,7 +45,7 @@ def region_size(shape: Sequence[int]) -> int:
 def _noise_spectrum(volume: np.ndarray, window: Window, modality: Modality) -> np.ndarray:
     """Return the noise power in dB by radial frequency, from the flattest squares of tissue."""
     size = region_size(volume.shape)
-    slices = volume[evenly(len(volume), 4 * SLICES)]
+    slices = volume[evenly(len(volume), _NOISE_SLICES)]
     squares = np.lib.stride_tricks.sliding_window_view(slices, (size, size), axis=(1, 2))
     stride = max(size // 2, 1)
     regions = squares[:, ::stride, ::stride].reshape(-1, size * size)
@@ -73,29 +74,6 @@ def tissue_classes(window: Window, modality: Modality = Modality.CT) -> tuple[li
         else:
             names[-1] += f", or {name}"
     return names, edges
-
-
-def describe(
-    values: np.ndarray, window: Window, extractor: Extractor, modality: Modality = Modality.CT
-) -> Descriptors:
-    volume = values.astype(np.float32)
-    tensor = torch.from_numpy(ct_like(volume, window, modality)[0])
-    tissues = np.histogram(volume, (-np.inf, *tissue_classes(window, modality)[1], np.inf))[0]
-    steps = np.abs(np.diff(volume, axis=0))
-    return {
-        "histogram": np.histogram(volume, HISTOGRAM_BINS, window)[0] / volume.size,
-        "tissues": tissues / volume.size,
-        "spectrum": _noise_spectrum(volume, window, modality),
-        "continuity": np.array([steps.mean()] if steps.size else [], dtype=float),
-        "layout": shrunk(volume, _LAYOUT).ravel(),
-        **features_by_plane(tensor, extractor),
-    }
-
-
-def stack(described: Iterable[Descriptors]) -> Descriptors:
-    """Join the volumes' descriptors into arrays with one row for each volume."""
-    rows = list(described)
-    return {key: np.stack([row[key] for row in rows]).astype(float) for key in rows[0]}
 
 
 def _patches(hounsfield: np.ndarray) -> Tensor:
@@ -142,11 +120,40 @@ def patch_features(patches: Tensor, window: Window) -> np.ndarray:
     return torch.cat([shares.sqrt(), by_band], dim=2).flatten(1).numpy()
 
 
-def describe_with_texture(
-    volume: np.ndarray, geometry: Geometry, extractor: Extractor
+def describe(values: np.ndarray, geometry: Geometry) -> Descriptors:
+    """Return the descriptors of one volume, which is in HU or RU."""
+    volume, window, modality = values.astype(np.float32), geometry.window, geometry.modality
+    tissues = np.histogram(volume, (-np.inf, *tissue_classes(window, modality)[1], np.inf))[0]
+    steps = np.abs(np.diff(volume, axis=0))
+    return {
+        "histogram": np.histogram(volume, HISTOGRAM_BINS, window)[0] / volume.size,
+        "tissues": tissues / volume.size,
+        "spectrum": _noise_spectrum(volume, window, modality),
+        "continuity": np.array([steps.mean()] if steps.size else [], dtype=float),
+        "layout": shrunk(volume, _LAYOUT).ravel(),
+        "texture": texture_features(*ct_like(values, window, modality)),
+    }
+
+
+def stack(described: Iterable[Descriptors]) -> Descriptors:
+    """Join the volumes' descriptors into arrays with one row for each volume."""
+    rows = list(described)
+    return {key: np.stack([row[key] for row in rows]).astype(float) for key in rows[0]}
+
+
+def describe_all(
+    scans: Sequence[Scan],
+    geometry: Geometry,
+    side: str,
+    describe_one: Callable[[np.ndarray, Geometry], Descriptors] = describe,
 ) -> Descriptors:
-    texture = texture_features(*ct_like(volume, geometry.window, geometry.modality))
-    return describe(volume, geometry.window, extractor, geometry.modality) | {"texture": texture}
+    """Load and describe each scan in turn, under a progress bar that names the `side`."""
+    rows = []
+    with progress_bar(f"Measuring {side} scans", len(scans), "scan") as bar:
+        for scan in scans:
+            rows.append(describe_one(scan.load(), geometry))
+            bar.update()
+    return stack(rows)
 
 
 def with_mean_texture(described: Descriptors) -> Descriptors:

@@ -1,4 +1,4 @@
-"""Pretrained networks, whose features the standard figures are computed on."""
+"""Pretrained feature extractors, for the Fréchet distance, KID, precision and the like."""
 
 import pickle
 import re
@@ -12,12 +12,16 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from unet3d.evaluation.metrics.features import SLICES, features_by_plane, in_three_windows
-from unet3d.evaluation.scans import shrunk
+from unet3d.evaluation.metrics.descriptors import Descriptors, ct_like
+from unet3d.evaluation.scans import evenly, shrunk
 from unet3d.runtime.errors import InputError
+from unet3d.structs import Geometry
 
 DEFAULT_NETWORK = "facebook/dinov2-small"
-_SIDE = 224
+_PLANES = ("axial", "coronal", "sagittal")
+_SLICES, _SIDE = 8, 224
+# Everything, soft tissue and bone: one input channel each.
+_WINDOWS = torch.tensor([[-1000.0, 1000.0], [-160.0, 240.0], [-300.0, 700.0]])
 _IMAGENET = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
 _LARGEST_VOLUME = (128, 256, 256)
 # RadImageNet's release holds torchvision's ResNet as a numbered sequence.
@@ -51,14 +55,19 @@ class PretrainedNetwork(ABC):
     method: str  # What it is shown, as a sentence.
 
     @abstractmethod
-    def views(self, volume: Tensor) -> dict[str, np.ndarray]:
+    def views(self, volume: Tensor) -> Descriptors:
         """From (depth, height, width) in HU to (row, feature) for each view, such as a plane."""
+
+    def describe(self, values: np.ndarray, geometry: Geometry) -> Descriptors:
+        """Return the features of each view of a volume of any modality."""
+        hounsfield, _ = ct_like(values.astype(np.float32), geometry.window, geometry.modality)
+        return self.views(torch.from_numpy(hounsfield))
 
 
 class SliceNetwork(PretrainedNetwork):
     method = (
-        f"It saw up to {SLICES} evenly spaced slices in each plane, resized to {_SIDE} by {_SIDE}, "
-        "with a wide, a soft-tissue and a bone window as its three colours."
+        f"It saw up to {_SLICES} evenly spaced slices in each plane, resized to {_SIDE} by "
+        f"{_SIDE}, with a wide, a soft-tissue and a bone window as its three colours."
     )
     device: torch.device
 
@@ -68,11 +77,17 @@ class SliceNetwork(PretrainedNetwork):
 
     @torch.no_grad()
     def __call__(self, slices: Tensor) -> Tensor:
-        pictures = F.interpolate(in_three_windows(slices), _SIDE, mode="bilinear", antialias=True)
+        """From (slice, row, column) in HU to (slice, feature)."""
+        low, high = _WINDOWS.T[:, :, None, None]
+        colours = ((slices[:, None] - low) / (high - low)).clamp(0, 1)
+        pictures = F.interpolate(colours, _SIDE, mode="bilinear", antialias=True)
         return self._features(pictures.to(self.device)).flatten(1).cpu()
 
-    def views(self, volume: Tensor) -> dict[str, np.ndarray]:
-        return features_by_plane(volume, self)
+    def views(self, volume: Tensor) -> Descriptors:
+        return {
+            plane: self(volume.movedim(axis, 0)[evenly(volume.shape[axis], _SLICES)]).numpy()
+            for axis, plane in enumerate(_PLANES)
+        }
 
 
 class HubNetwork(SliceNetwork):
@@ -120,7 +135,7 @@ class MedicalNet(PretrainedNetwork):
         self.name, self._device, self._resnet = name, device, resnet.to(device)
 
     @torch.no_grad()
-    def views(self, volume: Tensor) -> dict[str, np.ndarray]:
+    def views(self, volume: Tensor) -> Descriptors:
         voxels = torch.from_numpy(shrunk(volume.numpy(), _LARGEST_VOLUME)).to(self._device)
         scaled = (voxels - voxels.mean()) / (voxels.std() + 1e-6)
         return {"volumes": self._resnet(scaled[None, None]).cpu().numpy()}

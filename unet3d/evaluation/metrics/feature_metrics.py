@@ -15,7 +15,7 @@ from scipy.spatial.distance import cdist
 from unet3d.evaluation.metrics.descriptors import Descriptors
 from unet3d.evaluation.metrics.metric import Best, Metric
 from unet3d.evaluation.metrics.ms_ssim import ms_ssim
-from unet3d.evaluation.metrics.statistics import Estimate, cubic_kernel, mean_of
+from unet3d.evaluation.metrics.statistics import Estimate, mean_of
 from unet3d.evaluation.scans import Scan
 from unet3d.runtime.console import progress_bar
 from unet3d.runtime.seeding import numpy_generator
@@ -48,6 +48,17 @@ def frechet_distance(first: np.ndarray, second: np.ndarray) -> float:
 def _frechet(features: np.ndarray, first: np.ndarray, second: np.ndarray) -> float:
     width = features.shape[-1]
     return frechet_distance(features[first].reshape(-1, width), features[second].reshape(-1, width))
+
+
+def cubic_kernel(views: Descriptors) -> np.ndarray:
+    """Return (xᵀy / d + 1)³ for each pair of volumes, averaged over their slices and the views."""
+    kernels = []
+    for features in views.values():
+        volumes, rows, width = features.shape
+        flat = features.reshape(-1, width)
+        cubes = (flat @ flat.T / width + 1) ** 3
+        kernels.append(cubes.reshape(volumes, rows, volumes, rows).mean(axis=(1, 3)))
+    return np.mean(kernels, axis=0)
 
 
 def kernel_distance(kernel: np.ndarray, first: np.ndarray, second: np.ndarray) -> float:
@@ -103,8 +114,7 @@ def feature_figures(real: Descriptors, synthetic: Descriptors, family: str) -> d
     figures: dict[str, tuple[str, Figure, Best]] = {}
     for view, features in views.items():
         figures[f"fd_{view}"] = f"FD-{family}, {view}", partial(_frechet, features), "low"
-    kernel = np.mean([cubic_kernel(features, features) for features in views.values()], axis=0)
-    figures["kid"] = f"KID-{family}", partial(kernel_distance, kernel), "low"
+    figures["kid"] = f"KID-{family}", partial(kernel_distance, cubic_kernel(views)), "low"
     volumes = np.hstack([features.mean(axis=1) for features in views.values()])
     distances = cdist(volumes, volumes)
     for share in (precision, recall, density, coverage):

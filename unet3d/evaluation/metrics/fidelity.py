@@ -7,20 +7,13 @@ from scipy.spatial.distance import cdist, pdist
 
 from unet3d.evaluation.metrics import statistics
 from unet3d.evaluation.metrics.descriptors import HISTOGRAM_BINS, Descriptors
-from unet3d.evaluation.metrics.features import PLANES
 from unet3d.evaluation.metrics.metric import Metric
-from unet3d.evaluation.metrics.statistics import Estimate
 from unet3d.structs import Window
 
 FEWEST_SCANS = 4
 MOST_SCANS = 256
 _LEAST_TISSUE = 0.0005  # Of a scan's voxels. Less may be noise at the edge of another class.
 _MISSING_BELOW = 0.25
-
-
-def _distance(title: str, estimates: tuple[Estimate, Estimate]) -> Metric:
-    estimate, baseline = estimates
-    return Metric(title, estimate, "low", baseline, estimate.value > baseline.high)
 
 
 def missing_tissues(real: Descriptors, synthetic: Descriptors) -> np.ndarray:
@@ -57,23 +50,17 @@ def fidelity(
     for key, title in titles.items():
         fewest_values = 2 if key == "tissues" else 1  # A narrow window may leave one class.
         if first[key].shape[1] >= fewest_values:
-            metrics[key] = _distance(title, statistics.mean_distance(first[key], second[key]))
+            estimate, baseline = statistics.mean_distance(first[key], second[key])
+            metrics[key] = Metric(title, estimate, "low", baseline, estimate.value > baseline.high)
     if missing_tissues(real, synthetic).any():
         metrics["tissues"] = replace(metrics["tissues"], beyond_baseline=True)
-    for plane in PLANES:
-        estimates = statistics.kid(real[plane], synthetic[plane])
-        metrics[f"kid_{plane}"] = _distance(f"KID, {plane}", estimates)
     return metrics
 
 
 def diversity(real: Descriptors, synthetic: Descriptors) -> dict[str, Metric]:
-    covered, baseline = statistics.coverage(real["layout"], synthetic["layout"])
     alike, usual = map(statistics.similarity, (synthetic["layout"], real["layout"]))
-    covers_less, varies_less = covered.value < baseline.low, alike.low > usual.high
-    return {
-        "coverage": Metric("Coverage (higher is better)", covered, "high", baseline, covers_less),
-        "similarity": Metric("Correlation between volumes", alike, usual.value, usual, varies_less),
-    }
+    title, varies_less = "Correlation between volumes", alike.low > usual.high
+    return {"similarity": Metric(title, alike, usual.value, usual, varies_less)}
 
 
 def energy_distance(real: np.ndarray, synthetic: np.ndarray) -> float:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from unet3d.evaluation.metrics.descriptors import Descriptors, with_mean_texture
+from unet3d.evaluation.metrics.feature_metrics import cubic_kernel, kernel_distance
 from unet3d.evaluation.metrics.fidelity import FEWEST_SCANS, fidelity, scores
 from unet3d.evaluation.metrics.metric import Best, Metric
 from unet3d.structs import Geometry
@@ -57,3 +58,13 @@ def sample_metrics(
         key: Metric.of_replicates(title, np.array([row[key] for row in rows]), best)
         for key, (title, best) in kinds.items()
     }
+
+
+def kid(real: Descriptors, synthetic: Descriptors, groups: Groups, family: str) -> Metric:
+    """Return KID with its replicates. Each side holds (volume, row, feature) for each view."""
+    kernel = cubic_kernel({view: np.concatenate([real[view], synthetic[view]]) for view in real})
+    values = [
+        kernel_distance(kernel, np.flatnonzero(scans), len(scans) + np.flatnonzero(samples))
+        for scans, samples in groups.kept()
+    ]
+    return Metric.of_replicates(f"KID-{family}", np.array(values))

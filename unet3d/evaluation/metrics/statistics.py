@@ -4,12 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy import stats
-from scipy.spatial.distance import cdist
 
 from unet3d.runtime.seeding import numpy_generator
 
 _DRAWS = 400
-_NEIGHBOURS = 3
 
 
 def rounded(value: float) -> str:
@@ -40,15 +38,6 @@ def _resampled(count: int, size: int, purpose: str) -> np.ndarray:
     return rng.multinomial(size, np.full(count, 1 / count), _DRAWS) / size
 
 
-def _resamples(real: int, synthetic: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Resample the real scans, the samples, and real scans that stand in for the samples."""
-    return (
-        _resampled(real, real, "real"),
-        _resampled(synthetic, synthetic, "synthetic"),
-        _resampled(real, synthetic, "floor"),
-    )
-
-
 def column_means(rows: np.ndarray) -> list[Estimate]:
     draws = _resampled(len(rows), len(rows), "mean") @ rows
     return list(map(Estimate.around, rows.mean(axis=0), draws.T))
@@ -67,8 +56,10 @@ def median_of(values: list[float], patients: list[str]) -> Estimate:
 
 
 def mean_distance(real: np.ndarray, synthetic: np.ndarray) -> tuple[Estimate, Estimate]:
-    """Return the L1 distance between the mean rows, and its baseline."""
-    first, second, stand_in = _resamples(len(real), len(synthetic))
+    """Return the L1 distance between the mean rows, and the same with real scans on both sides."""
+    first = _resampled(len(real), len(real), "real")
+    second = _resampled(len(synthetic), len(synthetic), "synthetic")
+    stand_in = _resampled(len(real), len(synthetic), "floor")
     difference = synthetic.mean(axis=0) - real.mean(axis=0)
     value = float(np.abs(difference).sum())
     # By the triangle inequality. Percentiles of a distance would never reach down to zero.
@@ -84,54 +75,6 @@ def _pair_mean(pairs: np.ndarray, first: np.ndarray, second: np.ndarray, own: bo
     counted = 1 - np.eye(len(pairs)) if own else np.ones(pairs.shape)
     total, weight = (((first @ each) * second).sum(axis=-1) for each in (pairs * counted, counted))
     return total / np.where(weight > 0, weight, np.nan)
-
-
-def cubic_kernel(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """KID's cubic kernel for each pair of volumes: the mean over their pairs of slices."""
-    width = first.shape[-1]
-    products = first.reshape(-1, width) @ second.reshape(-1, width).T / width + 1
-    cubes = products * products * products
-    return cubes.reshape(*first.shape[:2], *second.shape[:2]).mean(axis=(1, 3))
-
-
-def kid(real: np.ndarray, synthetic: np.ndarray) -> tuple[Estimate, Estimate]:
-    """Return KID and its baseline, from (volume, slice, feature). It is unbiased, so may be < 0."""
-    # Scaling by the real scans alone would make them look closer to each other: a bias.
-    pooled = np.concatenate([real, synthetic])
-    mean, deviation = pooled.mean(axis=(0, 1)), pooled.std(axis=(0, 1))
-    scale = deviation + 0.1 * deviation.mean() + 1e-9  # A feature may be constant.
-    real, synthetic = (real - mean) / scale, (synthetic - mean) / scale
-    among_real, among_synthetic = cubic_kernel(real, real), cubic_kernel(synthetic, synthetic)
-    across = cubic_kernel(real, synthetic)
-
-    def between(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        within = _pair_mean(among_real, first, first, True)
-        within = within + _pair_mean(among_synthetic, second, second, True)
-        return within - 2 * _pair_mean(across, first, second, False)
-
-    first, second, stand_in = _resamples(len(real), len(synthetic))
-    value = float(between(np.ones(len(real)), np.ones(len(synthetic))))
-    baselines = sum(_pair_mean(among_real, each, each, True) for each in (first, stand_in))
-    baselines = baselines - 2 * _pair_mean(among_real, first, stand_in, True)
-    return Estimate.around(value, between(first, second)), Estimate.around(0, baselines)
-
-
-def coverage(real: np.ndarray, synthetic: np.ndarray) -> tuple[Estimate, Estimate]:
-    """The share of real scans with a sample nearer than their third real neighbour.
-
-    Each draw covers half of the real scans, with equally many samples and other real scans.
-    """
-    rng = numpy_generator("coverage")
-    among_real, across = cdist(real, real), cdist(real, synthetic)
-    size = min(len(real) // 2, len(synthetic))
-    draws = np.empty((2, _DRAWS))
-    for draw in draws.T:
-        targets, others = rng.permutation(len(real))[: 2 * size].reshape(2, size)
-        radii = np.sort(among_real[np.ix_(targets, targets)])[:, min(_NEIGHBOURS, size - 1)]
-        samples = rng.permutation(len(synthetic))[:size]
-        candidates = across[np.ix_(targets, samples)], among_real[np.ix_(targets, others)]
-        draw[:] = [(each.min(axis=1) <= radii).mean() for each in candidates]
-    return Estimate.around(draws[0].mean(), draws[0]), Estimate.around(draws[1].mean(), draws[1])
 
 
 def similarity(rows: np.ndarray) -> Estimate:

@@ -10,7 +10,7 @@ from unet3d.evaluation.conclusion import conclusion
 from unet3d.evaluation.measurements import Measurements
 from unet3d.evaluation.metrics.classifier import FEWEST_PATIENTS
 from unet3d.evaluation.metrics.fidelity import FEWEST_SCANS
-from unet3d.evaluation.privacy.shareable import extractor_name, showable
+from unet3d.evaluation.privacy.shareable import showable
 from unet3d.evaluation.report import charts
 from unet3d.evaluation.report.autoencoder import autoencoder_section
 from unet3d.evaluation.report.copies import memorisation_section, sending_section
@@ -72,7 +72,7 @@ def _score_in_words(found: Measurements) -> str:
     return text
 
 
-def _fidelity(found: Measurements, shareable: bool) -> Section:
+def _fidelity(found: Measurements) -> Section:
     tissues, classifier = found.tissue_shares(), found.classifier
     real, synthetic = tissues["real"], tissues["synthetic"]
     tables, pictures = [metric_table("Fidelity", found.fidelity, found.has_enough)], []
@@ -82,16 +82,13 @@ def _fidelity(found: Measurements, shareable: bool) -> Section:
         pictures.append(Picture("Histograms", partial(charts.histogram, found), ()))
     if "spectrum" in found.fidelity:
         pictures.append(Picture("Noise power spectra", partial(charts.spectrum, found), ()))
-    extractor = extractor_name(found.extractor) if shareable else found.extractor
     too_few = f"The classifier needs {FEWEST_PATIENTS} patients and samples."
     return Section(
         "Fidelity",
         findings=[str(classifier or too_few), _score_in_words(found)],
-        text=f"KID's features in this table: {extractor}.",
         tables=tables,
         pictures=pictures,
         record={
-            "extractor": found.extractor,
             "score": found.scores.get("score"),
             "classifier": classifier and classifier.as_json(),
             "fidelity": metric_record(found.fidelity),
@@ -193,7 +190,7 @@ def sample_report(found: Measurements, shareable: bool) -> Report:
         sending,
         _samples(found, shareable),
         _history(found),
-        _fidelity(found, shareable),
+        _fidelity(found),
         _diversity(found),
         autoencoder_section(reconstruction) if reconstruction else no_autoencoder,
         _label_values(found),

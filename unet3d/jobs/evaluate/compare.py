@@ -11,13 +11,11 @@ from unet3d.data.cohort.stored import scan_digest
 from unet3d.data.preparation.cache import CachedCase
 from unet3d.data.stream.examples import plain_batch
 from unet3d.evaluation.history import logged
-from unet3d.evaluation.measurements import describe_all
 from unet3d.evaluation.metrics.denoising import ErrorMeter
-from unet3d.evaluation.metrics.descriptors import Descriptors
-from unet3d.evaluation.metrics.features import Extractor
+from unet3d.evaluation.metrics.descriptors import Descriptors, describe_all
 from unet3d.evaluation.metrics.fidelity import MOST_SCANS
 from unet3d.evaluation.metrics.metric import Metric
-from unet3d.evaluation.metrics.replicates import FEWEST, Groups, sample_metrics
+from unet3d.evaluation.metrics.replicates import FEWEST, Groups, kid, sample_metrics
 from unet3d.evaluation.privacy.memorisation import Screening
 from unet3d.evaluation.privacy.shareable import showable
 from unet3d.evaluation.report.comparison import CURVES, ComparedRun, comparison_report
@@ -105,13 +103,15 @@ class _Judge:
     first: FinishedRun
 
     @cached_property
-    def extractor(self) -> Extractor:
-        return self.options.features()
+    def features(self) -> Descriptors:
+        assert self.options.network
+        geometry = self.first.real_scans().geometry
+        return describe_all(self.real, geometry, "real", self.options.network.describe)
 
     @cached_property
     def described(self) -> Descriptors:
         geometry = self.first.real_scans().geometry
-        return describe_all(self.real, geometry, self.extractor, "real")
+        return describe_all(self.real, geometry, "real")
 
     def _errors(self, run: FinishedRun, pipeline: VolumePipeline, cases: _Cases) -> list[float]:
         meter, errors = ErrorMeter(pipeline.denoiser, pipeline.scale), list[float]()
@@ -139,8 +139,11 @@ class _Judge:
             errors = Groups(groups.patients).mean_of_scans(self._errors(run, pipeline, cases))
             metrics["val_error"] = Metric.of_replicates(title, errors)
         if min(len(set(groups.patients)), count) >= FEWEST:
-            described = describe_all(samples, geometry, self.extractor, "synthetic")
+            described = describe_all(samples, geometry, "synthetic")
             metrics |= sample_metrics(self.described, described, groups, geometry)
+            if network := options.network:
+                features = describe_all(samples, geometry, "synthetic", network.describe)
+                metrics["kid"] = kid(self.features, features, groups, network.family)
         screen = screen_of(run, pipeline, settings, options.hardware()[1])
         copies = Screening.of(screen, samples)
         if screen.calibration.unseen:

@@ -8,11 +8,9 @@ from unet3d.evaluation.measurements import EvaluationSet, measure
 from unet3d.evaluation.metrics.extractors import (
     DEFAULT_NETWORK,
     PretrainedNetwork,
-    SliceNetwork,
     UnavailableError,
     load_network,
 )
-from unet3d.evaluation.metrics.features import Extractor, RandomFeatures
 from unet3d.evaluation.report.autoencoder import autoencoder_report
 from unet3d.evaluation.report.copies import shows_copying_model
 from unet3d.evaluation.report.lesions import lesion_report
@@ -57,9 +55,6 @@ class EvaluationOptions(ModelOptions):
             return None
         return load_network(self.extractor, self.hardware()[0])
 
-    def features(self) -> Extractor:
-        return self.network if isinstance(self.network, SliceNetwork) else RandomFeatures()
-
     def count_for(self, pipeline: VolumePipeline) -> int:
         return self.count or (4 if pipeline.denoiser.conditioner.translates_images else 32)
 
@@ -74,9 +69,7 @@ class EvaluationOptions(ModelOptions):
         return FinishedRun(*given, trust_remote_code=self.trust_remote_code)
 
 
-def _report_on_samples(
-    evaluated: EvaluationSet, extractor: Extractor, options: EvaluationOptions
-) -> Report:
+def _report_on_samples(evaluated: EvaluationSet, options: EvaluationOptions) -> Report:
     real, synthetic = evaluated.real_scans, evaluated.synthetic
     network, missing = options.network, ""
     if options.extractor is None and usable_count(real, synthetic):
@@ -86,19 +79,19 @@ def _report_on_samples(
         except UnavailableError as error:
             say(f"Warning: {error.cause}.")
             missing = (
-                "The Fréchet distances, the standard KID, precision, recall, density and coverage "
+                "The Fréchet distances, KID, precision, recall, density and coverage "
                 f"are missing, since {DEFAULT_NETWORK} could not be loaded. Without a network, "
                 "copy its folder from another machine, and name that with --extractor."
             )
     standard = standard_figures(real, synthetic, evaluated.real.geometry, network, missing)
-    return sample_report(measure(evaluated, extractor, standard), options.shareable)
+    return sample_report(measure(evaluated, standard), options.shareable)
 
 
 def report_on(run: FinishedRun, pipeline: VolumePipeline, options: EvaluationOptions) -> Report:
     device, precision = options.checked_hardware(pipeline.unet)
     pipeline = pipeline.to(device)
     settings = pipeline.sampling_settings(options.seed, options.steps)
-    count, extractor = options.count_for(pipeline), options.features()
+    count = options.count_for(pipeline)
     if isinstance(pipeline, LesionPipeline):
         measured = run.measured(pipeline.unet)
         if options.synthetic:
@@ -110,7 +103,7 @@ def report_on(run: FinishedRun, pipeline: VolumePipeline, options: EvaluationOpt
         return lesion_report(real, inserted, geometry, str(run.path), measured, options.shareable)
     if not pipeline.denoiser.conditioner.translates_images:
         evaluated = set_of_run(run, pipeline, options.synthetic, count, settings, precision)
-        report = _report_on_samples(evaluated, extractor, options)
+        report = _report_on_samples(evaluated, options)
         is_own = not options.synthetic and pipeline.denoiser.conditioner.generates_whole_scans
         if is_own and shows_copying_model(report):
             note_copying(run, pipeline)
@@ -128,12 +121,13 @@ def report_on(run: FinishedRun, pipeline: VolumePipeline, options: EvaluationOpt
 
 def evaluate_one(path: Path | None, options: EvaluationOptions) -> Report:
     """Without the `path` of a run or a model, the folders in `options` are evaluated."""
+    _ = options.network  # A wrong --extractor is refused before anything is sampled.
     if path is None:
         assert options.real
         assert options.synthetic
-        folders, extractor = (options.real, options.held_out, options.synthetic), options.features()
+        folders = options.real, options.held_out, options.synthetic
         evaluated = set_of_folders(*folders, options.window, options.modality or "ct")
-        return _report_on_samples(evaluated, extractor, options)
+        return _report_on_samples(evaluated, options)
     run = options.open(path)
     if not run.is_autoencoder:
         return report_on(run, run.pipeline(), options)

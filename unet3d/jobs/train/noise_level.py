@@ -7,8 +7,7 @@ import torch
 
 from unet3d.data.cohort.cases import Cohort
 from unet3d.data.stream.examples import plain_batch
-from unet3d.evaluation.metrics.descriptors import describe_with_texture, stack, with_mean_texture
-from unet3d.evaluation.metrics.features import RandomFeatures
+from unet3d.evaluation.metrics.descriptors import describe, stack, with_mean_texture
 from unet3d.evaluation.metrics.fidelity import FEWEST_SCANS, scores
 from unet3d.evaluation.scans import evenly
 from unet3d.pipeline.cascade import CascadePipeline
@@ -60,10 +59,10 @@ def choose_noise_level(
     cases = cohort.real_training
     if len(cases) < FEWEST_SCANS:
         return {}
-    geometry, extractor, fine = pipeline.geometry, RandomFeatures(), _middle(pipeline)[1]
+    geometry, fine = pipeline.geometry, _middle(pipeline)[1]
 
     def described(volumes: list[np.ndarray]) -> dict[str, np.ndarray]:
-        rows = (describe_with_texture(volume[0], geometry, extractor) for volume in volumes)
+        rows = (describe(volume[0], geometry) for volume in volumes)
         return with_mean_texture(stack(rows))
 
     chosen = [cases[at] for at in evenly(len(cases), _MOST_REAL)]
