@@ -15,8 +15,9 @@ from benchmarks.common import write_results
 from unet3d.data.formats.nifti import read_nifti
 from unet3d.evaluation.metrics.descriptors import Descriptors, stack
 from unet3d.evaluation.metrics.extractors import DEFAULT_NETWORK, load_network
-from unet3d.evaluation.metrics.feature_metrics import feature_figures, mean_ms_ssim
+from unet3d.evaluation.metrics.feature_metrics import feature_figures
 from unet3d.evaluation.scans import Scan
+from unet3d.evaluation.standard_figures import mean_ms_ssim
 
 WINDOW = (-1000, 1000)
 

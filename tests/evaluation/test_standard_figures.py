@@ -11,7 +11,7 @@ from scipy import ndimage
 from scipy.spatial.distance import cdist
 
 from unet3d.evaluation.metrics import feature_metrics
-from unet3d.evaluation.metrics.ms_ssim import WEIGHTS, halvings, ms_ssim
+from unet3d.evaluation.metrics.similarity import SCALE_WEIGHTS, halvings, ms_ssim
 from unet3d.evaluation.report.paper_table import standard_section
 from unet3d.evaluation.scans import Scan
 from unet3d.evaluation.standard_figures import StandardFigures, standard_figures
@@ -34,7 +34,7 @@ def test_ms_ssim_is_monais_where_that_can_be_used():
     rng = np.random.default_rng(0)
     first = ndimage.gaussian_filter(rng.random((24, 26, 28)), 1)
     second = first + rng.normal(0, 0.03, first.shape)
-    weights = np.array(WEIGHTS[:2]) / sum(WEIGHTS[:2])
+    weights = np.array(SCALE_WEIGHTS[:2]) / sum(SCALE_WEIGHTS[:2])
     metric = MultiScaleSSIMMetric(spatial_dims=3, weights=tuple(weights))
     expected = metric(*(torch.from_numpy(each[None, None]).float() for each in (first, second)))
     assert ms_ssim(first, second, (0, 1)) == pytest.approx(expected.item(), abs=1e-4)

@@ -3,12 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from unet3d.evaluation.metrics.classifier import FEWEST_PATIENTS
 from unet3d.evaluation.metrics.descriptors import describe_all
 from unet3d.evaluation.metrics.extractors import PretrainedNetwork
-from unet3d.evaluation.metrics.feature_metrics import FEWEST, MOST, feature_figures, mean_ms_ssim
+from unet3d.evaluation.metrics.feature_metrics import feature_figures
 from unet3d.evaluation.metrics.metric import Metric
+from unet3d.evaluation.metrics.similarity import ms_ssim
+from unet3d.evaluation.metrics.statistics import mean_of
 from unet3d.evaluation.scans import Scan, evenly, one_a_patient
-from unet3d.structs import Geometry
+from unet3d.runtime.console import progress_bar
+from unet3d.runtime.seeding import numpy_generator
+from unet3d.structs import Geometry, Window
+
+_MOST_PATIENTS = 128
 
 
 @dataclass(frozen=True)
@@ -21,8 +28,23 @@ class StandardFigures:
 
 def usable_count(real: Sequence[Scan], synthetic: Sequence[Scan]) -> int:
     """Return how many volumes of each side the figures take: an even number, or 0 if too few."""
-    count = min(len(one_a_patient(real)), len(synthetic), MOST) // 2 * 2
-    return count if count >= FEWEST else 0
+    count = min(len(one_a_patient(real)), len(synthetic), _MOST_PATIENTS) // 2 * 2
+    return count if count >= FEWEST_PATIENTS else 0
+
+
+def mean_ms_ssim(real: Sequence[Scan], synthetic: Sequence[Scan], window: Window) -> Metric:
+    """Return the mean MS-SSIM of random pairs, which share no volume and so are independent."""
+    pairs = numpy_generator("pairs").permutation(len(real)).reshape(-1, 2)
+    estimates = []
+    with progress_bar("Computing MS-SSIM", 2 * len(pairs), "pair") as bar:
+        for scans in (synthetic, real):
+            values = []
+            for first, second in pairs:
+                values.append(ms_ssim(scans[first].load(), scans[second].load(), window))
+                bar.update()
+            estimates.append(mean_of(values))
+    alike, usual = estimates
+    return Metric("MS-SSIM between volumes", alike, usual.value, usual, alike.low > usual.high)
 
 
 def standard_figures(
@@ -35,7 +57,7 @@ def standard_figures(
     """Without a `network`, only MS-SSIM is computed, and `missing` says why."""
     if not (count := usable_count(real, synthetic)):
         return StandardFigures(
-            missing=f"The standard figures need {FEWEST} patients and as many samples."
+            missing=f"The standard figures need {FEWEST_PATIENTS} patients and as many samples."
         )
     real, synthetic = (
         [scans[at] for at in evenly(len(scans), count)]

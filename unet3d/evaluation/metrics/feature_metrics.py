@@ -6,7 +6,7 @@ over the draws. Halves vary about as much as that mean would with new patients a
 their spread is its interval.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -14,14 +14,10 @@ from scipy.spatial.distance import cdist
 
 from unet3d.evaluation.metrics.descriptors import Descriptors
 from unet3d.evaluation.metrics.metric import Best, Metric
-from unet3d.evaluation.metrics.ms_ssim import ms_ssim
-from unet3d.evaluation.metrics.statistics import Estimate, mean_of
-from unet3d.evaluation.scans import Scan
+from unet3d.evaluation.metrics.statistics import Estimate
 from unet3d.runtime.console import progress_bar
 from unet3d.runtime.seeding import numpy_generator
-from unet3d.structs import Window
 
-FEWEST, MOST = 8, 128  # Patients, and as many samples.
 DRAWS = 200
 NEIGHBOURS = 3
 
@@ -126,18 +122,3 @@ def feature_figures(real: Descriptors, synthetic: Descriptors, family: str) -> d
             metrics[key] = _over_halves(title, figure, len(volumes) // 2, best)
             bar.update()
     return metrics
-
-
-def mean_ms_ssim(real: Sequence[Scan], synthetic: Sequence[Scan], window: Window) -> Metric:
-    """Each volume is in one random pair, so the pairs are independent."""
-    pairs = numpy_generator("pairs").permutation(len(real)).reshape(-1, 2)
-    estimates = []
-    with progress_bar("Computing MS-SSIM", 2 * len(pairs), "pair") as bar:
-        for scans in (synthetic, real):
-            values = []
-            for first, second in pairs:
-                values.append(ms_ssim(scans[first].load(), scans[second].load(), window))
-                bar.update()
-            estimates.append(mean_of(values))
-    alike, usual = estimates
-    return Metric("MS-SSIM between volumes", alike, usual.value, usual, alike.low > usual.high)

@@ -11,7 +11,7 @@ from unet3d.data.findings import show_shape
 from unet3d.evaluation.metrics.extractors import HubNetwork
 from unet3d.evaluation.metrics.feature_metrics import DRAWS, NEIGHBOURS
 from unet3d.evaluation.metrics.metric import Metric
-from unet3d.evaluation.metrics.ms_ssim import halvings
+from unet3d.evaluation.metrics.similarity import halvings
 from unet3d.evaluation.privacy.shareable import extractor_name
 from unet3d.evaluation.report.metric_table import metric_record, metric_table
 from unet3d.evaluation.report.report import Attachment, Section
