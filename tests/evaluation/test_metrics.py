@@ -3,7 +3,9 @@ import pytest
 from scipy import ndimage
 
 from unet3d.evaluation.metrics.descriptors import describe, stack
-from unet3d.evaluation.metrics.fidelity import diversity, fidelity
+from unet3d.evaluation.metrics.fidelity import fidelity
+from unet3d.evaluation.metrics.score import variety, variety_metric
+from unet3d.evaluation.metrics.statistics import jackknife
 from unet3d.structs import Geometry
 
 WINDOW = (-1000, 1000)
@@ -12,6 +14,10 @@ WINDOW = (-1000, 1000)
 def described(volumes):
     geometry = Geometry(volumes.shape[1:], (1, 1, 1), WINDOW)
     return stack(describe(np.clip(each, *WINDOW).round(), geometry) for each in volumes)
+
+
+def diversity(real, synthetic):
+    return {"variety": variety_metric(real["layout"], synthetic["layout"])}
 
 
 def measure(real, synthetic):
@@ -33,9 +39,9 @@ FAULTS = {
     [
         ("blur", ["spectrum"], []),
         ("shuffled slices", ["continuity"], ["histogram", "spectrum"]),
-        ("HU shift", ["histogram", "tissues"], ["continuity", "similarity"]),
-        ("noise", ["spectrum"], ["similarity"]),
-        ("collapse", ["similarity"], []),
+        ("HU shift", ["histogram", "tissues"], ["continuity", "variety"]),
+        ("noise", ["spectrum"], ["variety"]),
+        ("collapse", ["variety"], []),
     ],
 )
 def test_each_fault_worsens_the_metrics_meant_to_catch_it(phantoms, fault, catchers, unmoved):
@@ -65,6 +71,13 @@ def test_twenty_unseen_real_scans_seldom_leave_the_baseline_and_intervals_hold_t
         beyond += [each.beyond_baseline for each in (found | diversity(real, unseen)).values()]
     assert np.mean(beyond) < 0.06
     assert np.mean(missed) < 0.08
+
+
+def test_the_reports_variety_is_the_scores_with_each_sample_left_out_in_turn():
+    real, synthetic = np.random.default_rng(0).normal(size=(2, 6, 9))
+    sets = [synthetic, *(np.delete(synthetic, at, axis=0) for at in range(6))]
+    expected = jackknife(np.array([variety(real, each) for each in sets]))
+    assert vars(variety_metric(real, synthetic).estimate) == pytest.approx(vars(expected))
 
 
 def test_known_differences_come_out_in_their_units():

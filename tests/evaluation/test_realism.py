@@ -7,7 +7,7 @@ from scipy import ndimage
 from unet3d.evaluation.history import History
 from unet3d.evaluation.metrics.classifier import two_sample_test
 from unet3d.evaluation.metrics.descriptors import texture_features
-from unet3d.evaluation.metrics.fidelity import scores
+from unet3d.evaluation.metrics.score import scores
 from unet3d.evaluation.scans import RealScans, Scan
 from unet3d.evaluation.scorecard import Scorecard
 from unet3d.evaluation.verdicts import Verdict, with_advice

@@ -24,13 +24,12 @@ from unet3d.evaluation.metrics.descriptors import (
 from unet3d.evaluation.metrics.fidelity import (
     FEWEST_SCANS,
     MOST_SCANS,
-    diversity,
     fidelity,
     missing_tissues,
-    scores,
 )
 from unet3d.evaluation.metrics.metric import Metric
 from unet3d.evaluation.metrics.reconstruction import Reconstruction
+from unet3d.evaluation.metrics.score import scores, variety_metric
 from unet3d.evaluation.metrics.statistics import Estimate, column_means, rounded
 from unet3d.evaluation.privacy.memorisation import MemorisationCheck, Screening
 from unet3d.evaluation.privacy.sending import FolderFile
@@ -137,7 +136,7 @@ class Measurements:
         if self.copies.has_copies:
             text = "Memorising: samples are nearer to a known patient than chance explains."
             found.append(Verdict("memorising", f"{text} Treat them as patient data."))
-        alike = self.diversity and self.diversity["similarity"].beyond_baseline
+        alike = self.diversity and self.diversity["variety"].beyond_baseline
         if alike and not evaluated.follows_inputs:
             text = "Little variety: the samples are more alike than real scans are."
             found.append(Verdict("little-variety", text))
@@ -174,6 +173,6 @@ def measure(evaluated: EvaluationSet, standard: StandardFigures) -> Measurements
     if min(len(real), len(synthetic)) >= FEWEST_SCANS:
         first, second = described["real"], described["synthetic"]
         found.fidelity.update(fidelity(first, second, geometry.window, geometry.modality.unit))
-        found.diversity.update(diversity(first, second))
+        found.diversity["variety"] = variety_metric(first["layout"], second["layout"])
         found.scores.update(scores(with_mean_texture(first), with_mean_texture(second)))
     return found

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from unet3d.evaluation.metrics.descriptors import Descriptors, describe, stack
-from unet3d.evaluation.metrics.fidelity import FEWEST_SCANS, scores
+from unet3d.evaluation.metrics.fidelity import FEWEST_SCANS
+from unet3d.evaluation.metrics.score import scores
 from unet3d.evaluation.privacy.memorisation import MemorisationCheck, Screening
 from unet3d.evaluation.scans import RealScans, Scan, evenly
 from unet3d.runtime.console import OnProgress

@@ -7,8 +7,9 @@ import numpy as np
 
 from unet3d.evaluation.metrics.descriptors import Descriptors, with_mean_texture
 from unet3d.evaluation.metrics.feature_metrics import cubic_kernel, kernel_distance
-from unet3d.evaluation.metrics.fidelity import FEWEST_SCANS, fidelity, scores
+from unet3d.evaluation.metrics.fidelity import FEWEST_SCANS, fidelity
 from unet3d.evaluation.metrics.metric import Best, Metric
+from unet3d.evaluation.metrics.score import VARIETY, scores
 from unet3d.structs import Geometry
 
 FEWEST = FEWEST_SCANS + 1  # Patients or samples, so that one can be left out.
@@ -44,7 +45,7 @@ def sample_metrics(
 ) -> dict[str, Metric]:
     kinds: dict[str, tuple[str, Best]] = {
         "distance": ("Distance from real scans", "low"),
-        "variety": ("Variety (1 is as real scans)", 1.0),
+        "variety": (VARIETY, 1.0),
     }
     rows = []
     for scans, samples in groups.kept():

@@ -1,9 +1,11 @@
 """Estimates with 95% intervals. Volumes are resampled, never slices, which are not independent."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import stats
+from scipy.spatial.distance import squareform
 
 from unet3d.runtime.seeding import numpy_generator
 
@@ -47,12 +49,19 @@ def mean_of(values: list[float]) -> Estimate:
     return column_means(np.c_[values])[0]
 
 
+def bootstrap(statistic: Callable[[np.ndarray], float], count: int, purpose: str) -> Estimate:
+    """Return a statistic of `count` cases, which it is given as indices, with its interval."""
+    cases, repeats = np.arange(count), np.rint(count * _resampled(count, count, purpose))
+    draws = [statistic(cases.repeat(each)) for each in repeats.astype(int)]
+    return Estimate.around(statistic(cases), np.array(draws))
+
+
 def median_of(values: list[float], patients: list[str]) -> Estimate:
-    """Each value has a patient, and the patients are resampled."""
-    names, patient_of = np.unique(patients, return_inverse=True)
-    counts = np.rint(len(names) * _resampled(len(names), len(names), "median")).astype(int)
-    draws = [np.median(np.repeat(values, each[patient_of])) for each in counts]
-    return Estimate.around(float(np.median(values)), np.array(draws))
+    """Return the median of the values, with an interval from resampling their patients."""
+    own = [np.compress(np.array(patients) == name, values) for name in np.unique(patients)]
+    return bootstrap(
+        lambda chosen: np.median(np.concatenate([own[at] for at in chosen])), len(own), "median"
+    )
 
 
 def mean_distance(real: np.ndarray, synthetic: np.ndarray) -> tuple[Estimate, Estimate]:
@@ -70,30 +79,20 @@ def mean_distance(real: np.ndarray, synthetic: np.ndarray) -> tuple[Estimate, Es
     return Estimate(value, max(value - margin, 0), value + margin), baseline
 
 
-def _pair_mean(pairs: np.ndarray, first: np.ndarray, second: np.ndarray, own: bool) -> np.ndarray:
-    """Average over pairs in each draw. Within one set (`own`), no volume is paired with itself."""
-    counted = 1 - np.eye(len(pairs)) if own else np.ones(pairs.shape)
-    total, weight = (((first @ each) * second).sum(axis=-1) for each in (pairs * counted, counted))
-    return total / np.where(weight > 0, weight, np.nan)
-
-
-def similarity(rows: np.ndarray) -> Estimate:
-    """The mean correlation between two different volumes."""
-    centred = rows - rows.mean(axis=1, keepdims=True)
-    units = centred / np.maximum(np.linalg.norm(centred, axis=1, keepdims=True), 1e-9)
-    pairs, everyone = units @ units.T, np.ones(len(rows))
-    draws = _resampled(len(rows), len(rows), "similarity")
-    value = float(_pair_mean(pairs, everyone, everyone, True))
-    return Estimate.around(value, _pair_mean(pairs, draws, draws, True))
-
-
 def jackknife(values: np.ndarray) -> Estimate:
-    """`values` holds a figure of all the data, and then of all but each of some equal groups."""
+    """Return a figure with its interval, from its value on all data and then without each group."""
     whole, left_out = float(values[0]), values[1:]
     if (groups := len(left_out)) < 2:
         return Estimate(whole, whole, whole)
     margin = float(stats.t.ppf(0.975, groups - 1) * np.sqrt((groups - 1) * left_out.var()))
     return Estimate(whole, whole - margin, whole + margin)
+
+
+def mean_over_pairs(distances: np.ndarray) -> Estimate:
+    """Return the mean of `pdist`'s distances, with a jackknife that leaves each volume out."""
+    own = squareform(distances).sum(axis=1)
+    without_each = (distances.sum() - own) / (len(distances) - (len(own) - 1))
+    return jackknife(np.r_[distances.mean(), without_each])
 
 
 def crossed_mean(table: np.ndarray) -> Estimate:

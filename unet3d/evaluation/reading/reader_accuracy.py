@@ -8,13 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import optimize, stats
 
-from unet3d.evaluation.metrics.statistics import Estimate
+from unet3d.evaluation.metrics.statistics import Estimate, bootstrap
 from unet3d.evaluation.reading.answers import Responses
 from unet3d.evaluation.reading.key import Key
-from unet3d.runtime.seeding import numpy_generator
 
 _Z = stats.norm.ppf(0.975)
-_DRAWS = 2000
 
 
 def share(hits: Sequence[bool]) -> Estimate | None:
@@ -62,7 +60,7 @@ def reader_figures(responses: Responses, key: Key) -> dict[str, Estimate | None]
 
 
 def fleiss_kappa(called_synthetic: np.ndarray) -> float:
-    """From (case, reader). It is NaN if every answer is the same."""
+    """Return Fleiss' kappa of (case, reader) answers, or NaN if they are all the same."""
     readers, overall = called_synthetic.shape[1], called_synthetic.mean()
     if overall in (0, 1):
         return np.nan
@@ -81,8 +79,6 @@ def agreement(
         if all(answers):
             rows.append([answer == "synthetic" for answer in answers])
     unanimous, table = share([len(set(row)) == 1 for row in rows]), np.array(rows)
-    if not rows or np.isnan(kappa := fleiss_kappa(table)):
+    if not rows or np.isnan(fleiss_kappa(table)):
         return len(rows), unanimous, None
-    draws = numpy_generator("kappa").integers(len(rows), size=(_DRAWS, len(rows)))
-    resampled = np.array([fleiss_kappa(table[each]) for each in draws])
-    return len(rows), unanimous, Estimate.around(kappa, resampled)
+    return len(rows), unanimous, bootstrap(lambda at: fleiss_kappa(table[at]), len(rows), "kappa")

@@ -8,7 +8,8 @@ import torch
 from unet3d.data.cohort.cases import Cohort
 from unet3d.data.stream.examples import plain_batch
 from unet3d.evaluation.metrics.descriptors import describe, stack, with_mean_texture
-from unet3d.evaluation.metrics.fidelity import FEWEST_SCANS, scores
+from unet3d.evaluation.metrics.fidelity import FEWEST_SCANS
+from unet3d.evaluation.metrics.score import scores
 from unet3d.evaluation.scans import evenly
 from unet3d.pipeline.cascade import CascadePipeline
 from unet3d.pipeline.inputs.frame import Frame
