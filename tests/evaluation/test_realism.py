@@ -1,5 +1,7 @@
 """The classifier, the scores that choose the best checkpoint, and the advice on going on."""
 
+import json
+
 import numpy as np
 import pytest
 from scipy import ndimage
@@ -100,12 +102,18 @@ def test_new_scans_beat_blurred_and_collapsed_ones_and_copies_come_last(phantoms
         ([1, 0], [0.5, 1], "stop-copying", "every validation"),
     ],
 )
-def test_the_advice_follows_from_the_curves(distances, copies, code, words):
+def test_the_advice_follows_from_the_curves(tmp_path, distances, copies, code, words):
     points = [
-        {"step": step, "copies": share, "score": distance + 100 * share * (share > 0.25)}
+        {
+            "step": step,
+            "copies": share,
+            "distance": distance,
+            "score": distance + 100 * share * (share > 0.25),
+        }
         for step, (distance, share) in enumerate(zip(distances, copies, strict=True), 1)
     ]
-    verdict = History(points).verdict()
+    (tmp_path / "metrics.jsonl").write_text("\n".join(map(json.dumps, points)))
+    verdict = History.read(tmp_path).verdict()
     assert verdict.code == code
     assert words in verdict.text
 

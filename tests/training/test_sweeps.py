@@ -86,7 +86,7 @@ def test_raising_the_steps_is_announced_and_one_schedule_can_be_extended(tmp_pat
 def test_tensorboard_gets_the_settings_and_each_figure(tmp_path):
     train(tmp_path, *BRIEF, "train.quality_samples=4").require(0)
     events = EventAccumulator(str(next(tmp_path.rglob("events.*")).parent)).Reload()
-    assert {"val_error", "fidelity/histogram", "variety"} <= set(events.Tags()["scalars"])
+    assert {"val_error", "distance", "variety"} <= set(events.Tags()["scalars"])
     settings = b"".join(events.PluginTagToContent("hparams").values())
     assert b"train.lr" in settings
     assert str(tmp_path).encode() not in settings

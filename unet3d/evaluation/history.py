@@ -31,7 +31,10 @@ class History:
     @classmethod
     def read(cls, run: Path) -> "History":
         keys = ("step", "score", "copying", *CURVES)
-        return cls([{k: line[k] for k in keys if k in line} for line in logged(run, "score")])
+        points = [{k: line[k] for k in keys if k in line} for line in logged(run, "score")]
+        for point in points:  # Older runs logged only the share of copies.
+            point.setdefault("copying", float(point.get("copies", 0) > MOST_COPIES))
+        return cls(points)
 
     @property
     def best(self) -> dict[str, float]:
@@ -42,7 +45,7 @@ class History:
             return None
         best, last = self.best, self.points[-1]
         use = f"Step {best['step']} is the best, and is the one that samples are drawn from."
-        copying = [p for p in self.points if p.get("copying", p.get("copies", 0) > MOST_COPIES)]
+        copying = [point for point in self.points if point["copying"]]
         if best in copying:
             return Verdict(
                 "stop-copying",
