@@ -1,1 +1,1 @@
-"""Whether samples look real, vary, and copy no patient; and if they are noise, why."""
+"""Evaluate samples for fidelity, diversity and memorisation, and diagnose a poor model."""

@@ -52,9 +52,7 @@ class EvaluationSet:
     real: RealScans
     synthetic: Sequence[Scan]
     screen: MemorisationCheck
-    files: Sequence[FolderFile] | None = (
-        None  # All that is in the samples' folder, if they have one.
-    )
+    files: Sequence[FolderFile] | None = None  # All in the samples' folder, if they have one.
     denoising: Denoising | None = None
     synthetic_labels: Mapping[str, int] | None = None  # If numbered unlike the real ones.
     reconstruction: Reconstruction | None = None
@@ -70,7 +68,7 @@ class EvaluationSet:
 
 @dataclass(frozen=True)
 class Measurements:
-    """The last three fields are empty if there are too few scans or samples."""
+    """All that was measured on a set of samples. Too few leave the last three fields empty."""
 
     evaluated: EvaluationSet
     described: dict[str, Descriptors]  # "real" and "synthetic"

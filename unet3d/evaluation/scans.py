@@ -31,7 +31,7 @@ class Scan:
         return self.group or self.name
 
     def on_grid(self, geometry: Geometry) -> "Scan":
-        """Return it resized, for a picture. Another run's scan may have another shape."""
+        """Return the scan resized to this grid. Another run's scan may have another shape."""
 
         def load() -> np.ndarray:
             volume = torch.from_numpy(self.load().astype(np.float32))[None]
@@ -88,7 +88,7 @@ def one_a_patient(scans: Sequence[Scan]) -> list[Scan]:
 
 
 def evenly(count: int, most: int) -> list[int]:
-    """Return up to `most` of `count` indices, spread over them all."""
+    """Return up to `most` evenly spaced indices below `count`."""
     taken = min(count, most)
     return [(2 * each + 1) * count // (2 * taken) for each in range(taken)]
 

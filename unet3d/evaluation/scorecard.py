@@ -17,7 +17,7 @@ _COPYING_PENALTY = 100  # Puts a model that copies behind every one that does no
 
 @dataclass
 class Scorecard:
-    """The screen's calibration is stored in the folder `run`, if there is one."""
+    """Scores samples against real scans. The screen for copies keeps its calibration in `run`."""
 
     real: RealScans
     samples: int
@@ -34,7 +34,7 @@ class Scorecard:
         return stack(rows)
 
     def _realism(self, samples: Sequence[Scan], on_scan: OnProgress) -> dict[str, float]:
-        """With too few scans to measure it, checkpoints differ only in whether they copy."""
+        """Return the distance, the variety and their score, or a score of 0 with too few scans."""
         scans = [*self.real.training, *self.real.held_out]
         if len(scans) < FEWEST_SCANS:
             return {"score": 0.0}
@@ -46,7 +46,10 @@ class Scorecard:
     def __call__(
         self, samples: Sequence[Scan], controls: Sequence[Scan], on_scan: OnProgress
     ) -> dict[str, float]:
-        """`controls` are further samples, which follow held-out patients' masks."""
+        """Return the score, its parts and the share of copies among `samples`.
+
+        `controls` are further samples, which follow held-out patients' masks.
+        """
         if self._screen is None:
             self._screen = MemorisationCheck.of(self.real, None, self.run, on_scan, show=False)
         screen, matches = replace(self._screen, draw_controls=lambda: controls), []

@@ -1,4 +1,4 @@
-"""Choose the volumes for the standard figures, and compute those that can be."""
+"""The standard figures of papers: Fréchet distance, KID, precision and the like, and MS-SSIM."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -54,7 +54,7 @@ def standard_figures(
     network: PretrainedNetwork | None,
     missing: str = "",
 ) -> StandardFigures:
-    """Without a `network`, only MS-SSIM is computed, and `missing` says why."""
+    """Compare equally many patients and samples. Without a `network`, `missing` says why."""
     if not (count := usable_count(real, synthetic)):
         return StandardFigures(
             missing=f"The standard figures need {FEWEST_PATIENTS} patients and as many samples."

@@ -1,4 +1,4 @@
-"""From the measurements to plain words: what is wrong with this model, and what to do."""
+"""Diagnose a model from its measurements: a wrong window, undertraining or overfitting."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Verdict:
 
 
 def window_verdicts(histogram: np.ndarray, window: Window, unit: str = "HU") -> Iterator[Verdict]:
-    """`histogram` holds the real voxels' shares, in equal bins over the window."""
+    """Yield a verdict if the real voxels' `histogram` shows the window too narrow or too wide."""
     below, above = histogram[0], histogram[-1]
     first, last = np.searchsorted(histogram.cumsum(), (0.001, 0.999))
     used, bounds = (last - first + 1) / len(histogram), f"{window[0]:g} to {window[1]:g} {unit}"
@@ -60,7 +60,11 @@ def training_verdicts(
     lacks_tissue: bool = False,
     earlier_steps: Sequence[int] = (),
 ) -> Iterator[Verdict]:
-    """`beyond` counts fidelity metrics. `earlier_steps` are those of the older checkpoints."""
+    """Yield whether the model is undertrained or overfits, and whether its EMA lags.
+
+    `gap` is the `generalisation_gap`, `beyond` counts the fidelity metrics that are worse than
+    their baselines, and `earlier_steps` are those of the older checkpoints.
+    """
 
     def over_training(name: str) -> np.ndarray:
         return np.divide(curves.get(name, curves[TRAINING]), np.maximum(curves[TRAINING], 1e-6))
@@ -100,7 +104,7 @@ def training_verdicts(
 
 
 def with_advice(found: list[Verdict], advice: Verdict | None) -> list[Verdict]:
-    """Add whether to go on. Where two verdicts would disagree on that, the one to stop stays."""
+    """Add the advice on training for longer. If it conflicts with a verdict, stopping wins."""
     if advice is None:
         return found
     if advice.code != "go-on":

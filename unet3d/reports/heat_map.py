@@ -11,7 +11,7 @@ _SIZE, _GAP = 256, 4
 
 
 def heat_map(scan: Volume, window: Window, heat: np.ndarray) -> Image.Image:
-    """`heat` is (depth, height, width). Its colour is full at 1."""
+    """Overlay a scan with `heat`, which is (depth, height, width) and fully coloured at 1."""
     place = [int(at) for at in np.unravel_index(heat.argmax(), heat.shape)]
     greys = planes(scan, window, _SIZE, through=place)
     shares = Volume(heat[None].clip(0, 1) ** 2 * _OPACITY, scan.affine)

@@ -30,13 +30,13 @@ def display_window(geometry: Geometry) -> Window:
 
 
 def _colour(label: int) -> tuple[int, int, int]:
-    """Hues a golden angle apart, so that neighbouring labels differ however many there are."""
+    """Return a label's colour. Hues lie a golden angle apart, so neighbouring labels differ."""
     red, green, blue = colorsys.hsv_to_rgb((0.11 + 0.382 * (label - 1)) % 1, 0.85, 1)
     return round(255 * red), round(255 * green), round(255 * blue)
 
 
 def _outlined(picture: Image.Image, labels: np.ndarray) -> Image.Image:
-    """Each label's outermost pixels take its colour."""
+    """Draw each label's outline on the picture, in its colour."""
     enlarged = Image.fromarray(labels.astype(np.int32)).resize(
         picture.size, Image.Resampling.NEAREST
     )
@@ -81,7 +81,7 @@ def planes(
 
 
 def fitted(text: str, width: int) -> str:
-    """On one line. Its end is kept, since that is where names differ."""
+    """Shorten a text to one line of `width` pixels. Its end is kept, since names differ there."""
     text = shown = " ".join(printable(text).split())[-100:]
     while text and FONT.getlength(shown) > width:
         text = text[1:]
@@ -110,7 +110,7 @@ def montage(
     captions: Sequence[str] = (),
     names: Mapping[str, int] = {},
 ) -> Image.Image:
-    """One column a volume (in RAS), one row a plane. `size` is the longest side in pixels.
+    """Draw a column for each RAS volume, a row for each plane. `size` is a slice's longest side.
 
     A volume that has `labels` is outlined, and their `names` stand below.
     """
@@ -134,7 +134,7 @@ def montage(
 
 
 def save_picture(picture: Image.Image, ledger: Ledger, name: str) -> Path:
-    """Return where it is: under a numbered name, if a file of the user's has this one."""
+    """Save a picture and return its path, which is numbered if a user's file has the name."""
     path = ledger.spare_name(ledger.folder / name, replace_own=True)
     with ledger.writing(path) as partial:
         picture.save(partial)

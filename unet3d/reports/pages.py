@@ -39,7 +39,7 @@ def render_page(verb: str, title: str, name: str | None = None, **values: Any) -
 
 
 def _markdown_text(text: str) -> str:
-    """On one line, with no markup. An underscore inside a word is none."""
+    """Escape a text for one line of Markdown. An underscore inside a word needs no escape."""
     one_line = printable(re.sub(r"\s+", " ", text))
     return re.sub(r"[\\`*\[\]<>|&~$#]|\b_|_\b|:(?=//)", r"\\\g<0>", one_line)
 

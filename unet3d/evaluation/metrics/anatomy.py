@@ -63,7 +63,7 @@ def measure_cases(
 
 @dataclass(frozen=True)
 class Expectation:
-    """A tumour may be absent or in pieces, so only what real cases nearly always show is asked."""
+    """What nine real cases in ten show of one label. A tumour may be absent or in pieces."""
 
     present: bool
     whole: bool

@@ -62,7 +62,10 @@ class _Discriminant:
 def two_sample_test(
     real: np.ndarray, synthetic: np.ndarray, patients: Sequence[str]
 ) -> TwoSampleTest | None:
-    """From (volume, patch, feature). Each patient gives one scan, so none is on both sides."""
+    """Cross-validate a linear classifier on (volume, patch, feature), or return None if too few.
+
+    One scan of each patient is used, so that no patient is both trained and tested on.
+    """
     real = real[list({patient: at for at, patient in enumerate(patients)}.values())]
     if min(len(real), len(synthetic)) < FEWEST_PATIENTS:
         return None

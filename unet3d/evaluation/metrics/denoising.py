@@ -35,7 +35,7 @@ def _decoded(denoiser: Denoiser, clean: Tensor, like: Batch) -> Tensor:
 
 @dataclass
 class ErrorMeter:
-    """The validation error. Call `calibrate` with any one scan first.
+    """Measures the validation error after one denoising step. Call `calibrate` on a scan first.
 
     A timestep means other noise under each schedule, scale and space. So a level of noise is set by
     how far it moves the decoded voxels, and the network is given the nearest timestep.
@@ -154,7 +154,10 @@ def measure_denoising(
     batches: Mapping[str, Sequence[Batch]],
     device: torch.device,
 ) -> Denoising:
-    """`batches` holds single training and validation scans. `raw` has the unaveraged weights."""
+    """Measure the error of one denoising step at several timesteps.
+
+    `batches` holds single training and validation scans. `raw` has the unaveraged weights.
+    """
     training = batches[TRAINING]
     timesteps = [int(share * denoiser.objective.length) for share in _SHARES_OF_THE_SCHEDULE]
 

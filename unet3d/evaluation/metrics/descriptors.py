@@ -1,4 +1,4 @@
-"""A few small arrays for each volume, from which every metric and its interval follow."""
+"""Summaries of a volume: its histogram, tissues, noise spectrum, thumbnail and texture."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache

@@ -180,7 +180,7 @@ def _resnet_of(weights: dict[str, Tensor]) -> nn.Module:
 
 
 def load_network(name: str, device: torch.device) -> PretrainedNetwork:
-    """`name` is that of a model on the hub, a model's folder, or a file with a ResNet's weights."""
+    """Load a feature extractor from the hub, from a folder, or from a ResNet's file of weights."""
     path = Path(name).expanduser()
     if not path.is_file():
         return HubNetwork(name, device)

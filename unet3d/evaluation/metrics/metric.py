@@ -31,11 +31,11 @@ class Metric:
         return np.abs(self.replicates - self.best)
 
     def difference_from(self, other: "Metric") -> Estimate:
-        """Both must leave out the same groups, so that what they have in common cancels."""
+        """Return the paired difference. Both sets of replicates must leave out the same groups."""
         return jackknife(self.replicates - other.replicates)
 
     def verdict_against(self, other: "Metric") -> Literal["better", "worse"] | None:
-        """Return None if the interval does not decide which of the two is nearer to the best."""
+        """Say whether this metric is better or worse than the other, or None within chance."""
         loss = jackknife(self._shortfalls() - other._shortfalls())
         if loss.low <= 0 <= loss.high or loss.low == loss.high:
             return None

@@ -91,7 +91,7 @@ def history(found: History) -> Image.Image:
 
 
 def learning_curves(title: str, runs: Mapping[str, Sequence[tuple[float, float]]]) -> Image.Image:
-    """Each run has its steps and values."""
+    """Plot one line for each run, from its (step, value) points."""
     axes = _axes(title, "Step", "")
     for number, (name, points) in enumerate(runs.items()):
         if points:  # A run has one colour in every chart.

@@ -107,7 +107,7 @@ def comparison_report(
     notes: Sequence[str],
     shareable: bool,
 ) -> Report:
-    """The runs are called A, B, C and so on, and after Z by their numbers."""
+    """Report on several runs, which it calls A, B, C and so on, and after Z by their numbers."""
     names = [*ascii_uppercase, *map(str, range(27, len(compared) + 1))]
     runs = dict(zip(names, compared, strict=False))
     shown = {f"Run {name}": run.samples for name, run in runs.items()} | {"Held-out scans": real}

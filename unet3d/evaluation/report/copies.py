@@ -85,7 +85,7 @@ def memorisation_section(found: Measurements, shareable: bool) -> Section:
 
 
 def sending_section(found: Measurements, shareable: bool) -> Section:
-    """Its text is the answer, in one sentence."""
+    """Say whether the samples' folder may be sent, and which of its files may show a patient."""
     heading, files = "May I send this folder?", found.evaluated.files
     if files is None:
         return Section(heading, record={"sending": None})

@@ -9,7 +9,7 @@ from unet3d.evaluation.report.report import Table
 
 
 def metric_table(heading: str, metrics: Mapping[str, Metric], has_enough: bool = True) -> Table:
-    """Without enough scans, a baseline is so wide that being within it says nothing."""
+    """Tabulate metrics beside their baselines. With too few scans, passing says nothing."""
     passed = "within" if has_enough else "too few to tell"
     rows = [
         [m.title, str(m.estimate), str(m.baseline), "beyond" if m.beyond_baseline else passed]

@@ -30,7 +30,7 @@ def _as_csv(metrics: Mapping[str, Metric]) -> str:
 
 
 def _as_latex(metrics: Mapping[str, Metric]) -> str:
-    """It needs no package. The titles hold only letters, digits, hyphens and commas."""
+    """Return a tabular that needs no package. The titles hold nothing to escape."""
     arrows: dict[object, str] = {"low": r" $\downarrow$", "high": r" $\uparrow$"}
     lines = [
         r"\begin{tabular}{lll}",

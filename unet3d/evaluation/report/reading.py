@@ -45,7 +45,7 @@ def _agreement(readers: Mapping[str, Responses], key: Key) -> tuple[str, object]
 
 
 def _tells_apart(figures: Mapping[str, Estimate | None]) -> bool:
-    """A reader who is nearly always wrong sees a difference too."""
+    """Return whether a reader differs from chance. Being nearly always wrong counts too."""
     judged = (figures["accuracy"], figures["auc"])
     return any(each is not None and not each.low <= 0.5 <= each.high for each in judged)
 
