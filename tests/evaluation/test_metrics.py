@@ -2,17 +2,22 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from unet3d.evaluation.metrics import statistics
 from unet3d.evaluation.metrics.descriptors import describe, stack
-from unet3d.evaluation.metrics.features import RandomFeatures
-from unet3d.evaluation.metrics.fidelity import diversity, fidelity
+from unet3d.evaluation.metrics.fidelity import fidelity
+from unet3d.evaluation.metrics.score import variety, variety_metric
+from unet3d.evaluation.metrics.statistics import jackknife
+from unet3d.structs import Geometry
 
 WINDOW = (-1000, 1000)
 
 
 def described(volumes):
-    extractor = RandomFeatures()
-    return stack(describe(np.clip(each, *WINDOW).round(), WINDOW, extractor) for each in volumes)
+    geometry = Geometry(volumes.shape[1:], (1, 1, 1), WINDOW)
+    return stack(describe(np.clip(each, *WINDOW).round(), geometry) for each in volumes)
+
+
+def diversity(real, synthetic):
+    return {"variety": variety_metric(real["layout"], synthetic["layout"])}
 
 
 def measure(real, synthetic):
@@ -32,15 +37,11 @@ FAULTS = {
 @pytest.mark.parametrize(
     ("fault", "catchers", "unmoved"),
     [
-        ("blur", ["spectrum", "kid_axial"], []),
-        (
-            "shuffled slices",
-            ["continuity", "kid_coronal", "kid_sagittal"],
-            ["histogram", "spectrum"],
-        ),
-        ("HU shift", ["histogram", "tissues"], ["continuity", "similarity"]),
-        ("noise", ["spectrum"], ["coverage"]),
-        ("collapse", ["coverage", "similarity"], []),
+        ("blur", ["spectrum"], []),
+        ("shuffled slices", ["continuity"], ["histogram", "spectrum"]),
+        ("HU shift", ["histogram", "tissues"], ["continuity", "variety"]),
+        ("noise", ["spectrum"], ["variety"]),
+        ("collapse", ["variety"], []),
     ],
 )
 def test_each_fault_worsens_the_metrics_meant_to_catch_it(phantoms, fault, catchers, unmoved):
@@ -72,19 +73,11 @@ def test_twenty_unseen_real_scans_seldom_leave_the_baseline_and_intervals_hold_t
     assert np.mean(missed) < 0.08
 
 
-def test_kid_is_unbiased_on_few_volumes_whose_slices_are_alike():
-    rng = np.random.default_rng(0)
-
-    def volumes(offset):
-        return offset + rng.normal(size=(8, 1, 60)) + 0.1 * rng.normal(size=(8, 4, 60))
-
-    def pooled(offset):
-        real, synthetic = volumes(0), volumes(offset)
-        return statistics.kid(real, synthetic)[0].value
-
-    same, apart = ([pooled(offset) for _ in range(200)] for offset in (0, 0.5))
-    assert abs(np.mean(same)) < 3 * np.std(same) / len(same) ** 0.5
-    assert np.mean(apart) > 0.5
+def test_the_reports_variety_is_the_scores_with_each_sample_left_out_in_turn():
+    real, synthetic = np.random.default_rng(0).normal(size=(2, 6, 9))
+    sets = [synthetic, *(np.delete(synthetic, at, axis=0) for at in range(6))]
+    expected = jackknife(np.array([variety(real, each) for each in sets]))
+    assert vars(variety_metric(real, synthetic).estimate) == pytest.approx(vars(expected))
 
 
 def test_known_differences_come_out_in_their_units():

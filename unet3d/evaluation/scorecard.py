@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from unet3d.evaluation.metrics.descriptors import Descriptors, describe_with_texture, stack
-from unet3d.evaluation.metrics.features import RandomFeatures
-from unet3d.evaluation.metrics.fidelity import FEWEST_SCANS, scores
+from unet3d.evaluation.metrics.descriptors import Descriptors, describe, stack
+from unet3d.evaluation.metrics.fidelity import FEWEST_SCANS
+from unet3d.evaluation.metrics.score import scores
 from unet3d.evaluation.privacy.memorisation import MemorisationCheck, Screening
 from unet3d.evaluation.scans import RealScans, Scan, evenly
 from unet3d.runtime.console import OnProgress
@@ -17,12 +17,11 @@ _COPYING_PENALTY = 100  # Puts a model that copies behind every one that does no
 
 @dataclass
 class Scorecard:
-    """The screen's calibration is stored in the folder `run`, if there is one."""
+    """Scores samples against real scans. The screen for copies keeps its calibration in `run`."""
 
     real: RealScans
     samples: int
     run: Path | None = None
-    _extractor: RandomFeatures = field(default_factory=RandomFeatures)
     _described: Descriptors = field(default_factory=dict)
     _screen: MemorisationCheck | None = None
 
@@ -30,12 +29,12 @@ class Scorecard:
         rows = []
         for scan in scans:
             on_scan()
-            row = describe_with_texture(scan.load(), self.real.geometry, self._extractor)
+            row = describe(scan.load(), self.real.geometry)
             rows.append(row | {"texture": row["texture"].mean(axis=0)})
         return stack(rows)
 
     def _realism(self, samples: Sequence[Scan], on_scan: OnProgress) -> dict[str, float]:
-        """With too few scans to measure it, checkpoints differ only in whether they copy."""
+        """Return the distance, the variety and their score, or a score of 0 with too few scans."""
         scans = [*self.real.training, *self.real.held_out]
         if len(scans) < FEWEST_SCANS:
             return {"score": 0.0}
@@ -47,7 +46,10 @@ class Scorecard:
     def __call__(
         self, samples: Sequence[Scan], controls: Sequence[Scan], on_scan: OnProgress
     ) -> dict[str, float]:
-        """`controls` are further samples, which follow held-out patients' masks."""
+        """Return the score, its parts and the share of copies among `samples`.
+
+        `controls` are further samples, which follow held-out patients' masks.
+        """
         if self._screen is None:
             self._screen = MemorisationCheck.of(self.real, None, self.run, on_scan, show=False)
         screen, matches = replace(self._screen, draw_controls=lambda: controls), []

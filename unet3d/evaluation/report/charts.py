@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from unet3d.evaluation.history import CURVES, History
-from unet3d.evaluation.measure import Measurements
+from unet3d.evaluation.measurements import Measurements
 from unet3d.evaluation.metrics.denoising import RAW, Denoising
 from unet3d.evaluation.metrics.descriptors import HISTOGRAM_BINS, region_size
 from unet3d.evaluation.metrics.statistics import column_means
@@ -91,7 +91,7 @@ def history(found: History) -> Image.Image:
 
 
 def learning_curves(title: str, runs: Mapping[str, Sequence[tuple[float, float]]]) -> Image.Image:
-    """Each run has its steps and values."""
+    """Plot one line for each run, from its (step, value) points."""
     axes = _axes(title, "Step", "")
     for number, (name, points) in enumerate(runs.items()):
         if points:  # A run has one colour in every chart.

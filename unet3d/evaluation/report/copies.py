@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from functools import partial
 
-from unet3d.evaluation.measure import Measurements
+from unet3d.evaluation.measurements import Measurements
 from unet3d.evaluation.privacy.memorisation import Screening
 from unet3d.evaluation.privacy.sending import objections
 from unet3d.evaluation.report import charts
@@ -85,7 +85,7 @@ def memorisation_section(found: Measurements, shareable: bool) -> Section:
 
 
 def sending_section(found: Measurements, shareable: bool) -> Section:
-    """Its text is the answer, in one sentence."""
+    """Say whether the samples' folder may be sent, and which of its files may show a patient."""
     heading, files = "May I send this folder?", found.evaluated.files
     if files is None:
         return Section(heading, record={"sending": None})

@@ -5,8 +5,8 @@ from dataclasses import asdict
 
 from unet3d.evaluation.metrics.statistics import Estimate
 from unet3d.evaluation.reading.answers import Response, Responses
-from unet3d.evaluation.reading.figures import agreement, reader_figures
 from unet3d.evaluation.reading.key import Key
+from unet3d.evaluation.reading.reader_accuracy import agreement, reader_figures
 from unet3d.evaluation.report.report import Report, Section, Table
 
 _METHOD = (
@@ -45,7 +45,7 @@ def _agreement(readers: Mapping[str, Responses], key: Key) -> tuple[str, object]
 
 
 def _tells_apart(figures: Mapping[str, Estimate | None]) -> bool:
-    """A reader who is nearly always wrong sees a difference too."""
+    """Return whether a reader differs from chance. Being nearly always wrong counts too."""
     judged = (figures["accuracy"], figures["auc"])
     return any(each is not None and not each.low <= 0.5 <= each.high for each in judged)
 

@@ -10,12 +10,11 @@ from monai.metrics import FIDMetric, MultiScaleSSIMMetric
 from scipy import ndimage
 from scipy.spatial.distance import cdist
 
-from unet3d.evaluation.metrics import standard
-from unet3d.evaluation.metrics.ms_ssim import WEIGHTS, halvings, ms_ssim
-from unet3d.evaluation.metrics.statistics import cubic_kernel
-from unet3d.evaluation.report.standard import standard_section
+from unet3d.evaluation.metrics import feature_metrics
+from unet3d.evaluation.metrics.similarity import SCALE_WEIGHTS, halvings, ms_ssim
+from unet3d.evaluation.report.paper_table import standard_section
 from unet3d.evaluation.scans import Scan
-from unet3d.evaluation.standard import StandardFigures, standard_figures
+from unet3d.evaluation.standard_figures import StandardFigures, standard_figures
 from unet3d.structs import Geometry
 
 WINDOW = (-1000, 1000)
@@ -28,14 +27,14 @@ def test_the_frechet_distance_is_monais(rows, width):
     first = rng.normal(size=(rows, width)) @ rng.normal(size=(width, width))
     second = rng.normal(1, 2, (rows + 3, width))
     expected = FIDMetric()(torch.from_numpy(first), torch.from_numpy(second)).item()
-    assert standard.frechet_distance(first, second) == pytest.approx(expected, rel=1e-4)
+    assert feature_metrics.frechet_distance(first, second) == pytest.approx(expected, rel=1e-4)
 
 
 def test_ms_ssim_is_monais_where_that_can_be_used():
     rng = np.random.default_rng(0)
     first = ndimage.gaussian_filter(rng.random((24, 26, 28)), 1)
     second = first + rng.normal(0, 0.03, first.shape)
-    weights = np.array(WEIGHTS[:2]) / sum(WEIGHTS[:2])
+    weights = np.array(SCALE_WEIGHTS[:2]) / sum(SCALE_WEIGHTS[:2])
     metric = MultiScaleSSIMMetric(spatial_dims=3, weights=tuple(weights))
     expected = metric(*(torch.from_numpy(each[None, None]).float() for each in (first, second)))
     assert ms_ssim(first, second, (0, 1)) == pytest.approx(expected.item(), abs=1e-4)
@@ -62,19 +61,35 @@ def test_kid_is_the_unbiased_estimate_of_its_paper():
         return np.mean([(x @ y / 5 + 1) ** 3 for x, y in pairs])
 
     within = mean_kernel(first, first) + mean_kernel(second, second)
-    both = np.concatenate([first, second])[:, None]
-    found = standard.kernel_distance(cubic_kernel(both, both), np.arange(6), np.arange(6, 12))
+    kernel = feature_metrics.cubic_kernel({"axial": np.concatenate([first, second])[:, None]})
+    found = feature_metrics.kernel_distance(kernel, np.arange(6), np.arange(6, 12))
     assert found == pytest.approx(within - 2 * mean_kernel(first, second))
+
+
+def test_kid_is_unbiased_on_few_volumes_whose_slices_are_alike():
+    rng = np.random.default_rng(0)
+
+    def kid(offset):
+        volumes = rng.normal(size=(16, 1, 60)) + 0.1 * rng.normal(size=(16, 4, 60))
+        volumes[8:] += offset
+        kernel = feature_metrics.cubic_kernel({"axial": volumes})
+        return feature_metrics.kernel_distance(kernel, np.arange(8), np.arange(8, 16))
+
+    same, apart = ([kid(offset) for _ in range(200)] for offset in (0, 0.5))
+    assert abs(np.mean(same)) < 3 * np.std(same) / len(same) ** 0.5
+    assert np.mean(apart) > 0.5
 
 
 def test_the_neighbourhood_figures_of_points_on_a_line():
     points = np.array([0, 1, 2, 3, 20, 1.4, 1.5, 1.6, 100])[:, None]
     given = cdist(points, points), np.arange(5), np.arange(5, 9)
-    assert standard.precision(*given) == 3 / 4
-    assert standard.recall(*given) == 1  # The outlier makes every sample's neighbourhood vast.
-    assert standard.density(*given) == pytest.approx((3 * 5 + 0) / 4 / 3)
-    assert standard.coverage(*given) == 1
-    assert standard.coverage(given[0], np.arange(4), np.array([4, 8])) == 0
+    assert feature_metrics.precision(*given) == 3 / 4
+    assert (
+        feature_metrics.recall(*given) == 1
+    )  # The outlier makes every sample's neighbourhood vast.
+    assert feature_metrics.density(*given) == pytest.approx((3 * 5 + 0) / 4 / 3)
+    assert feature_metrics.coverage(*given) == 1
+    assert feature_metrics.coverage(given[0], np.arange(4), np.array([4, 8])) == 0
 
 
 def features(rng, count, shift=0.0):
@@ -82,7 +97,7 @@ def features(rng, count, shift=0.0):
 
 
 def beyond(real, synthetic):
-    figures = standard.feature_figures(real, synthetic, "Net")
+    figures = feature_metrics.feature_figures(real, synthetic, "Net")
     return {key for key, metric in figures.items() if metric.beyond_baseline}
 
 
@@ -111,7 +126,7 @@ def test_one_scan_repeated_has_an_ms_ssim_of_one_and_few_patients_get_no_figures
 
 def test_the_tables_hold_the_figures():
     rng = np.random.default_rng(0)
-    metrics = standard.feature_figures(features(rng, 8), features(rng, 8, 1), "Net")
+    metrics = feature_metrics.feature_figures(features(rng, 8), features(rng, 8, 1), "Net")
     section = standard_section(StandardFigures(8, metrics), GEOMETRY, shareable=False)
     as_csv, as_latex = (each.text for each in section.attachments)
     rows = {row["figure"]: row for row in csv.DictReader(io.StringIO(as_csv))}

@@ -1,4 +1,4 @@
-"""The figures that papers report, each beside its value for real scans against real scans.
+"""Fréchet distance, KID, precision, recall, density and coverage, on a network's features.
 
 All of them depend on how many volumes are compared. So each draw halves the real scans at random,
 and compares the first half with as many samples, and with the second half. A figure is the mean
@@ -6,7 +6,7 @@ over the draws. Halves vary about as much as that mean would with new patients a
 their spread is its interval.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -14,14 +14,10 @@ from scipy.spatial.distance import cdist
 
 from unet3d.evaluation.metrics.descriptors import Descriptors
 from unet3d.evaluation.metrics.metric import Best, Metric
-from unet3d.evaluation.metrics.ms_ssim import ms_ssim
-from unet3d.evaluation.metrics.statistics import Estimate, cubic_kernel, mean_of
-from unet3d.evaluation.scans import Scan
+from unet3d.evaluation.metrics.statistics import Estimate
 from unet3d.runtime.console import progress_bar
 from unet3d.runtime.seeding import numpy_generator
-from unet3d.structs import Window
 
-FEWEST, MOST = 8, 128  # Patients, and as many samples.
 DRAWS = 200
 NEIGHBOURS = 3
 
@@ -32,7 +28,8 @@ def frechet_distance(first: np.ndarray, second: np.ndarray) -> float:
     """Return the Fréchet distance between Gaussians that are fitted to two sets of rows.
 
     With each covariance written as FᵀF, the trace of the square root of their product is the sum of
-    the singular values of F₁F₂ᵀ. That is exact, and quick, with fewer rows than features too.
+    the singular values of F₁F₂ᵀ. That is exact, and with fewer rows than features it is some 50
+    times as quick as MONAI's matrix square root, which counts over hundreds of draws.
     """
     factors: list[np.ndarray] = []
     for rows in (first, second):
@@ -48,6 +45,17 @@ def frechet_distance(first: np.ndarray, second: np.ndarray) -> float:
 def _frechet(features: np.ndarray, first: np.ndarray, second: np.ndarray) -> float:
     width = features.shape[-1]
     return frechet_distance(features[first].reshape(-1, width), features[second].reshape(-1, width))
+
+
+def cubic_kernel(views: Descriptors) -> np.ndarray:
+    """Return (xᵀy / d + 1)³ for each pair of volumes, averaged over their slices and the views."""
+    kernels = []
+    for features in views.values():
+        volumes, rows, width = features.shape
+        flat = features.reshape(-1, width)
+        cubes = (flat @ flat.T / width + 1) ** 3
+        kernels.append(cubes.reshape(volumes, rows, volumes, rows).mean(axis=(1, 3)))
+    return np.mean(kernels, axis=0)
 
 
 def kernel_distance(kernel: np.ndarray, first: np.ndarray, second: np.ndarray) -> float:
@@ -86,7 +94,7 @@ def coverage(distances: np.ndarray, real: np.ndarray, made: np.ndarray) -> float
 
 
 def _over_halves(title: str, figure: Figure, count: int, best: Best) -> Metric:
-    """The volumes from 0 are real, and those from `count` are samples."""
+    """Average a figure and its baseline over random halves. Indices from `count` are samples."""
     rng, draws = numpy_generator("standard figures"), np.empty((DRAWS, 2))
     for draw in draws:
         first, second = rng.permutation(count).reshape(2, -1)
@@ -98,13 +106,12 @@ def _over_halves(title: str, figure: Figure, count: int, best: Best) -> Metric:
 
 
 def feature_figures(real: Descriptors, synthetic: Descriptors, family: str) -> dict[str, Metric]:
-    """Each side holds (volume, row, feature) for each view, with the same even count of volumes."""
+    """Return every figure, from each view's (volume, row, feature) of the same even count."""
     views = {view: np.concatenate([real[view], synthetic[view]]) for view in real}
     figures: dict[str, tuple[str, Figure, Best]] = {}
     for view, features in views.items():
         figures[f"fd_{view}"] = f"FD-{family}, {view}", partial(_frechet, features), "low"
-    kernel = np.mean([cubic_kernel(features, features) for features in views.values()], axis=0)
-    figures["kid"] = f"KID-{family}", partial(kernel_distance, kernel), "low"
+    figures["kid"] = f"KID-{family}", partial(kernel_distance, cubic_kernel(views)), "low"
     volumes = np.hstack([features.mean(axis=1) for features in views.values()])
     distances = cdist(volumes, volumes)
     for share in (precision, recall, density, coverage):
@@ -116,18 +123,3 @@ def feature_figures(real: Descriptors, synthetic: Descriptors, family: str) -> d
             metrics[key] = _over_halves(title, figure, len(volumes) // 2, best)
             bar.update()
     return metrics
-
-
-def mean_ms_ssim(real: Sequence[Scan], synthetic: Sequence[Scan], window: Window) -> Metric:
-    """Each volume is in one random pair, so the pairs are independent."""
-    pairs = numpy_generator("pairs").permutation(len(real)).reshape(-1, 2)
-    estimates = []
-    with progress_bar("Computing MS-SSIM", 2 * len(pairs), "pair") as bar:
-        for scans in (synthetic, real):
-            values = []
-            for first, second in pairs:
-                values.append(ms_ssim(scans[first].load(), scans[second].load(), window))
-                bar.update()
-            estimates.append(mean_of(values))
-    alike, usual = estimates
-    return Metric("MS-SSIM between volumes", alike, usual.value, usual, alike.low > usual.high)

@@ -17,27 +17,24 @@ from unet3d.evaluation.metrics.classifier import FEWEST_PATIENTS, TwoSampleTest,
 from unet3d.evaluation.metrics.denoising import Denoising
 from unet3d.evaluation.metrics.descriptors import (
     Descriptors,
-    describe_with_texture,
-    stack,
+    describe_all,
     tissue_classes,
     with_mean_texture,
 )
-from unet3d.evaluation.metrics.features import Extractor
 from unet3d.evaluation.metrics.fidelity import (
     FEWEST_SCANS,
     MOST_SCANS,
-    diversity,
     fidelity,
     missing_tissues,
-    scores,
 )
 from unet3d.evaluation.metrics.metric import Metric
 from unet3d.evaluation.metrics.reconstruction import Reconstruction
+from unet3d.evaluation.metrics.score import scores, variety_metric
 from unet3d.evaluation.metrics.statistics import Estimate, column_means, rounded
 from unet3d.evaluation.privacy.memorisation import MemorisationCheck, Screening
 from unet3d.evaluation.privacy.sending import FolderFile
 from unet3d.evaluation.scans import RealScans, Scan, evenly, one_a_patient
-from unet3d.evaluation.standard import StandardFigures
+from unet3d.evaluation.standard_figures import StandardFigures
 from unet3d.evaluation.verdicts import (
     Verdict,
     generalisation_gap,
@@ -45,8 +42,6 @@ from unet3d.evaluation.verdicts import (
     window_verdicts,
     with_advice,
 )
-from unet3d.runtime.console import progress_bar
-from unet3d.structs import Geometry
 
 
 @dataclass(frozen=True)
@@ -57,9 +52,7 @@ class EvaluationSet:
     real: RealScans
     synthetic: Sequence[Scan]
     screen: MemorisationCheck
-    files: Sequence[FolderFile] | None = (
-        None  # All that is in the samples' folder, if they have one.
-    )
+    files: Sequence[FolderFile] | None = None  # All in the samples' folder, if they have one.
     denoising: Denoising | None = None
     synthetic_labels: Mapping[str, int] | None = None  # If numbered unlike the real ones.
     reconstruction: Reconstruction | None = None
@@ -75,10 +68,9 @@ class EvaluationSet:
 
 @dataclass(frozen=True)
 class Measurements:
-    """The last three fields are empty if there are too few scans or samples."""
+    """All that was measured on a set of samples. Too few leave the last three fields empty."""
 
     evaluated: EvaluationSet
-    extractor: str
     described: dict[str, Descriptors]  # "real" and "synthetic"
     copies: Screening
     by_label: dict[str, dict[str, Estimate]]  # Mean values, by label and side.
@@ -142,7 +134,7 @@ class Measurements:
         if self.copies.has_copies:
             text = "Memorising: samples are nearer to a known patient than chance explains."
             found.append(Verdict("memorising", f"{text} Treat them as patient data."))
-        alike = self.diversity and self.diversity["similarity"].beyond_baseline
+        alike = self.diversity and self.diversity["variety"].beyond_baseline
         if alike and not evaluated.follows_inputs:
             text = "Little variety: the samples are more alike than real scans are."
             found.append(Verdict("little-variety", text))
@@ -159,25 +151,12 @@ def _anatomy(evaluated: EvaluationSet, real: Sequence[Scan]) -> AnatomyReport | 
     return AnatomyReport(AnatomyCheck(usual), samples) if len(usual) >= FEWEST_MASKS else None
 
 
-def describe_all(
-    scans: Sequence[Scan], geometry: Geometry, extractor: Extractor, side: str
-) -> Descriptors:
-    rows = []
-    with progress_bar(f"Measuring {side} scans", len(scans), "scan") as bar:
-        for scan in scans:
-            rows.append(describe_with_texture(scan.load(), geometry, extractor))
-            bar.update()
-    return stack(rows)
-
-
-def measure(
-    evaluated: EvaluationSet, extractor: Extractor, standard: StandardFigures
-) -> Measurements:
+def measure(evaluated: EvaluationSet, standard: StandardFigures) -> Measurements:
     geometry, synthetic = evaluated.real.geometry, evaluated.synthetic
     real, described = evaluated.real_scans, {}
     for side, scans in {"real": real, "synthetic": synthetic}.items():
         chosen = [scans[index] for index in evenly(len(scans), MOST_SCANS)]
-        described[side] = describe_all(chosen, geometry, extractor, side)
+        described[side] = describe_all(chosen, geometry, side)
     patients = [real[at].patient for at in evenly(len(real), MOST_SCANS)]
     textures = described["real"]["texture"], described["synthetic"]["texture"]
     classifier = two_sample_test(*textures, patients)
@@ -188,19 +167,10 @@ def measure(
     usual = mean_by_label(real, evaluated.real.labels if generated else {})
     by_label = {n: {"real": usual[n], "synthetic": generated[n]} for n in usual if n in generated}
     anatomy = _anatomy(evaluated, real)
-    found = Measurements(
-        evaluated,
-        extractor.name,
-        described,
-        copies,
-        by_label,
-        classifier,
-        anatomy,
-        standard,
-    )
+    found = Measurements(evaluated, described, copies, by_label, classifier, anatomy, standard)
     if min(len(real), len(synthetic)) >= FEWEST_SCANS:
         first, second = described["real"], described["synthetic"]
         found.fidelity.update(fidelity(first, second, geometry.window, geometry.modality.unit))
-        found.diversity.update(diversity(first, second))
+        found.diversity["variety"] = variety_metric(first["layout"], second["layout"])
         found.scores.update(scores(with_mean_texture(first), with_mean_texture(second)))
     return found
