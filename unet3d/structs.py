@@ -94,7 +94,6 @@ class Structures:
     names: tuple[str, ...]  # As the files spell them.
     values: tuple[int, ...] = ()  # Each name's label in the cohort.
     later_wins: bool = False  # Where two overlap: the higher label, or else the smaller structure.
-    as_tools_write: bool = True  # See `ReadingRules.reads_tools_contours`.
 
 
 @dataclass(frozen=True)
@@ -111,7 +110,6 @@ class Case:
     frames: tuple[tuple[int, int], ...] = ()  # Which file and frame of `slices`, if not all.
     # Where a file holds several volumes, which one is the scan (`SCAN`) and each of `images`.
     components: Mapping[str, int] = field(default_factory=dict, hash=False)
-    is_read_by_itk: bool = False  # `slices` is a whole folder's series, with no sorting or checks.
     structures: Structures | None = None
     merged: tuple[tuple[int, int], ...] = ()  # Values of its label map, and what they become.
     origin: Origin = field(default_factory=Origin)  # Of its scan, from the header.

@@ -23,7 +23,6 @@ from unet3d.diffusion.conditions import make_conditioner
 from unet3d.pipeline.inputs.placing import InputPlacer
 from unet3d.pipeline.inputs.prompt import Prompt
 from unet3d.runtime.errors import InputError
-from unet3d.runtime.upgrades import CURRENT_RULES, upgrade_split
 from unet3d.structs import Geometry, Vocabulary
 
 
@@ -120,7 +119,7 @@ def test_spellings_merge_and_unmerged_ones_are_pointed_out(root):
 
 def test_a_begun_run_keeps_its_labels_when_a_new_structure_appears(root):
     dicom.export(root)
-    stored = StoredSplit({}, {}, [], ("GTV", "cord"), CURRENT_RULES)
+    stored = StoredSplit({}, {}, [], ("GTV", "cord"), [], [])
     assert listed(root, stored).labels == {"GTV": 1, "cord": 2}
 
 
@@ -302,11 +301,6 @@ def test_interpolated_contours_count_and_whatever_is_skipped_is_named(root):
     assert masks(root)[0]["GTV"].any(axis=(1, 2)).sum() == 4
     (note,) = listed(root).findings
     assert note.found.endswith("wire (4 OPEN_PLANAR), marker (1 POINT), new (no contour)")
-
-    # A run that began without them still gets the masks that it was trained on.
-    rules = upgrade_split({"structures": None})["rules"]
-    (case,) = listed(root, StoredSplit({}, {}, [], ["GTV"], rules)).cases
-    assert draw_structures(case.structures, read_scan(case)).voxels.any(axis=(2, 3)).sum() == 3
 
 
 def test_outlines_through_the_centres_of_edge_voxels_keep_those_voxels(root):

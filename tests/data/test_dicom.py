@@ -11,14 +11,11 @@ from pydicom import uid
 from tests.support import dicom
 from tests.support.dicom import HEIGHTS, enhanced, error_of, save, slices, tilted
 from tests.support.scans import SETTINGS, codes, surveyed
-from unet3d.data.cohort.stored import StoredSplit
-from unet3d.data.cohort.survey import survey
 from unet3d.data.formats.dicom import files
 from unet3d.data.formats.volumes import read_scan
 from unet3d.data.layouts import dicom_index, list_cohort
 from unet3d.data.preparation.cache import Cache
 from unet3d.runtime.errors import InputError
-from unet3d.runtime.upgrades import upgrade_split
 
 UNEVEN = [0, 2, 4, 6, 8, 11.5, 16.5, 21.5, 26.5]
 
@@ -197,21 +194,6 @@ def test_a_file_cut_anywhere_never_shortens_a_series_in_silence(root):
         found = surveyed(root)
         assert found.errors, length
         assert not found.cached, length
-
-
-def test_a_run_of_the_first_release_finds_its_cases_as_they_were(root):
-    """Their digests are those that a2b26d8 gives for these files."""
-    made = slices()
-    save(root / "one", made[:4])
-    save(root / "two", made[4:])
-    save(root, dicom.structure_set(made, {"GTV": dicom.rod(0, 9)}), "rs.dcm")
-    stored = StoredSplit({}, {}, [], None, upgrade_split({})["rules"])
-    found = survey(root, SETTINGS, Cache(root.parent / ".c"), stored=stored)
-    series = made[0].SeriesInstanceUID
-    assert {name: case.digest for name, case in found.cached.items()} == {
-        f"one/{series}": "4b5ad883dbcfb986",
-        f"two/{series}": "e1c2f78cb25efff7",
-    }
 
 
 def test_a_pseudonym_is_a_patient_and_a_slice_may_be_named_img_or_sent_twice(root):

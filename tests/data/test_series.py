@@ -10,10 +10,7 @@ from unet3d.data.layouts import list_cohort
 from unet3d.data.preparation.cache import Cache
 from unet3d.pipeline.inputs.reading import open_image
 from unet3d.runtime.errors import InputError
-from unet3d.runtime.upgrades import upgrade_split
 from unet3d.structs import Modality
-
-OLDER_RULES = upgrade_split({"structures": None})["rules"]
 
 
 def listed(folder, **options):
@@ -84,7 +81,6 @@ def test_order_alone_is_trusted_only_if_it_is_orderly(tmp_path):
     save(tmp_path / "jumbled", passes({}, {}))
     with pytest.raises(InputError, match="no tag tells apart"):
         offsets(listed(tmp_path / "jumbled"))
-    assert len(listed(tmp_path / "jumbled", rules=OLDER_RULES).cases) == 2
 
 
 def test_numbers_outrank_times_at_midnight_and_regular_turns_get_a_note(tmp_path):
@@ -157,7 +153,6 @@ def test_an_enhanced_files_frames_get_the_same_checks(tmp_path, sequence, tags, 
     listing = listed(tmp_path / "a")
     assert offsets(listing) == [0]
     assert cause in listing.findings[0].found
-    assert len(listed(tmp_path / "a", rules=OLDER_RULES).cases) == 2
 
 
 def test_a_folder_that_is_given_as_a_scan_is_read_without_its_other_files(tmp_path):

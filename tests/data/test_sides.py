@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from unet3d.data.stream.positions import positions_in
-from unet3d.data.stream.sides import find_sides, former_twins
+from unet3d.data.stream.sides import find_sides
 from unet3d.evaluation.utility.scans import LabelledScan
 from unet3d.evaluation.utility.segmenter import Plan, Segmenter
 
@@ -42,11 +42,10 @@ def test_twins_and_lone_organs_are_found_by_where_they_lie():
     assert one_sided == ["liver", "spleen"]
 
 
-def test_hemispheres_are_sides_except_in_a_run_that_began_without_them():
+def test_hemispheres_are_sides():
     labels, classes = {"lh-cortex": 1, "rh-cortex": 2, "Lung_L": 3, "Lung_R": 4}, ["left knee"]
     both = [["lh-cortex", "rh-cortex"], ["Lung_L", "Lung_R"]]
     assert find_sides(labels, classes, []) == (both, classes)
-    assert former_twins(labels, classes) == both[1:]
 
 
 @pytest.mark.parametrize("names", [("b", "a"), ("liver", "spleen")])

@@ -67,7 +67,7 @@ def test_a_stored_study_is_scored_and_stored_segmenters_are_kept(tmp_path, monke
         return arm["dice"]
 
     before = scores()
-    result = command(*UTILITY, "--seeds=3").require(0, "seed 2")
+    result = command(*UTILITY, "--seeds=3").require(0, "seed 2", "flipped sided labels")
     assert "seed 0" not in result.output
     assert scores()[:2] == before
 

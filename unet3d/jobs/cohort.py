@@ -12,18 +12,19 @@ from unet3d.config.data import cache_folder, preprocessing, volume_cache
 from unet3d.config.schema import Config, DataConfig
 from unet3d.data import phantom
 from unet3d.data.cohort.cases import Cohort
-from unet3d.data.cohort.restore import restore_cohort
+from unet3d.data.cohort.restore import MatchedSplit, match_cases, restore_cohort
 from unet3d.data.cohort.split import assign_sides
-from unet3d.data.cohort.stored import read_split
+from unet3d.data.cohort.stored import SPLIT, read_split
 from unet3d.data.cohort.survey import Survey, survey
 from unet3d.data.preparation.cache import CachedCase
 from unet3d.data.stream.positions import MOST_MASKS, positions_in
-from unet3d.data.stream.sides import find_sides, former_twins
+from unet3d.data.stream.sides import find_sides
 from unet3d.data.vocabulary import find_vocabulary, name_labels
 from unet3d.data.writers.folds import sides_in_fold
 from unet3d.jobs import lineage
 from unet3d.jobs.consistency import require_same
 from unet3d.jobs.train.folder import RunFolder
+from unet3d.jobs.train.run_files import write_run_file
 from unet3d.pipeline.export import INDEX, read_index
 from unet3d.runtime.console import progress_bar, say
 from unet3d.runtime.errors import InputError, bullet_list
@@ -51,7 +52,7 @@ def _draw_phantoms(data: DataConfig, reads: Mapping[str, Kind], heartbeat: Heart
 
 
 def survey_data(config: Config, heartbeat: Heartbeat, run: Path | None = None) -> Survey:
-    """`run` is the folder of a run that has started, and so has fixed how its data is read."""
+    """`run` is the folder of a run that has started, and so has fixed its labels."""
     data, needs = config.data, build.blueprint(config).case_needs()
     reads = needs["reads"]
     stored = read_split(run) if run else None
@@ -71,6 +72,17 @@ def survey_data(config: Config, heartbeat: Heartbeat, run: Path | None = None) -
         )
     except (PermissionError, NotADirectoryError, FileExistsError) as error:
         raise InputError(f"{error}. Check data.root and data.cache_dir.") from None
+
+
+def matched_split(run: Path, found: Survey) -> MatchedSplit:
+    """Return a run's split as its data reads today, and say what reads differently."""
+    matched = match_cases(read_split(run), found)
+    if matched.changes:
+        say(
+            f"Warning: an earlier release began {run}, and its data now reads differently:\n"
+            f"{bullet_list(matched.changes)}\nIt goes on with the data as it reads now."
+        )
+    return matched
 
 
 def described(cohort: Cohort, config: Config, found: Survey) -> Cohort:
@@ -178,8 +190,9 @@ def _without_test_cases(cohort: Cohort, tested: set[str]) -> Cohort:
     return replace(cohort, training=training or cohort.training, validation=validation)
 
 
-def _resumed_cohort(config: Config, run: RunFolder, found: Survey) -> Cohort:
-    split = read_split(run.path)
+def _resumed_cohort(config: Config, run: RunFolder, found: Survey, is_main: bool) -> Cohort:
+    matched = matched_split(run.path, found)
+    split = matched.split
     cohort = restore_cohort(split, found)
     sides = {name: side for side, names in split.sides.items() for name in names}
     moved, tested, added = [], set[str](), 0
@@ -203,8 +216,11 @@ def _resumed_cohort(config: Config, run: RunFolder, found: Survey) -> Cohort:
         say(f"Warning: {dropped} of the run's held-out cases are samples, and no longer validate.")
     cohort = described(cohort, config, found)
     if (twins := split.twins) is None:
-        twins = former_twins(cohort.label_names, cohort.vocabulary.classes)
+        twins, _ = find_sides(cohort.label_names, cohort.vocabulary.classes, masks=[])
     cohort = replace(cohort, twins=twins, one_sided=split.one_sided)
+    # The entry of a lost case stays on record, since the model has learnt from it.
+    if is_main and matched.changes and not matched.lost:
+        write_run_file(run.path / SPLIT, replace(split, twins=twins).text())
     if (run.path / "model" / INDEX).is_file():
         exported = read_index(run.path / "model").get("vocabulary", {}).get("labels", {})
         labels = labels_of_weights(cohort.vocabulary.labels, exported)
@@ -216,7 +232,9 @@ def prepare_cohort(config: Config, run: RunFolder, group: Group, heartbeat: Hear
     def prepare() -> dict[str, Any]:
         resumes = run.resume_step is not None
         found = survey_data(config, heartbeat, run.path if resumes else None)
-        return asdict(_resumed_cohort(config, run, found) if resumes else new_cohort(config, found))
+        if resumes:
+            return asdict(_resumed_cohort(config, run, found, group.placement.rank == 0))
+        return asdict(new_cohort(config, found))
 
     heartbeat.beat("data")
     placement = group.placement

@@ -17,7 +17,7 @@ from unet3d.config.data import preprocessing
 from unet3d.config.schema import Config
 from unet3d.config.stored import WHOLE_CONFIG, part_folder, stored_config
 from unet3d.data.cohort.cases import Cohort
-from unet3d.data.cohort.restore import cohort_changes, restore_cohort
+from unet3d.data.cohort.restore import MatchedSplit, cohort_changes, restore_cohort
 from unet3d.data.cohort.stored import read_split
 from unet3d.data.cohort.survey import Survey
 from unet3d.data.preparation.preprocess import Preprocessing
@@ -25,7 +25,7 @@ from unet3d.diffusion.spaces.base import Space
 from unet3d.diffusion.spaces.latent import LatentSpace
 from unet3d.evaluation.metrics.anatomy import FEWEST_MASKS, AnatomyCheck, measure_cases
 from unet3d.evaluation.scans import RealScans
-from unet3d.jobs.cohort import described, survey_data
+from unet3d.jobs.cohort import described, matched_split, survey_data
 from unet3d.jobs.kept import Checkpoint, latest_progress, open_checkpoint
 from unet3d.models.network import Network, with_weights
 from unet3d.pipeline import VolumePipeline
@@ -196,8 +196,12 @@ class FinishedRun:
         return survey_data(self.config, self.heartbeat, self.folder)
 
     @cached_property
+    def matched(self) -> MatchedSplit:
+        return matched_split(self.folder, self.survey)
+
+    @cached_property
     def cohort(self) -> Cohort:
-        split = read_split(self.folder)
+        split = self.matched.split
         if changes := cohort_changes(split, self.survey):
             raise InputError(
                 f"The data differs from the run's.\n{bullet_list(changes)}\n"

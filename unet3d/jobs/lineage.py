@@ -5,6 +5,7 @@ from pathlib import Path
 from unet3d.config.pretrained import Pretrained
 from unet3d.config.schema import Config
 from unet3d.config.stored import read_stored
+from unet3d.data.cohort.restore import successors
 from unet3d.data.cohort.stored import read_split, scan_digest
 from unet3d.data.cohort.survey import Survey
 from unet3d.runtime.console import say
@@ -25,15 +26,17 @@ def inherited_sides(config: Config, found: Survey) -> dict[str, str]:
         if held_out and config.data.validation_fraction
         else ("training",)
     )
-    by_scan = {scan_digest(digest): side for side in sides for digest in split[side].values()}
-    # A series' digest depends on the parent's reading rules, but its name holds its UID.
-    series = {case.name for case in found.listing.cases if case.slices}
-    by_name = {name: side for side in sides for name in series & split[side].keys()}
     inherited = {
         name: side
-        for name, case in found.cached.items()
-        if (side := by_scan.get(scan_digest(case.digest)) or by_name.get(name))
+        for side in sides
+        for cases in successors(split[side], found).values()
+        for name in cases
     }
+    # A copy of a training scan has been learnt too, whatever its name.
+    by_scan = {scan_digest(digest): side for side in sides for digest in split[side].values()}
+    for name, case in found.cached.items():
+        if side := by_scan.get(scan_digest(case.digest)):
+            inherited[name] = side
     if len(inherited) == len(found.cached) and "training" not in inherited.values():
         return {}  # This run is made of the parent's held-out scans alone.
     if inherited:

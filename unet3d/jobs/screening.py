@@ -25,11 +25,11 @@ _CONTROLS = 4
 def _remaining_cohort(run: FinishedRun) -> tuple[Cohort, bool]:
     """Return the run's scans as they are now, and whether they are all as they were."""
     try:
-        return run.cohort, True
+        return run.cohort, not run.matched.lost
     except InputError:
         if not (run.folder / SPLIT).is_file():
             raise
-        found, split = run.survey, read_split(run.folder)
+        found, split = run.survey, run.matched.split
         if not (cases := [case for name, case in found.cached.items() if name in split.training]):
             raise
         others = [case for name, case in found.cached.items() if name not in split.training]

@@ -4,7 +4,7 @@ Each reader calls one function here, so that no other code needs to know of olde
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,38 +13,19 @@ from unet3d.origin import Origin
 Record = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class ReadingRules:
-    """How a cohort's files are listed and framed. A run keeps the rules that it began with."""
-
-    pairs_masks: bool = True  # Masks are found by their paths, and beside a DICOM series.
-    reads_segment_names: bool = True  # Slicer's segments are matched by name.
-    sorts_dicom: bool = True  # Series are sorted into stacks. If not, each folder stands alone.
-    keeps_corners: bool = True  # A tilted scan is resized with its corners.
-    reads_attributes: bool = True  # Series are split by every dimension, and maps are set aside.
-    reads_tools_contours: bool = True  # As tools write them, and not only as the standard says.
-    knows_datasets: bool = True  # Channels in folders or on a fourth axis, regions, `imagesVa`.
-
-
-CURRENT_RULES = ReadingRules()
-_RULES_OF_SPLIT_2 = ReadingRules(
-    reads_attributes=False, reads_tools_contours=False, knows_datasets=False
-)
-_RULES_OF_SPLIT_1 = replace(
-    _RULES_OF_SPLIT_2,
-    pairs_masks=False,
-    reads_segment_names=False,
-    sorts_dicom=False,
-    keeps_corners=False,
-)
-
-
 def upgrade_split(record: Record) -> Record:
-    """Version 1 has no `structures`, and version 2 no `samples` or `reading_rules`."""
-    rules = CURRENT_RULES
-    if "reading_rules" not in record:
-        rules = _RULES_OF_SPLIT_2 if "structures" in record else _RULES_OF_SPLIT_1
-    return {"structures": None, "samples": [], **record, "rules": rules}
+    """Version 1 has no `structures`, and version 2 no `samples`. Version 3 may lack `twins`.
+
+    Before version 3, other readers named the cases and took their digests. Only the data itself can
+    bring those up to date, which `data.cohort.restore.match_cases` does.
+    """
+    absent: Record = {"structures": None, "samples": [], "twins": None, "one_sided": []}
+    return absent | record | {"is_outdated": "reading_rules" not in record}
+
+
+def upgrade_utility_settings(settings: Record) -> Record:
+    """Release 0.2 did not record which labels its segmenters' flips took for sided."""
+    return {"twins": [], "one_sided": [], **settings}
 
 
 def upgrade_sample_record(record: Record, name: str) -> Record:

@@ -15,7 +15,6 @@ from unet3d.data.layouts.listing import Listing, note
 from unet3d.data.preparation.preprocess import Preprocessing
 from unet3d.data.vocabulary import distinct_names
 from unet3d.runtime.errors import InputError
-from unet3d.runtime.upgrades import CURRENT_RULES, ReadingRules
 from unet3d.structs import MASK, Case, Finding, Structures
 
 Spellings = Mapping[str, Sequence[str]]
@@ -30,7 +29,7 @@ def _label_of(name: str, spellings: Spellings) -> str:
     return name
 
 
-def _opened(case: Case, takes_slicer: bool, rules: ReadingRules, findings: list[Finding]) -> Case:
+def _opened(case: Case, takes_slicer: bool, findings: list[Finding]) -> Case:
     """A mask that a layout found by its file name may turn out to hold named structures."""
     if case.structures or not case.mask or not case.mask.is_file():
         return case
@@ -42,7 +41,7 @@ def _opened(case: Case, takes_slicer: bool, rules: ReadingRules, findings: list[
                 found = "is neither a label map nor DICOM with closed contours or segments"
                 raise UnusableError("bad-mask", case.mask, found, "Name the scan's mask")
             findings += skipped_contours({case.mask: header})
-            return with_structures(case, {case.mask: header}, rules)
+            return with_structures(case, {case.mask: header})
         names = [name for name, _, _ in slicer.segments_of(case.mask)] if takes_slicer else []
     return replace(case, structures=Structures((case.mask,), (*names,))) if names else case
 
@@ -68,9 +67,7 @@ def _rename_values(listing: Listing, spellings: Spellings) -> None:
     listing.cases = [replace(c, merged=(*merged.items(),)) if c.mask else c for c in listing.cases]
 
 
-def _number(
-    listing: Listing, labels: Sequence[str], spellings: Spellings, ranked: bool, rules: ReadingRules
-) -> None:
+def _number(listing: Listing, labels: Sequence[str], spellings: Spellings, ranked: bool) -> None:
     values = {label.casefold(): value for value, label in enumerate(labels, 1)}
     lacking: dict[str, list[str]] = {label: [] for label in labels}
     for at, case in enumerate(listing.cases):
@@ -81,9 +78,7 @@ def _number(
         for value, label in enumerate(labels, 1):
             if value not in kept.values():
                 lacking[label].append(case.name)
-        own = Structures(
-            case.structures.files, (*kept,), (*kept.values(),), ranked, rules.reads_tools_contours
-        )
+        own = Structures(case.structures.files, (*kept,), (*kept.values(),), ranked)
         images = {name: path for name, path in case.images.items() if kept or name != MASK}
         listing.cases[at] = replace(case, structures=own if kept else None, images=images)
     listing.labels = {label: value for value, label in enumerate(labels, 1)}
@@ -100,18 +95,16 @@ def _number(
 def label_cohort(
     listing: Listing,
     settings: Preprocessing,
-    rules: ReadingRules = CURRENT_RULES,
     fixed_labels: Sequence[str] | None = None,
 ) -> None:
     """Number the listing's structures. A resumed run passes the `fixed_labels` that it had."""
     wanted, spellings = settings.structures, settings.label_names
     # Numbers in data.labels and data.crop are the values in the files, as for any label map.
     by_number = any(map(str.isdecimal, (*wanted, *settings.crop_structures)))
-    takes_slicer = rules.reads_segment_names and not by_number
     listed, listing.cases = listing.cases, []
     for case in listed:
         try:
-            listing.cases.append(_opened(case, takes_slicer, rules, listing.findings))
+            listing.cases.append(_opened(case, not by_number, listing.findings))
         except UnusableError as error:
             listing.findings.append(error.finding)
     drawn = [case.structures for case in listing.cases if case.structures]
@@ -135,4 +128,4 @@ def label_cohort(
     labels = [found[key] for key in [name.casefold() for name in wanted] or sorted(found)]
     labels = list(fixed_labels or dict.fromkeys(labels))
     listing.structures, listing.declared = labels, None
-    _number(listing, labels, spellings, ranked=bool(wanted), rules=rules)
+    _number(listing, labels, spellings, ranked=bool(wanted))

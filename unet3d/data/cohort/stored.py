@@ -1,16 +1,16 @@
-"""A run's split.json: which cases it trains on and holds out, and how it first read them."""
+"""A run's split.json: which cases it trains on and holds out, and their labels' names."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from unet3d.data.cohort.cases import Cohort
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.formats import read_record, record_text
-from unet3d.runtime.upgrades import ReadingRules, upgrade_split
+from unet3d.runtime.upgrades import upgrade_split
 
 # Version 2 reads DICOM with its contours, and names their labels. Version 3 lists samples, and
-# has newer reading rules.
+# has today's names and digests.
 FORMAT_VERSION = 3
 SPLIT = "split.json"
 
@@ -21,26 +21,32 @@ class StoredSplit:
     validation: dict[str, str]
     samples: Sequence[str]  # The training cases that a model made.
     structures: Sequence[str] | None  # The labels that named structures were given.
-    twins: list[list[str]] | None  # As in `Cohort`. None if the run is older than this record.
+    twins: list[list[str]] | None  # As in `Cohort`. None if the run stored none.
     one_sided: list[str]
-    rules: ReadingRules
+    skipped: Sequence[str] = ()
+    is_outdated: bool = False  # Today's readers may give its cases other names and digests.
 
     @property
     def sides(self) -> dict[str, dict[str, str]]:
         return {"training": self.training, "validation": self.validation}
 
+    def text(self) -> str:
+        record = asdict(self) | {"reading_rules": FORMAT_VERSION}
+        del record["is_outdated"]
+        return record_text(FORMAT_VERSION, record)
+
 
 def split_text(cohort: Cohort) -> str:
-    record = {
-        **cohort.digests(),
-        "skipped": list(cohort.skipped),
-        "reading_rules": FORMAT_VERSION,
-        "structures": cohort.structures,
-        "twins": cohort.twins,
-        "one_sided": cohort.one_sided,
-        "samples": [case.name for case in cohort.training if case.is_generated],
-    }
-    return record_text(FORMAT_VERSION, record)
+    digests = cohort.digests()
+    return StoredSplit(
+        digests["training"],
+        digests["validation"],
+        [case.name for case in cohort.training if case.is_generated],
+        cohort.structures,
+        cohort.twins,
+        cohort.one_sided,
+        cohort.skipped,
+    ).text()
 
 
 def read_split(run: Path) -> StoredSplit:
@@ -61,9 +67,10 @@ def read_split(run: Path) -> StoredSplit:
         record["validation"],
         record["samples"] or [],
         structures or None,
-        record.get("twins"),
-        record.get("one_sided", []),
-        record["rules"],
+        record["twins"],
+        record["one_sided"],
+        record.get("skipped") or [],
+        record["is_outdated"],
     )
 
 

@@ -25,7 +25,6 @@ from unet3d.data.preparation.profile import Profile, duplicates
 from unet3d.runtime.console import no_progress, progress_bar
 from unet3d.runtime.limits import BYTES_A_VOXEL
 from unet3d.runtime.memory import available_cores, available_memory
-from unet3d.runtime.upgrades import CURRENT_RULES
 from unet3d.structs import MASK, Case, Finding, Kind
 
 _MOST_THREADS = 16
@@ -48,6 +47,7 @@ Outcome = tuple[CachedCase, Profile] | Finding
 class Survey:
     """`cached`, `profiles` and `groups` hold the usable cases only."""
 
+    root: Path
     listing: Listing
     cached: dict[str, CachedCase]
     profiles: dict[str, Profile]
@@ -173,21 +173,19 @@ def list_labelled(
     whole: bool = False,
 ) -> tuple[Listing, Preprocessing]:
     """Return the cases with their labels named, and the settings to read them with."""
-    rules = stored.rules if stored else CURRENT_RULES
     chosen = settings.modality, settings.channels
-    listing = list_cohort(root, cache, on_case, reads, rules, *chosen, with_test=whole)
+    listing = list_cohort(root, cache, on_case, reads, *chosen, with_test=whole)
     if not whole:  # A run keeps sight of the test cases that it has already seen.
         leave_test_set_out(listing, kept=stored.training | stored.validation if stored else ())
     if not include_samples:
         _leave_samples_out(listing, kept=stored.training if stored else ())
-    settings = replace(settings, keeps_corners=rules.keeps_corners)
     if any(case.mask and case.mask.is_dir() for case in listing.cases):
-        if not settings.structures and rules.knows_datasets and (whole or MASK in reads):
+        if not settings.structures and (whole or MASK in reads):
             listing.structures = list((stored and stored.structures) or _shared_structures(listing))
             settings = replace(settings, structures=tuple(listing.structures))
         listing.labels = {name: value for value, name in enumerate(settings.structures, 1)}
         return listing, settings
-    label_cohort(listing, settings, rules, stored.structures if stored else None)
+    label_cohort(listing, settings, stored.structures if stored else None)
     # A label map's values are selected after caching, so the selection stays out of the key.
     return listing, replace(settings, structures=())
 
@@ -206,7 +204,7 @@ def survey(
     """List, check and cache the cases under `root`.
 
     `on_case` gets each file's name before it is read. A run that resumes passes its `stored` split,
-    so that it reads its data as it did at first. `whole` adds what training may not need: a test
+    so that it keeps its labels and all its cases. `whole` adds what training may not need: a test
     set, and every structure in a folder of masks.
     """
     reads = {**reads, **dict.fromkeys(settings.channels[1:], Kind.IMAGE)}
@@ -249,5 +247,7 @@ def survey(
             for case in groups.pop(key):
                 del cached[case.name], profiles[case.name]
                 unusable[case.name] = conflict
-    checked = Survey(listing, cached, profiles, groups, findings, unusable, settings.crop_label)
+    checked = Survey(
+        root, listing, cached, profiles, groups, findings, unusable, settings.crop_label
+    )
     return checked.requiring(reads, optional)

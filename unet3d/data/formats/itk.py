@@ -49,10 +49,6 @@ def _ask(subject: Path, paths: Sequence[Path], codec: str, voxels: bool) -> byte
     return done.stdout
 
 
-def read_headers(subject: Path, paths: Sequence[Path], codec: str) -> list[dict[str, Any]]:
-    return json.loads(_ask(subject, paths, codec, voxels=False))
-
-
 def read_voxels(
     subject: Path, paths: Sequence[Path], codec: str, size: Sequence[int]
 ) -> np.ndarray:
@@ -69,7 +65,7 @@ def read_voxels(
     return voxels.reshape(1, *size[::-1])
 
 
-def check_header(subject: Path, header: dict[str, Any], layered: bool = False) -> None:
+def _check_header(subject: Path, header: dict[str, Any], layered: bool) -> None:
     if "error" in header:
         found = f"its header is damaged ({header['error'][:200]})"
         raise UnusableError("unreadable", subject, found, EXPORT_AGAIN)
@@ -82,7 +78,7 @@ def check_header(subject: Path, header: dict[str, Any], layered: bool = False) -
     check_dimensions(subject, header["size"])
 
 
-def size_and_affine(header: dict[str, Any]) -> tuple[list[int], np.ndarray]:
+def _size_and_affine(header: dict[str, Any]) -> tuple[list[int], np.ndarray]:
     axes = len(header["size"])
     used = min(axes, 3)
     steps = np.reshape(header["direction"], (axes, axes)) * header["spacing"]
@@ -119,12 +115,12 @@ def read_file(path: Path, layered: bool = False) -> Volume:
     """If it may be `layered`, each layer becomes a channel."""
     is_nrrd = path.suffix.lower() in (".nrrd", ".nhdr")
     codec = "NrrdImageIO" if is_nrrd else "MetaImageIO"
-    (header,) = read_headers(path, [path], codec)
-    check_header(path, header, layered)
+    (header,) = json.loads(_ask(path, [path], codec, voxels=False))
+    _check_header(path, header, layered)
     # ITK would assume LPS.
     if not _field(path, "space" if is_nrrd else "TransformMatrix|Orientation|Rotation"):
         raise no_orientation(path, "its header gives no orientation")
-    size, affine = size_and_affine(header)
+    size, affine = _size_and_affine(header)
     unit = re.match(r'"(\w+)"', _field(path, "space units") or "")
     affine[:3] *= _MILLIMETRES_PER_UNIT.get(unit[1] if unit else "", 1.0)
 

@@ -13,12 +13,6 @@ import SimpleITK as sitk
 
 from unet3d.runtime.signals import die_with_parent
 
-_TAGS = {
-    "position": "0020|0032",
-    "orientation": "0020|0037",
-    "pixel_spacing": "0028|0030",
-}
-
 
 def _reader(path: str, codec: str) -> Any:
     reader = sitk.ImageFileReader()
@@ -38,9 +32,7 @@ def _header(path: str, codec: str) -> dict[str, Any]:
         voxel = sitk.Image([1, 1], reader.GetPixelID())
     except (RuntimeError, TypeError) as error:
         return {"error": str(error).strip().splitlines()[-1]}
-    tags = {name: tag for name, tag in _TAGS.items() if reader.HasMetaDataKey(tag)}
     return {
-        **{name: reader.GetMetaData(tag).strip(" \0") for name, tag in tags.items()},
         "size": reader.GetSize(),
         "spacing": reader.GetSpacing(),
         "origin": reader.GetOrigin(),

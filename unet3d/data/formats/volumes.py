@@ -54,12 +54,9 @@ def read_volume(path: Path, trust: str = "auto", component: int | None = None) -
 def read_scan(case: Case, trust: str = "auto") -> Volume:
     if not case.slices:
         return read_volume(case.image, trust, case.components.get(SCAN))
-    from unet3d.data.formats.dicom import itk_series, series  # pydicom is slow to import.
+    from unet3d.data.formats.dicom import series  # pydicom is slow to import.
 
     note_input(*case.slices)
     with reading(case.image):
-        if case.is_read_by_itk:
-            volume = itk_series.read_series(case.image, case.slices)
-        else:
-            volume = series.read_series(case.slices, case.frames)
+        volume = series.read_series(case.slices, case.frames)
     return replace(volume, origin=read_origin(case.image, case.slices))

@@ -22,12 +22,12 @@ class Box:
     def whole(cls, scan: Volume) -> "Box":
         return cls(np.zeros(3), np.array(scan.voxels.shape[1:], dtype=float))
 
-    def extent(self, scan: Volume, keeps_corners: bool = True) -> np.ndarray:
+    def extent(self, scan: Volume) -> np.ndarray:
         """In mm along the patient's axes, so that a tilted box keeps its corners."""
         sides, spacing = self.high - self.low, np.array(spacing_of(scan.affine))
         around = np.abs(scan.affine[2::-1, 2::-1]) @ sides
         is_upright = (np.abs(around - sides * spacing) < spacing / 2).all()
-        return around if keeps_corners and not is_upright else sides * spacing
+        return sides * spacing if is_upright else around
 
     def within(self, other: "Box") -> "Box":
         """Itself, if they do not meet."""
@@ -85,13 +85,11 @@ def spacing_for(scan: Volume, wanted: Spacing, tolerance: float) -> Spacing:
     return depth, height, width
 
 
-def target_affine(
-    scan: Volume, box: Box, shape: Shape, spacing: Spacing | None, keeps_corners: bool = True
-) -> np.ndarray:
+def target_affine(scan: Volume, box: Box, shape: Shape, spacing: Spacing | None) -> np.ndarray:
     """The RAS grid that covers the box (resize), or its middle at `spacing` (crop and pad)."""
     middle = (box.low + box.high - 1) / 2
     if spacing is None:
-        depth, height, width = box.extent(scan, keeps_corners) / shape
+        depth, height, width = box.extent(scan) / shape
         spacing = (depth, height, width)
     else:
         # Where the spacing already fits, land on voxel centres: a part-voxel shift would blur.

@@ -17,7 +17,6 @@ from unet3d.data.preparation.cache import Cache
 from unet3d.runtime.console import no_progress
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.permissions import note_input
-from unet3d.runtime.upgrades import CURRENT_RULES, ReadingRules
 from unet3d.structs import Case, Kind, Modality
 
 
@@ -26,7 +25,6 @@ def list_cohort(
     cache: Cache,
     on_folder: Callable[[str], object] = no_progress,
     reads: Mapping[str, Kind] = {},
-    rules: ReadingRules = CURRENT_RULES,
     modality: Modality = Modality.CT,
     channels: Sequence[str] = (),
     with_test: bool = False,
@@ -34,15 +32,15 @@ def list_cohort(
     """Where there is a choice, the scans are those of `modality`, or of the first of `channels`."""
     note_input(root)
     if is_decathlon := (root / "imagesTr").is_dir():
-        listing = list_decathlon(root, rules, modality, channels, with_test)
+        listing = list_decathlon(root, modality, channels, with_test)
     elif root.is_dir():
-        listing = list_folders(root, cache, on_folder, "class" in reads, rules, modality, channels)
+        listing = list_folders(root, cache, on_folder, "class" in reads, modality, channels)
     elif not root.is_file():
         raise InputError(f"{root} is neither a folder nor a file. Point at your scans.")
     elif stem_of(root) is not None:
         listing = Listing("one scan", [Case(root.name, root)])
     else:
-        listing = list_manifest(root, cache, reads, rules, channels[:1])
+        listing = list_manifest(root, cache, reads, channels[:1])
     if not listing.cases and not any(finding.fatal for finding in listing.findings):
         aside = "".join(f"\n{finding}" for finding in listing.findings)
         raise InputError(

@@ -22,7 +22,6 @@ from unet3d.data.layouts.listing import Listing, note, walk
 from unet3d.data.modality import modality_named
 from unet3d.data.vocabulary import show_labels
 from unet3d.runtime.errors import InputError
-from unet3d.runtime.upgrades import CURRENT_RULES, ReadingRules
 from unet3d.structs import SCAN, Case, Finding, Modality
 
 _CHANNEL = re.compile(r"(.+)_(\d{4})")
@@ -73,16 +72,14 @@ class _Parts:
 
     root: Path
     description: dict[str, Any]
-    rules: ReadingRules
     first: int  # The number of the scans' channel.
     further: dict[str, int]  # Those of the other channels, by their names in the config.
     listing: Listing
 
     def _masks(self, part: str) -> dict[str, Path]:
         files = _volumes(self.root / f"labels{part}", self.listing.findings)
-        if self.rules.reads_segment_names:  # Slicer's files end in .seg.nrrd.
-            return {stem.removesuffix(".seg"): file for file, stem in files.items()}
-        return {stem: file for file, stem in files.items()}
+        # Slicer's files end in .seg.nrrd.
+        return {stem.removesuffix(".seg"): file for file, stem in files.items()}
 
     def _pair_as_listed(self, stems: Sequence[str], masks: dict[str, Path]) -> None:
         """The Decathlon's list of training cases may pair files whose names differ."""
@@ -115,7 +112,7 @@ class _Parts:
             patient, split = (origins.get(stem, {}).get(key) for key in ("patient", "split"))
             name = file.relative_to(folder).as_posix()
             case = Case(name, file, images=own, patient=patient, split=split)
-            if self.rules.knows_datasets and len(names) > 1 and volume_count(file) == len(names):
+            if len(names) > 1 and volume_count(file) == len(names):
                 self.listing.channels = [*names.values()]
                 components = {SCAN: self.first, **self.further}
                 case = replace(
@@ -178,14 +175,13 @@ def _notes(path: Path, description: dict[str, Any], listing: Listing) -> list[Fi
 
 def list_decathlon(
     root: Path,
-    rules: ReadingRules = CURRENT_RULES,
     modality: Modality = Modality.CT,
     channels: Sequence[str] = (),
     with_test: bool = False,
 ) -> Listing:
     path = root / "dataset.json"
     description = read_description(path)
-    listing = Listing("Decathlon or nnU-Net", labels=read_labels(description, rules.knows_datasets))
+    listing = Listing("Decathlon or nnU-Net", labels=read_labels(description))
     listing.declared, listing.regions = declared_values(description), read_regions(description)
     listing.region_order = section(description, "regions_class_order", list)
     listing.findings += _notes(path, description, listing)
@@ -193,11 +189,10 @@ def list_decathlon(
     first, *others = _chosen_channels(path, names, modality, channels)
     listing.modality = modality_named(names.get(first, ""))
     further = dict(zip(channels[1:], others, strict=True))
-    parts = _Parts(root, description, rules, first, further, listing)
+    parts = _Parts(root, description, first, further, listing)
     listing.cases = parts.cases("Tr")
-    if rules.knows_datasets:
-        _add_other_parts(parts, with_test)
-        _part_amos(listing, modality)
+    _add_other_parts(parts, with_test)
+    _part_amos(listing, modality)
     if not channels and len(listing.channels) > 1:
         found = f"has the channels {', '.join(listing.channels)}, and only {names[first]} is used"
         listing.findings += note("unused-channel", [path], found, "Choose with data.channels")

@@ -52,7 +52,7 @@ def _rests_of_regions(description: dict[str, Any], named: set[int]) -> list[tupl
     return [(name, value) for value, name in rests.items()]
 
 
-def read_labels(description: dict[str, Any], names_regions: bool = True) -> dict[str, int]:
+def read_labels(description: dict[str, Any]) -> dict[str, int]:
     """The Decathlon maps numbers to names, and nnU-Net names to numbers."""
     listed = dict(enumerate(section(description, "labels", list)))
     pairs = []
@@ -60,8 +60,7 @@ def read_labels(description: dict[str, Any], names_regions: bool = True) -> dict
         name, number = (key, value) if _number(value) is not None else (value, key)
         if (found := _number(number)) is not None:
             pairs.append((str(name).strip(), found))
-    if names_regions:
-        pairs += _rests_of_regions(description, {value for _, value in pairs})
+    pairs += _rests_of_regions(description, {value for _, value in pairs})
     return distinct_names(sorted(pairs, key=lambda pair: pair[1]))
 
 

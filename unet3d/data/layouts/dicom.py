@@ -15,7 +15,6 @@ from unet3d.data.layouts.dicom_index import DicomIndex
 from unet3d.data.layouts.dicom_stacks import Slice, Stacks, grouped
 from unet3d.data.layouts.listing import Listing, note, walk
 from unet3d.data.preparation.cache import Cache
-from unet3d.runtime.upgrades import CURRENT_RULES, ReadingRules
 from unet3d.structs import Case, Finding, Modality, Structures
 
 _SPOKEN = {"PT": "PET"}
@@ -88,12 +87,8 @@ def _structures(index: DicomIndex, stacks: Sequence[Sequence[Slice]]) -> dict[Pa
     return {file: _targets(header, by_uid, stacks) for file, header in drawn.items()}
 
 
-def with_structures(case: Case, headers: Mapping[Path, Header], rules: ReadingRules) -> Case:
-    lists = (
-        each.structures if rules.reads_tools_contours else each.older_structures
-        for each in headers.values()
-    )
-    names = tuple(dict.fromkeys(name for own in lists for name in own))
+def with_structures(case: Case, headers: Mapping[Path, Header]) -> Case:
+    names = tuple(dict.fromkeys(name for each in headers.values() for name in each.structures))
     if not names:
         return case
     return replace(case.with_mask(next(iter(headers))), structures=Structures((*headers,), names))
@@ -119,16 +114,14 @@ def _attach(index: DicomIndex, stacks: Stacks, used: dict[int, Case]) -> list[Fi
     newest = sorted(targets, key=lambda file: index.headers[file].made, reverse=True)
     for at, case in used.items():
         own = {file: index.headers[file] for file in newest if at in targets[file]}
-        used[at], header = with_structures(case, own, stacks.rules), stacks.found[at][0].header
+        used[at], header = with_structures(case, own), stacks.found[at][0].header
         names = [name.casefold() for each in own.values() for name in each.structures]
         if len(own) > 1 and len(set(names)) < len(names) and not _are_twins([*own.values()]):
             repeated.append(case.name)
         uids = {header.series, *(each.header.instance for each in stacks.found[at])}
         borrowed += [file for file, each in own.items() if uids.isdisjoint(each.references)]
     lost, choose = [file for file in targets if not targets[file]], "Remove the files not to use"
-    maps = {
-        at for at, own in enumerate(stacks.found) if stacks.quantity_of(own[0]) != Quantity.SCAN
-    }
+    maps = {at for at, own in enumerate(stacks.found) if own[0].quantity != Quantity.SCAN}
     on_maps = [file for file in targets if targets[file] & maps and not targets[file] & used.keys()]
     return [
         *note("unused-mask", on_maps, "was drawn on a series that is set aside", "It is left out"),
@@ -167,8 +160,8 @@ def _set_aside(index: DicomIndex, stacks: Stacks, listing: Listing) -> None:
     for content, found in _ASIDE.items():
         files = [file for file, header in index.headers.items() if header.content == content]
         listing.findings += note("set-aside", files, found, fix)
-    for own in grouped(stacks.unusable, stacks.quantity_of):
-        quantity, files = stacks.quantity_of(own[0]), list(dict.fromkeys(s.file for s in own))
+    for own in grouped(stacks.unusable, lambda each: each.quantity):
+        quantity, files = own[0].quantity, list(dict.fromkeys(s.file for s in own))
         unpack = ". To use it, convert it with dcm2niix" if quantity == Quantity.MOSAIC else ""
         listing.findings += note("set-aside", files, f"is {quantity}", fix + unpack)
     found = "is not part of a stack of 4 or more parallel slices"
@@ -185,10 +178,10 @@ def _set_aside(index: DicomIndex, stacks: Stacks, listing: Listing) -> None:
 
 def _scans_among(cases: dict[int, Case], stacks: Stacks, listing: Listing) -> dict[int, Case]:
     """Set other quantities aside. An export that holds just one of them must be meant as it is."""
-    groups = grouped(cases, lambda at: stacks.quantity_of(stacks.found[at][0]))
+    groups = grouped(cases, lambda at: stacks.found[at][0].quantity)
     kept = {}
     for own in groups:
-        quantity = stacks.quantity_of(stacks.found[own[0]][0])
+        quantity = stacks.found[own[0]][0].quantity
         names, found = [cases[at].name for at in own], f"is {quantity}"
         if quantity == Quantity.SCAN or len(groups) == 1:
             kept = {at: cases[at] for at in own}
@@ -201,31 +194,16 @@ def _scans_among(cases: dict[int, Case], stacks: Stacks, listing: Listing) -> di
     return kept
 
 
-def _unsorted_cases(root: Path, index: DicomIndex) -> list[Case]:
-    """Return one case for each series in each folder, of whatever modality."""
-    kinds = (Content.SLICES, Content.DERIVED)
-    files = [file for file, each in index.headers.items() if each.content in kinds]
-    cases = []
-    for own in grouped(files, lambda file: (file.parent, index.headers[file].series)):
-        header, folder = index.headers[own[0]], own[0].parent
-        case = Case(_name(root, folder, header.series), folder, tuple(own), is_read_by_itk=True)
-        cases.append(replace(case, patient=header.patient or None))
-    return cases
-
-
 def list_dicom(
     root: Path,
     index: DicomIndex,
-    rules: ReadingRules = CURRENT_RULES,
     wanted: Modality = Modality.CT,
     beside_scans: bool = False,
 ) -> Listing:
     """The series of one modality: the wanted one, or in a cohort without any, the commonest."""
     listing = Listing("DICOM", findings=list(index.damaged.values()))
-    if not rules.sorts_dicom:
-        return replace(listing, cases=_unsorted_cases(root, index))
     slices = {file: each for file, each in index.headers.items() if each.content == Content.SLICES}
-    stacks = Stacks(rules).sort(slices)
+    stacks = Stacks().sort(slices)
     _set_aside(index, stacks, listing)
     modalities = Counter(stack[0].header.modality for stack in stacks.found)
     chosen = (
@@ -260,7 +238,6 @@ def list_dicom(
 def series_in(
     folder: Path,
     cache: Cache | None = None,
-    rules: ReadingRules = CURRENT_RULES,
     looks_below: bool = True,
 ) -> Listing:
     """List a folder that the user has named as one scan."""
@@ -269,7 +246,7 @@ def series_in(
         index.add([file for file in files if stem_of(file) is None])
         if not looks_below or (place == folder and any(h.frames for h in index.headers.values())):
             break  # Folders below a series are not part of it.
-    listing = list_dicom(folder, index, rules)
+    listing = list_dicom(folder, index)
     return replace(listing, findings=problems + listing.findings)
 
 

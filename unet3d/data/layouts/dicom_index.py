@@ -14,7 +14,7 @@ from unet3d.data.preparation.cache import Cache
 from unet3d.runtime.console import no_progress
 from unet3d.structs import Finding
 
-_KEY = "DICOM headers 3"  # Change it with what `Header` holds.
+_KEY = "DICOM headers 4"  # Change it with what `Header` holds.
 
 
 def _entry(file: Path) -> dict[str, Any]:

@@ -13,18 +13,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from unet3d.data.formats.dicom.attributes import (
-    DIMENSIONS,
-    FIRST_DIMENSIONS,
-    LOOSE,
-    ORDINALS,
-    Quantity,
-)
+from unet3d.data.formats.dicom.attributes import DIMENSIONS, LOOSE, ORDINALS, Quantity
 from unet3d.data.formats.dicom.files import open_dataset, parsing
 from unet3d.data.formats.dicom.headers import Frame, Header
 from unet3d.data.preparation.checks import FEWEST_SLICES
 from unet3d.runtime.errors import InputError
-from unet3d.runtime.upgrades import CURRENT_RULES, ReadingRules
 
 Item = TypeVar("Item")
 
@@ -45,6 +38,10 @@ class Slice:
     @property
     def frame(self) -> Frame:
         return self.header.frames[self.index]
+
+    @property
+    def quantity(self) -> Quantity:
+        return Quantity(self.frame.quantity)
 
     def turn(self) -> tuple[int, int]:
         return self.header.number or 0, self.index
@@ -119,22 +116,20 @@ def _by_order(slices: list[Slice], doubts: list[Path]) -> list[list[Slice]]:
     return []
 
 
-def _phases(slices: list[Slice], rules: ReadingRules, doubts: list[Path]) -> list[list[Slice]]:
+def _phases(slices: list[Slice], doubts: list[Path]) -> list[list[Slice]]:
     """Split where positions repeat, and only there: step-and-shoot has an acquisition a step."""
     if (passes := _passes(slices)) == 1:
         return [slices]
     folders = grouped(slices, lambda each: each.file.parent)
     if len(folders) > 1 and min(len({s.height for s in own}) for own in folders) >= FEWEST_SLICES:
-        return [phase for own in folders for phase in _phases(own, rules, doubts)]
+        return [phase for own in folders for phase in _phases(own, doubts)]
     slices = sorted(slices, key=Slice.turn)
-    for name in DIMENSIONS if rules.reads_attributes else FIRST_DIMENSIONS:
+    for name in DIMENSIONS:
         groups = _by_dimension(slices, name)
         # The groups must lie over one another, and not side by side as slabs do.
-        is_split = len(groups) > 1 and sum(map(_passes, groups)) == passes
-        if is_split and (rules.reads_attributes or len(groups) == passes):
-            return [phase for group in groups for phase in _phases(group, rules, doubts)]
-    ordered = _by_order(slices, doubts) if rules.reads_attributes else _in_turn(slices, Slice.turn)
-    return ordered or [slices]  # Reading it then says that its positions repeat.
+        if len(groups) > 1 and sum(map(_passes, groups)) == passes:
+            return [phase for group in groups for phase in _phases(group, doubts)]
+    return _by_order(slices, doubts) or [slices]  # Reading it then says that its positions repeat.
 
 
 def _is_copy(file: Path, other: Path) -> bool:
@@ -154,7 +149,6 @@ def _is_interleaved(stack: list[Slice]) -> bool:
 class Stacks:
     """`found` holds the volumes. The other lists hold files that are in none, or were odd."""
 
-    rules: ReadingRules = CURRENT_RULES
     found: list[list[Slice]] = field(default_factory=list)
     unusable: list[Slice] = field(default_factory=list)  # By their `quantity`.
     copies: list[Path] = field(default_factory=list)
@@ -174,9 +168,6 @@ class Stacks:
             self.copies += copies
             yield from (file for file in alike if file not in copies)
 
-    def quantity_of(self, each: Slice) -> Quantity:
-        return Quantity(each.frame.quantity) if self.rules.reads_attributes else Quantity.SCAN
-
     def _series(self, slices: list[Slice]) -> Iterator[list[Slice]]:
         def study(each: Slice) -> Hashable:
             return each.header.patient, each.header.study, each.header.modality
@@ -187,9 +178,9 @@ class Stacks:
         def neighbours(each: Slice) -> Hashable:
             header = each.header
             place = header.frame_of_reference, header.series_number, each.file.parent
-            return study(each), place, self.quantity_of(each)
+            return study(each), place, each.quantity
 
-        groups = grouped(slices, lambda each: (series(each), self.quantity_of(each)))
+        groups = grouped(slices, lambda each: (series(each), each.quantity))
         yield from (group for group in groups if len(group) > 1)
         # Some anonymisers give every slice a series UID of its own.
         for group in grouped((group[0] for group in groups if len(group) == 1), neighbours):
@@ -202,15 +193,15 @@ class Stacks:
             for file in sorted(self._originals(headers))
             for index in range(len(headers[file].frames))
         ]
-        self.unusable = [each for each in slices if not self.quantity_of(each).is_usable]
-        for series in self._series([each for each in slices if self.quantity_of(each).is_usable]):
+        self.unusable = [each for each in slices if not each.quantity.is_usable]
+        for series in self._series([each for each in slices if each.quantity.is_usable]):
             if not all(each.frame.is_placed for each in series):
                 if len(series) > 1 or series[0].frame.stands_for_many:
                     self.found.append(series)  # Reading it says what is wrong.
                 else:
                     self.strays.append(series[0].file)
                 continue
-            parts = [_phases(own, self.rules, self.by_order) for own in _by_orientation(series)]
+            parts = [_phases(own, self.by_order) for own in _by_orientation(series)]
             for stack in (phase for own in parts for phase in own):
                 if len({each.height for each in stack}) >= FEWEST_SLICES:
                     self.found.append(stack)

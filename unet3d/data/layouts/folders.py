@@ -16,7 +16,6 @@ from unet3d.data.layouts.dicom_index import DicomIndex
 from unet3d.data.layouts.listing import Listing, note, walk
 from unet3d.data.layouts.pairing import is_mask, name_patients, paired
 from unet3d.data.preparation.cache import Cache
-from unet3d.runtime.upgrades import CURRENT_RULES, ReadingRules
 from unet3d.structs import Case, Finding, Modality
 
 _STRUCTURES = "segmentations"
@@ -112,7 +111,6 @@ def list_folders(
     cache: Cache,
     on_file: Callable[[str], object],
     classes: bool = False,
-    rules: ReadingRules = CURRENT_RULES,
     modality: Modality = Modality.CT,
     channels: Sequence[str] = (),
 ) -> Listing:
@@ -122,10 +120,8 @@ def list_folders(
     for folder, subfolders, files in walk(root, listing.findings):
         on_file(str(folder))
         volumes = [file for file in files if stem_of(file) is not None]
-        used, own, orphans = volumes, [], _orphans(files)
-        if rules.knows_datasets:
-            used = _without_drafts(folder, subfolders, volumes, drafts)
-            own = studies_in(root, used)
+        used = _without_drafts(folder, subfolders, volumes, drafts)
+        own, orphans = studies_in(root, used), _orphans(files)
         studies += own
         cases = _volume_cases(root, folder, subfolders, used, own)
         if any(case.mask and case.mask.parent == folder for case in cases):
@@ -134,15 +130,12 @@ def list_folders(
         listing.findings += orphans
         known = {*volumes, *_companions(volumes), *(Path(each.subject) for each in orphans)}
         index.add([file for file in files if file not in known])
-    if rules.pairs_masks:
-        listing.cases = paired(listing.cases)
+    listing.cases = paired(listing.cases)
     if index.headers or index.damaged:
         has_scans = not all(is_mask(case.image) for case in listing.cases)
-        dicom = list_dicom(root, index, rules, modality, beside_scans=has_scans)
+        dicom = list_dicom(root, index, modality, beside_scans=has_scans)
         listing.layout = listing.layout if has_scans else dicom.layout
-        listing.cases += dicom.cases
-        if rules.pairs_masks:
-            listing.cases = _with_series_masks(listing.cases)
+        listing.cases = _with_series_masks(listing.cases + dicom.cases)
         listing.findings += dicom.findings
         listing.census, listing.modality = dicom.census, dicom.modality
     if listing.cases or listing.findings:

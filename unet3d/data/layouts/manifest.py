@@ -22,7 +22,6 @@ from unet3d.data.vocabulary import names_of
 from unet3d.runtime.console import no_progress
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.formats import check_version
-from unet3d.runtime.upgrades import CURRENT_RULES, ReadingRules
 from unet3d.structs import MASK, SOURCE, Case, Finding, Kind
 
 FORMAT_VERSION = 1
@@ -111,12 +110,10 @@ def _inputs(
     return images, metadata
 
 
-def _series(
-    folder: Path, written: str, where: str, cache: Cache, rules: ReadingRules, notes: list[Finding]
-) -> Case:
+def _series(folder: Path, written: str, where: str, cache: Cache, notes: list[Finding]) -> Case:
     """Its mask is whatever the row names, and not a structure set that lies beside it."""
     is_stray = not written.strip(" ./\\~")  # Such a cell must not start a search of the whole disk.
-    listing = series_in(folder, cache, rules, looks_below=not is_stray)
+    listing = series_in(folder, cache, looks_below=not is_stray)
     case = only_series(listing, "bad-row", f"{where}: {written!r}")
     notes += [
         replace(f, subject=str(folder)) for f in listing.findings if f.code == "other-quantity"
@@ -130,7 +127,6 @@ def _case(
     where: str,
     cache: Cache,
     kinds: Mapping[str, Kind],
-    rules: ReadingRules,
     notes: list[Finding],
 ) -> Case:
     if not _text(row, "image"):
@@ -146,7 +142,7 @@ def _case(
     name = unicodedata.normalize("NFC", os.path.normpath(row["image"].replace("\\", "/")))
     case = Case(name, image)
     if image.is_dir():
-        case = replace(_series(image, row["image"], where, cache, rules, notes), name=name)
+        case = replace(_series(image, row["image"], where, cache, notes), name=name)
     elif stem_of(image) is None:
         found = f"{row['image']!r} is not a NIfTI, NRRD or MetaImage file"
         raise UnusableError("bad-row", where, found, "For DICOM, name the series' folder")
@@ -203,7 +199,6 @@ def list_manifest(
     path: Path,
     cache: Cache,
     reads: Mapping[str, Kind],
-    rules: ReadingRules = CURRENT_RULES,
     scan_columns: Sequence[str] = (),
 ) -> Listing:
     """`scan_columns` are further headings for the image column."""
@@ -224,7 +219,7 @@ def list_manifest(
             where, int(version) if re.fullmatch(r"\d{1,9}", version) else version, FORMAT_VERSION
         )
         try:
-            case = _case(path.parent, row, where, cache, kinds, rules, listing.findings)
+            case = _case(path.parent, row, where, cache, kinds, listing.findings)
         except UnusableError as error:
             listing.findings.append(error.finding)
             continue

@@ -165,12 +165,11 @@ class Cache:
             modalities = {n: settings.scale_of(n).modality for n in case.images if n != MASK}
             if modalities or not settings.modality.is_absolute:
                 key["modalities"] = [settings.modality, modalities]
-            if key.pop("keeps_corners"):
-                key["framing"] = 2
-            drawn = case.structures and astuple(case.structures)[1:]
-            indexed = bool(case.slices) and not case.is_read_by_itk
+            # These constants tell an entry from one that was framed or drawn in another way.
+            key["framing"] = 2
+            drawn = case.structures and (*astuple(case.structures)[1:], True)
             own: dict[str, object] = {"frames": case.frames, "drawn": drawn}
-            own |= {"merged": case.merged, "indexed": indexed}
+            own |= {"merged": case.merged, "indexed": bool(case.slices)}
             own["components"] = dict(case.components)
         return self._record_path(files, key | {name: v for name, v in own.items() if v})
 

@@ -76,12 +76,10 @@ def merge_structures(structures: Iterator[Volume]) -> Volume:
     return Volume(labels, merged.affine)
 
 
-def _structures_in(
-    file: Path, names: Sequence[str], scan: Volume, as_tools_write: bool
-) -> Iterator[tuple[str, Volume]]:
+def _structures_in(file: Path, names: Sequence[str], scan: Volume) -> Iterator[tuple[str, Volume]]:
     with reading(file):
         if stem_of(file) is None:
-            yield from contours.read_structures(file, names, scan, as_tools_write)
+            yield from contours.read_structures(file, names, scan)
         else:
             yield from slicer.read_structures(file, names)
 
@@ -93,7 +91,7 @@ def draw_structures(own: Structures, scan: Volume) -> Volume:
     wanted = own.names
     for file in own.files:  # The first that has a structure gives it.
         found = set()
-        for name, structure in _structures_in(file, wanted, scan, own.as_tools_write):
+        for name, structure in _structures_in(file, wanted, scan):
             found.add(name.casefold())
             check_grid(file, structure)
             # Contours that were filled on the scan's own grid had points, even if it is empty.

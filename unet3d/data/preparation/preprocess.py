@@ -38,7 +38,6 @@ class Preprocessing:
     mask_alignment: str = "auto"
     intensity: IntensityScale | None = None
     label_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    keeps_corners: bool = True  # Whether a tilted scan is resized with its corners.
     channels: Sequence[str] = ()  # Their names, if the config gives any. The first is the scan.
     source_modality: str | None = None  # By default, the scan's.
     spacing_tolerance: float = 0.0  # An axis this near to `spacing` is not resampled.
@@ -149,7 +148,7 @@ def frame(
     spacing = settings.spacing
     if spacing is not None:
         spacing = spacing_for(scan, spacing, settings.spacing_tolerance)
-    return target_affine(scan, region, settings.shape, spacing, settings.keeps_corners), region
+    return target_affine(scan, region, settings.shape, spacing), region
 
 
 def read_masks(

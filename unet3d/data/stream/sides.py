@@ -5,7 +5,7 @@ the liver, has no mirror image, so its scans are not flipped.
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,8 +14,7 @@ from unet3d.data.stream.positions import Positions, keeps_to_one_side, twins_by_
 
 Twins = Sequence[Sequence[str]]  # Pairs of names, the left one first.
 
-_HEMISPHERES = ("lh", "rh")
-_PAIRS = (("left", "right"), ("l", "r"), ("lt", "rt"), ("lft", "rgt"), _HEMISPHERES)
+_PAIRS = (("left", "right"), ("l", "r"), ("lt", "rt"), ("lft", "rgt"), ("lh", "rh"))
 _SIDES = {word: side for pair in _PAIRS for side, word in enumerate(pair)}
 _SHORTEST_STEM = 3
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+")
@@ -75,16 +74,6 @@ def find_sides(
         name for value, name in rest.items() if name in alone or keeps_to_one_side(value, masks)
     ]
     return [list(pair) for pair in pairs + of_classes[0]], one_sided + of_classes[1]
-
-
-def former_twins(labels: Collection[str], classes: Collection[str]) -> list[list[str]]:
-    """The twins of a run that stored none. It went by names, and knew no lh or rh."""
-    return [
-        list(pair)
-        for names in (labels, classes)
-        for pair in _sides_by_name(names)[0]
-        if {*_words(pair[0])} ^ {*_words(pair[1])} != {*_HEMISPHERES}
-    ]
 
 
 def _swaps(twins: Twins, numbers: Mapping[str, int]) -> dict[int, int]:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,6 @@ from unet3d.config.data import volume_cache
 from unet3d.config.schema import DataConfig
 from unet3d.data.cohort.stored import read_split
 from unet3d.data.cohort.survey import Survey
-from unet3d.data.stream.sides import former_twins
 from unet3d.evaluation.report.report import Report
 from unet3d.evaluation.utility.scans import CopyPaste, LabelledScan
 from unet3d.evaluation.utility.segmenter import Plan, Segmenter, Source, dice, one_of
@@ -35,7 +34,9 @@ from unet3d.runtime.errors import InputError
 from unet3d.runtime.formats import read_record, record_text
 from unet3d.runtime.outputs import claim_folder
 from unet3d.runtime.ownership import Ledger
+from unet3d.runtime.upgrades import upgrade_utility_settings
 
+_SIDES = ("twins", "one_sided")
 FORMAT_VERSION = 1
 RESULTS = "utility.json"
 
@@ -141,7 +142,10 @@ def _earlier_arms(path: Path, settings: dict[str, Any], arms: dict[str, Arm]) ->
     stored = {"settings": settings, "arms": {}}
     if path.exists():
         stored = read_record(path, FORMAT_VERSION, ("settings", "arms"))
-    changed = [key for key, value in settings.items() if stored["settings"].get(key) != value]
+    before = upgrade_utility_settings(stored["settings"])
+    changed = [key for key, value in settings.items() if before.get(key) != value]
+    flips_differ = any(key in changed for key in _SIDES)
+    changed = [key for key in changed if key not in _SIDES]
     for name, arm in arms.items():
         begun = {"scans": len(arm.scans), "digest": _digest(arm.scans), "dice": []}
         if stored["arms"].setdefault(name, begun)["digest"] != begun["digest"]:
@@ -151,22 +155,12 @@ def _earlier_arms(path: Path, settings: dict[str, Any], arms: dict[str, Arm]) ->
             f"--out: {path} holds a comparison that differs in {', '.join(changed)}. Choose "
             "another place."
         )
-    return stored["arms"]
-
-
-def _with_earlier_sides(plan: Plan, path: Path) -> Plan:
-    """All segmenters of a comparison flip alike, so one that has begun keeps its rule."""
-    if not path.exists():
-        return plan
-    stored = read_record(path, FORMAT_VERSION)["settings"]
-    twins = stored.get("twins", former_twins(plan.labels, []))
-    earlier = replace(plan, twins=twins, one_sided=stored.get("one_sided", []))
-    if earlier != plan:
+    if flips_differ:
         say(
-            f"Warning: the segmenters of {path} flip sided labels onto the wrong side, which may "
-            "lower every Dice. Choose another --out to train them anew."
+            f"Warning: the finished segmenters of {path} may have flipped sided labels onto the "
+            "wrong side, which lowers their Dice. Choose another --out to train them anew."
         )
-    return earlier
+    return stored["arms"]
 
 
 def measure_utility(options: UtilityOptions, data: DataConfig) -> Report:
@@ -186,13 +180,12 @@ def measure_utility(options: UtilityOptions, data: DataConfig) -> Report:
     )
     settings = {"labels": list(plan.labels), "spacing": reader.spacing, "patch": plan.patch}
     settings |= {"steps": plan.steps, "precision": precision, "test scans": _digest(test)}
+    settings |= {"twins": plan.twins, "one_sided": plan.one_sided}
 
     path, ledger = options.out / RESULTS, Ledger(options.out, "utility")
     scores: dict[str, np.ndarray] = {}
     with claim_folder(options.out, "--out"):
         results = _earlier_arms(path, settings, arms)
-        plan = _with_earlier_sides(plan, path)
-        settings |= {"twins": plan.twins, "one_sided": plan.one_sided}
         record = {"settings": settings, "arms": results}
         for name, arm in arms.items():
             by_seed = results[name]["dice"]

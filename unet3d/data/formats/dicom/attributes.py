@@ -64,7 +64,6 @@ _PRIVATE = {
     | dict(zip(_GRADIENT, range(0x200510B0, 0x200510B3), strict=True)),
 }
 DIMENSIONS = (*_PATHS, *_GRADIENT, "FrameType", "ComplexImageComponent", "GE image type")
-FIRST_DIMENSIONS = DIMENSIONS[:10]  # All that the older `ReadingRules` know.
 # These may differ from slice to slice within one volume, and then still put the passes in order.
 ORDINALS = tuple(
     name for name in DIMENSIONS if re.search("Time|Date|Index|Number|Temporal|Percentage", name)

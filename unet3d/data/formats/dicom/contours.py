@@ -13,7 +13,6 @@ from scipy import ndimage
 from unet3d.data.findings import UnusableError, check_dimensions
 from unet3d.data.formats.dicom.files import open_dataset, parsing
 from unet3d.data.formats.dicom.headers import (
-    INTERPOLATED,
     Frame,
     closed_contours,
     frames_of,
@@ -158,15 +157,13 @@ def _contoured(
     names: dict[int, str],
     scan: Volume,
     is_its_own: bool,
-    as_tools_write: bool,
 ) -> Iterator[tuple[str, Volume]]:
     contours = defaultdict(list)
-    for number, kind, contour in closed_contours(data):
-        is_read = number in names and (as_tools_write or kind != INTERPOLATED)
-        if is_read and len(points := _points(contour)):
+    for number, _, contour in closed_contours(data):
+        if number in names and len(points := _points(contour)):
             contours[number].append(points)
     for number, own in contours.items():
-        is_traced = as_tools_write and _runs_through_centres(own, scan)
+        is_traced = _runs_through_centres(own, scan)
         # One or two points enclose nothing, but a traced voxel or row has no more.
         if drawn := [points for points in own if is_traced or len(points) >= 3]:
             yield names[number], _structure(path, drawn, scan, is_its_own, is_traced)
@@ -198,11 +195,9 @@ def _on_slices(
     )
 
 
-def _full_value(segmentation: Any, as_tools_write: bool) -> int:
+def _full_value(segmentation: Any) -> int:
     """Return the stored value of a voxel that lies wholly, or surely, in a segment."""
     stated = segmentation.get("MaximumFractionalValue") or 1
-    if not as_tools_write:
-        return stated
     if segmentation.SegmentationType != "FRACTIONAL":
         return 1
     # Some viewers save a binary mask as 0 and 1, and still state a maximum of 255.
@@ -211,14 +206,14 @@ def _full_value(segmentation: Any, as_tools_write: bool) -> int:
 
 
 def _segmented(
-    data: Dataset, names: dict[int, str], scan: Volume, is_its_own: bool, as_tools_write: bool
+    data: Dataset, names: dict[int, str], scan: Volume, is_its_own: bool
 ) -> Iterator[tuple[str, Volume]]:
     from highdicom.seg import Segmentation  # Slow to import.
 
     segmentation = Segmentation.from_dataset(data, copy=False)
     matrices = [_into_scan(frame, scan) for frame in frames_of(data)]
     is_oblique = np.abs(matrices[0][2, :2]) @ (data.Columns, data.Rows) >= _FLAT
-    half = _full_value(segmentation, as_tools_write) / 2
+    half = _full_value(segmentation) / 2
     is_label_map = data.SegmentationType == "LABELMAP"
     shared = data.SharedFunctionalGroupsSequence[0]
     for number, name in names.items():
@@ -240,7 +235,7 @@ def _segmented(
 
 
 def read_structures(
-    path: Path, wanted: Collection[str], scan: Volume, as_tools_write: bool
+    path: Path, wanted: Collection[str], scan: Volume
 ) -> Iterator[tuple[str, Volume]]:
     """Each structure's name and binary mask. `scan` is on its file's own axes."""
     with parsing(path):
@@ -253,6 +248,6 @@ def read_structures(
                 found = "was drawn on another series than its scan, in another frame of reference"
                 raise UnusableError("bad-mask", path, found, "Name this scan's own")
         if "SegmentSequence" in data:
-            yield from _segmented(data, names, scan, is_its_own, as_tools_write)
+            yield from _segmented(data, names, scan, is_its_own)
         else:
-            yield from _contoured(path, data, names, scan, is_its_own, as_tools_write)
+            yield from _contoured(path, data, names, scan, is_its_own)

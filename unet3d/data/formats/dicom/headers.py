@@ -17,7 +17,7 @@ from pydicom.multival import MultiValue
 
 from unet3d.data.formats.dicom.attributes import OTHER_UNITS, FrameAttributes, Quantity, within
 
-INTERPOLATED = "INTERPOLATED_PLANAR"  # Not in the standard, but planning systems write it.
+_INTERPOLATED = "INTERPOLATED_PLANAR"  # Not in the standard, but planning systems write it.
 _CT_CLASSES = (
     uid.CTImageStorage,
     uid.EnhancedCTImageStorage,
@@ -69,7 +69,6 @@ class Header:
     size: list[int] = field(default_factory=list)  # Rows and columns.
     frames: list[Frame] = field(default_factory=list)
     structures: list[str] = field(default_factory=list)
-    older_structures: list[str] = field(default_factory=list)  # By the older `ReadingRules`.
     skipped: list[str] = field(default_factory=list)  # Contours that enclose nothing, in words.
     made: str = ""  # When the structures were drawn, in a form that sorts.
     references: list[str] = field(default_factory=list)  # The series and images drawn on.
@@ -140,7 +139,7 @@ def _contours(data: Dataset) -> Iterator[tuple[int, str, Dataset]]:
 
 
 def _is_closed(kind: str) -> bool:
-    return kind.startswith("CLOSED") or kind == INTERPOLATED
+    return kind.startswith("CLOSED") or kind == _INTERPOLATED
 
 
 def closed_contours(data: Dataset) -> list[tuple[int, str, Dataset]]:
@@ -167,12 +166,10 @@ def _drawn(data: Dataset, content: Content) -> dict[str, Any]:
         series = list(within(data, "ReferencedFrameOfReferenceSequence", *path))
         contours, skipped = closed_contours(data), _skipped(data, names)
         images = [image for *_, each in contours for image in within(each, "ContourImageSequence")]
-        older = [names[n] for n, kind, _ in contours if n in names and kind != INTERPOLATED]
         names = {number: names[number] for number, *_ in contours if number in names}
         frames = (_text(each, "ReferencedFrameOfReferenceUID") for each in within(data, _ROIS))
         frame = next(filter(None, frames), frame)
     else:
-        older = list(names.values())
         if data.get("SegmentationType") == "LABELMAP":  # Its background may have any number.
             names.pop(data.get("PixelPaddingValue"), None)
         series = list(within(data, "ReferencedSeriesSequence"))
@@ -181,7 +178,6 @@ def _drawn(data: Dataset, content: Content) -> dict[str, Any]:
     references |= {_text(each, "ReferencedSOPInstanceUID") for each in images}
     return {
         "structures": list(dict.fromkeys(names.values())),
-        "older_structures": list(dict.fromkeys(older)),
         "skipped": skipped,
         "references": sorted(references - {""}),
         "frame_of_reference": frame,
