@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import InitVar, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -202,11 +202,6 @@ class Batch:
     images: Tensors = field(default_factory=dict)  # On the voxels' grid.
     metadata: Tensors = field(default_factory=dict)  # Of each whole volume.
     precomputed: torch.Tensor | None = None  # What the space has cached for these voxels.
-    condition: InitVar[Tensors | None] = None  # Shorthand for both `images` and `metadata`.
-
-    def __post_init__(self, condition: Tensors | None) -> None:
-        for name, tensor in (condition or {}).items():
-            (self.images if tensor.ndim == 5 else self.metadata)[name] = tensor
 
     @property
     def inputs(self) -> Tensors:

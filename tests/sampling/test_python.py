@@ -145,14 +145,13 @@ def test_a_sample_saves_itself_marked_and_replaces_nothing(smoke_run, tmp_path):
     assert list(tmp_path.rglob("*.*")) == [path]
 
 
-def test_the_loss_takes_a_batch_and_levels_as_release_one_did():
+def test_the_loss_takes_a_batch_and_levels_by_position_or_by_name():
     pipeline, volumes, condition = guided(), torch.rand(1, 1, 4, 4, 4), {"class": torch.tensor([1])}
     pipeline.unet.eval()
     losses = {
         pipeline.loss(batch, [seeded(0)], levels=torch.tensor([0.5]), network=pipeline.unet).item()
         for batch in (
-            Batch(volumes, ("a",), (0,), condition),
-            Batch(volumes, ("a",), (0,), condition=condition),
+            Batch(volumes, ("a",), (0,), {}, condition),
             Batch(volumes, ("a",), (0,), metadata=condition),
         )
     }
