@@ -81,6 +81,7 @@ SPELLINGS = {
     "Excel": ("\ufeffsep=;\r\n" + CLEAN.replace(",", ";").replace("\n", "\r\n")).encode(),
     "Windows": CLEAN.replace("/", "\\").encode("cp1252"),
     "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "zero-width space": CLEAN.replace("small", "sm\u200ball").encode(),
     "macOS": unicodedata.normalize("NFD", CLEAN).replace("\n", "\r").encode(),
     "title and gaps": ("Our cohort, 2024\n\n" + CLEAN.replace("\n", ",,\n,,,,\n")).encode(),
     "typed": CLEAN.replace(",", " , ")
@@ -116,6 +117,13 @@ def test_a_manifest_reads_the_same_however_it_was_saved(manifest, spelling):
             "training",
         ),
     ]
+
+
+@pytest.mark.parametrize("content", [CLEAN.encode("utf-16-le"), b"image\n\x81.nii\n"])
+def test_a_manifest_in_another_encoding_is_refused_with_the_fix(manifest, content):
+    manifest.write_bytes(content)
+    with pytest.raises(InputError, match=r"not text in UTF-8.*Save it as CSV"):
+        surveyed(manifest)
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,7 @@ def sliding_window(
     predict: Callable[[Any], Tensor], like: Tensor, patch: Sequence[int], channels: int
 ) -> Tensor:
     """Blend the predictions for overlapping patches. Each fades to nothing at its border."""
+    # MONAI's inferer spaces its windows unevenly, which would change every stored model's samples.
     fades = [
         torch.sin(math.pi * (torch.arange(side, device=like.device) + 0.5) / side) ** 2
         for side in patch

@@ -1,4 +1,8 @@
-"""Convert a training state to and from unsharded tensors by name, as a checkpoint stores them."""
+"""Convert a training state to and from unsharded tensors by name, as a checkpoint stores them.
+
+`torch.distributed.checkpoint.state_dict` fails on both sharded optimisers: it does not gather
+ZeRO's moments, and cannot name the plain shards that are optimised under FSDP.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
+from scipy.cluster.hierarchy import DisjointSet
+
 from unet3d.runtime.seeding import derive_seed
 from unet3d.structs import Case, Finding
 
@@ -14,19 +16,12 @@ def _identity(case: Case) -> str:
 def group_cases(cases: Sequence[Case], copies: Iterable[tuple[str, str]]) -> dict[str, list[Case]]:
     """The cases that belong together, each group under the first of its identities."""
     identities = {case.name: _identity(case) for case in cases}
-    leaders = {identity: identity for identity in identities.values()}
-
-    def leader(identity: str) -> str:
-        while leaders[identity] != identity:
-            identity = leaders[identity]
-        return identity
-
-    for pair in copies:
-        first, second = sorted(leader(identities[name]) for name in pair)
-        leaders[second] = first
+    linked = DisjointSet(identities.values())
+    for first, second in copies:
+        linked.merge(identities[first], identities[second])
     groups = defaultdict(list)
     for case in cases:
-        groups[leader(identities[case.name])].append(case)
+        groups[min(linked.subset(identities[case.name]))].append(case)
     return groups
 
 

@@ -1,6 +1,5 @@
 """Read a CSV file as people and spreadsheets save it."""
 
-import codecs
 import csv
 import io
 import re
@@ -9,9 +8,12 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from charset_normalizer import from_bytes
+
 from unet3d.runtime.errors import InputError
 
 _DELIMITERS = ",;\t|"
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # Those that Excel writes in Western Europe.
 _LARGEST_BYTES = 1 << 26
 _INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f\x1a]")
 _SAVE_AS_CSV = "Save it as CSV (UTF-8)."
@@ -23,14 +25,14 @@ def _decode(path: Path) -> str:
     content = path.read_bytes()
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise InputError(f"{path} is a workbook or an archive, not a CSV file. {_SAVE_AS_CSV}")
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", errors="replace")
-    if b"\0" in content[:2]:
-        return content.decode("utf-16-le" if content[0] else "utf-16-be", errors="replace")
-    try:
-        return content.decode()
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")  # What Excel writes in Western Europe.
+    # With so small a sample, the first encoding that fits wins. Its statistics misread "€5".
+    match = from_bytes(content, steps=1, chunk_size=1, cp_isolation=_ENCODINGS).best()
+    if match is None or "\0" in str(match):
+        raise InputError(
+            f"{path} is not text in UTF-8, Windows-1252, or UTF-16 with a byte order mark. "
+            f"{_SAVE_AS_CSV}"
+        )
+    return str(match)
 
 
 def _rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:

@@ -1,6 +1,8 @@
 """Run a convolutional network tile by tile, with the result that the whole volume would give.
 
 Sizes are counted in cells. A cell is one latent position, and the voxels that it stands for.
+
+MONAI's sliding window would not do: GroupNorm would take each window's own statistics.
 """
 
 import math
