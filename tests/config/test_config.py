@@ -51,7 +51,7 @@ def test_the_prostate_experiment_is_the_classic_recipe():
 def test_the_rules_accept_exactly_what_is_implemented(key, names):
     with pytest.raises(InputError) as refusal:
         load_config([f"{key}=other"])
-    assert set(re.search(r"Use (.*)\.", str(refusal.value))[1].split(" or ")) == set(names)
+    assert set(re.findall(r"'(.*?)'", str(refusal.value).partition("must be")[2])) == set(names)
 
 
 @pytest.mark.parametrize(
@@ -65,17 +65,18 @@ def test_the_rules_accept_exactly_what_is_implemented(key, names):
         ("train.steps=true", "train.steps has a value of the wrong type"),
         ("model.dropuot=0.1", "model.dropuot is not a config key. Did you mean model.dropout"),
         ("loss._target_=null", "loss._target_ has no value"),
-        ("train.steps=0", "train.steps is 0"),
+        ("train.steps=0", "train.steps is 0. It must be greater than 0."),
         ("train.lr=nan", "train.lr is nan"),
         ("train.lr=${nowhere}", "train.lr"),
         ("train=5", "train"),
         ("data.shape=[26,256]", "data.shape is [26, 256]"),
+        ("data.shape=[0,2,2]", "data.shape holds 0. It must be greater than 0."),
         ("data.shape=256", "data.shape"),
         ("data.shape=[a,b,c]", "data.shape"),
         ("data.shape=[[1],2,3]", "data.shape"),
         ("data.shape=(26,256,256)", "data.shape"),
         ("data.shape=26,256,256", "data.shape"),
-        ("data.window=[400,-400]", "data.window"),
+        ("data.window=[400,-400]", "data.window is [400, -400]. Use [low,high]"),
         ("hardware.precision=half", "hardware.precision is 'half'"),
         ("model.norm_num_groups=5", "model.block_out_channels: 32 is not"),
         ("data=knee", "There is no config data/knee. Use abdomen, chest"),
@@ -93,6 +94,15 @@ def test_a_path_is_taken_as_typed_and_stored_as_typed(path, tmp_path):
     config = load_config([f"data.root={path}"])
     (tmp_path / "config.yaml").write_text(to_yaml(config))
     assert config.data.root == read_stored(tmp_path / "config.yaml")["data.root"] == path
+
+
+def test_a_stored_value_may_be_out_of_range_but_not_of_the_wrong_type(tmp_path):
+    path, text = tmp_path / "config.yaml", to_yaml(load_config(["train.preview_count=999"]))
+    path.write_text(text.replace("preview_count: 999", "preview_count: 5000"))
+    assert stored_config(path).train.preview_count == 5000
+    path.write_text(text.replace("preview_count: 999", "preview_count: many"))
+    with pytest.raises(InputError, match="preview_count has a value of the wrong type"):
+        stored_config(path)
 
 
 def write_config(folder, name, text):

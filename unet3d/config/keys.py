@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from unet3d.config.files import CONFIG_DIR, GROUPS
 from unet3d.config.schema import Config
-from unet3d.config.types import Mark, as_written
+from unet3d.config.types import Mark, as_written, is_wrong_type
 from unet3d.runtime.errors import InputError, bullet_list
 from unet3d.runtime.plugins import TARGET, portable
 
@@ -127,7 +127,9 @@ def with_keys(config: Config, keys: Mapping[str, Any]) -> Config:
 
 def _in_words(problem: Any) -> str:
     key = ".".join(part for part in problem["loc"] if isinstance(part, str))
-    if problem["type"] == "value_error":
-        return f"{key} {problem['ctx']['error']}"
-    key = key.replace("class_name", TARGET)
-    return f"{key} has a value of the wrong type, {problem['input']!r}. {problem['msg']}."
+    key, value = key.replace("class_name", TARGET), problem["input"]
+    if is_wrong_type(problem):
+        return f"{key} has a value of the wrong type, {value!r}. {problem['msg']}."
+    verb = "holds" if isinstance(problem["loc"][-1], int) else "is"
+    fix = re.sub(r"^Value error, | after validation", "", problem["msg"])
+    return f"{key} {verb} {value!r}. {re.sub(r'^(Input|List) should', 'It must', fix)}."

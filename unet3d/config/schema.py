@@ -1,12 +1,13 @@
 """Each key's type, range and rule on resuming. Its default and meaning are in config.yaml."""
 
-import math
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 from unet3d.config.types import (
+    THREE,
+    TWO,
     Count,
     CountOrZero,
     Fraction,
@@ -17,13 +18,10 @@ from unet3d.config.types import (
     Positive,
     Probability,
     Real,
+    Section,
     Sides,
     Text,
     Whole,
-    all_positive,
-    between,
-    list_of,
-    one_of,
     rule,
 )
 from unet3d.runtime.limits import MOST_PHANTOMS, MOST_SAMPLES
@@ -34,63 +32,60 @@ STRETCHED_SCALE, AIR_MARGIN_SCALE = "unet3d.StretchedScale", "unet3d.AirMarginSc
 STAGE_NETWORK = "unet3d.StageNetwork"
 PAIRED = ("unet3d.ByImage", "unet3d.ThickSlices", "unet3d.NoisyScan")
 
-_Spacing = Annotated[
-    list[Real], list_of(3, all_positive, "[depth,height,width] in mm, each above 0")
-]
+_RISING = rule(lambda v: v[0] < v[1], "[low,high], low below high")
+_NOT_ALL_ONE = rule(lambda v: max(v) > 1, "a factor above 1 along some axis")
+_Spacing = Annotated[list[Positive], THREE]
 _Names = Annotated[
     list[Text], rule(lambda v: 0 < len(set(v)) == len(v), "different labels, or null")
 ]
-_Modality = Annotated[Text, one_of("ct", "mr", "pet")]
+_Modality = Literal["ct", "mr", "pet"]
 _Channels = Annotated[
     list[Text], rule(lambda v: 0 < len({*map(str.casefold, v)}) == len(v), "different names")
 ]
 _Spellings = Annotated[list[Text], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
-_Shift = Annotated[Real, rule(lambda v: 0.1 <= v <= 100, "a number from 0.1 to 100, or null")]
+_Shift = Annotated[Real, Field(ge=0.1, le=100)]
 
 
 @dataclass
-class RunConfig:
+class RunConfig(Section):
     dir: OptionalPath
     wandb_project: Text | None
 
 
 @dataclass
-class AugmentConfig:
+class AugmentConfig(Section):
     flip_probability: Probability
     zoom_probability: Probability
     zoom_range: Annotated[
-        list[Real], list_of(2, lambda v: 0.5 <= v[0] <= v[1] <= 2, "[low,high] between 0.5 and 2")
+        list[Annotated[Real, Field(ge=0.5, le=2)]], TWO, rule(lambda v: v[0] <= v[1], "[low,high]")
     ]
     tell_model: bool
     affine_probability: Probability
 
 
 @dataclass
-class DataConfig:
+class DataConfig(Section):
     root: Annotated[OptionalPath, Mark.FREE]  # What it holds is compared case by case.
-    phantoms: Annotated[Whole, between(0, MOST_PHANTOMS)]
+    phantoms: Annotated[Whole, Field(ge=0, le=MOST_PHANTOMS)]
     modality: _Modality
     channels: _Channels | None
     source_modality: _Modality | None
     shape: Sides
     spacing: _Spacing | None
-    spacing_tolerance: Annotated[Real, between(0, 0.2)]
+    spacing_tolerance: Annotated[Real, Field(ge=0, le=0.2)]
     pooling: Sides
     patch: Sides | None
-    window: Annotated[
-        list[Real],
-        list_of(2, lambda v: -32768 <= v[0] < v[1] <= 32767, "[low,high], low below high"),
-    ]
+    window: Annotated[list[Annotated[Real, Field(ge=-32768, le=32767)]], TWO, _RISING]
     crop: Text | None
     crop_margin: NotNegative
     labels: _Names | None
     label_names: dict[Text, _Spellings] | None
     hu_slope: Positive
-    hu_intercept: Annotated[Real, rule(math.isfinite, "a number")]
+    hu_intercept: Real
     check_hu: bool
-    trust: Annotated[Text, one_of("auto", "qform", "sform")]
-    mask_alignment: Annotated[Text, one_of("auto", "index", "world"), Mark.FREE]
-    on_error: Annotated[Text, one_of("stop", "skip"), Mark.FREE]
+    trust: Literal["auto", "qform", "sform"]
+    mask_alignment: Annotated[Literal["auto", "index", "world"], Mark.FREE]
+    on_error: Annotated[Literal["stop", "skip"], Mark.FREE]
     include_samples: bool
     validation_fraction: Fraction
     split_seed: Whole | None
@@ -116,44 +111,40 @@ class ModelConfig(Plugin):
 
 
 @dataclass
-class DiffusionConfig:
-    timesteps: Annotated[Whole, between(2, 1_000_000)]
-    schedule: Annotated[Text, one_of("linear", "cosine", "straight")]
-    target: Annotated[Text, one_of("noise", "clean", "v", "flow")]
+class DiffusionConfig(Section):
+    timesteps: Annotated[Whole, Field(ge=2, le=1_000_000)]
+    schedule: Literal["linear", "cosine", "straight"]
+    target: Literal["noise", "clean", "v", "flow"]
     zero_terminal_snr: bool
     shift: _Shift | None
-    times: Annotated[Text, one_of("uniform", "logit-normal", "last")]
+    times: Literal["uniform", "logit-normal", "last"]
     stratified: bool
     min_snr: Positive | None
-    sampler: Annotated[Text, one_of("ddpm", "ddim", "dpm++", "dpm++sde"), Mark.FREE]
+    sampler: Annotated[Literal["ddpm", "ddim", "dpm++", "dpm++sde"], Mark.FREE]
     sampling_steps: Annotated[Count, Mark.FREE]
-    step_placement: Annotated[Text, one_of("quadratic", "karras"), Mark.FREE]
-    autoguidance: Annotated[Real, between(1, 100), Mark.FREE]
+    step_placement: Annotated[Literal["quadratic", "karras"], Mark.FREE]
+    autoguidance: Annotated[Real, Field(ge=1, le=100), Mark.FREE]
 
 
 @dataclass
-class SpaceConfig:
-    name: Annotated[Text, one_of("voxel", "wavelet", "latent")]
-    factors: Annotated[list[Whole], list_of(3, lambda v: set(v) <= {1, 2}, "three of 1 or 2")]
+class SpaceConfig(Section):
+    name: Literal["voxel", "wavelet", "latent"]
+    factors: Annotated[list[Annotated[Count, Field(le=2)]], THREE]
     detail_gain: Positive
     autoencoder: OptionalPath
-    monai_range: Annotated[
-        list[Real], list_of(2, lambda v: v[0] < v[1], "[low,high], low below high")
-    ]
+    monai_range: Annotated[list[Real], TWO, _RISING]
     tile: Annotated[Count, Mark.FREE]
 
 
 @dataclass
-class AutoencoderConfig:
+class AutoencoderConfig(Section):
     factors: Annotated[
         list[Whole],
-        list_of(
-            3,
-            lambda v: set(v) <= {1, 2, 4, 8, 16} and max(v) > 1,
-            "three of 1, 2, 4, 8 or 16, not all 1",
-        ),
+        THREE,
+        rule(lambda v: set(v) <= {1, 2, 4, 8, 16}, "1, 2, 4, 8 or 16"),
+        _NOT_ALL_ONE,
     ]
-    widths: Annotated[list[Whole], rule(all_positive, "numbers above 0")]
+    widths: list[Count]
     latent_channels: Count
     layers_per_block: Count
     patch: Sides
@@ -161,54 +152,48 @@ class AutoencoderConfig:
     kl_weight: NotNegative
 
 
-_Factors = Annotated[
-    list[Whole],
-    list_of(3, lambda v: set(v) <= {1, 2, 3, 4} and max(v) > 1, "three of 1 to 4, not all 1"),
-]
+_Factors = Annotated[list[Annotated[Count, Field(le=4)]], THREE, _NOT_ALL_ONE]
 
 
 @dataclass
-class CascadeConfig:
+class CascadeConfig(Section):
     """What a stage cannot change on resuming is fixed by the keys that these are turned into."""
 
     factors: list[_Factors]
-    steps: Annotated[list[Count], rule(len, "at least one number")]
-    minutes: Annotated[list[Positive], rule(len, "at least one number, or null")] | None
-    widths: Annotated[list[Whole], list_of(2, all_positive, "[fine,coarse], each 1 or more")]
+    steps: Annotated[list[Count], Field(min_length=1)]
+    minutes: Annotated[list[Positive], Field(min_length=1)] | None
+    widths: Annotated[list[Count], TWO]
     blocks: Count
     patch: Sides
     batch_size: Count
     lr: Positive
-    sampling_steps: Annotated[Whole, between(1, 1000)]
+    sampling_steps: Annotated[Whole, Field(ge=1, le=1000)]
     coarse: OptionalPath
 
 
 @dataclass
 class ConditionConfig(Plugin):
-    name: Annotated[Text, one_of("none", "mask", "joint", "class", "inpaint", "lesion")]
+    name: Literal["none", "mask", "joint", "class", "inpaint", "lesion"]
     drop_probability: Fraction
-    guidance: Annotated[Real, between(0, 100), Mark.FREE]
-    regions: Annotated[Text, one_of("random", "labels", "both")]
+    guidance: Annotated[Real, Field(ge=0, le=100), Mark.FREE]
+    regions: Literal["random", "labels", "both"]
     label_head: bool
 
 
 @dataclass
-class TrainConfig:
-    part: Annotated[Text, one_of("diffusion", "autoencoder"), Mark.FIXED]
+class TrainConfig(Section):
+    part: Annotated[Literal["diffusion", "autoencoder"], Mark.FIXED]
     steps: Count
     epochs: Positive | None
     minutes: Positive | None
     batch_size: Count
     accumulation: Count
-    optimizer: Annotated[Text, one_of("adamw", "muon"), Mark.FIXED]
+    optimizer: Annotated[Literal["adamw", "muon"], Mark.FIXED]
     lr: Positive
-    lr_schedule: Annotated[Text, one_of("cosine", "constant", "wsd")]
-    lr_scaling: Annotated[Text, one_of("none", "sqrt", "linear")]
+    lr_schedule: Literal["cosine", "constant", "wsd"]
+    lr_scaling: Literal["none", "sqrt", "linear"]
     warmup_steps: CountOrZero
-    betas: Annotated[
-        list[Real],
-        list_of(2, lambda v: all(0 <= b < 1 for b in v), "two numbers from 0 to below 1"),
-    ]
+    betas: Annotated[list[Fraction], TWO]
     weight_decay: NotNegative
     max_grad_norm: Positive | None
     ema_decay: Fraction
@@ -224,31 +209,31 @@ class TrainConfig:
     ]
     stop_early: bool
     preview_every: CountOrZero
-    preview_count: Annotated[Whole, between(1, 1000)]
+    preview_count: Annotated[Whole, Field(ge=1, le=1000)]
     preview_steps: Count
     max_skipped_steps: Count
 
 
 @dataclass
-class HardwareConfig:
-    device: Annotated[Text, one_of("auto", "cuda", "cpu")]
-    precision: Annotated[Text, one_of("auto", "fp32", "fp16", "bf16")]
+class HardwareConfig(Section):
+    device: Literal["auto", "cuda", "cpu"]
+    precision: Literal["auto", "fp32", "fp16", "bf16"]
     fused: bool
     compile: bool
     gradient_checkpointing: bool
     checkpoint_levels: Count | None
     compress_gradients: bool | None
-    sharding: Annotated[Text, one_of("none", "optimizer", "full")]
+    sharding: Literal["none", "optimizer", "full"]
     cpu_offload: bool
     check_memory: bool
     workers: Annotated[CountOrZero | None, Mark.PER_MACHINE]
     threads: Annotated[Count | None, Mark.PER_MACHINE]
-    transport: Annotated[Text, one_of("auto", "p2p", "shm", "socket")]
+    transport: Literal["auto", "p2p", "shm", "socket"]
     preflight: bool
 
 
 @dataclass
-class WatchdogConfig:
+class WatchdogConfig(Section):
     enabled: bool
     timeout: Positive | None
     join_timeout: Positive
@@ -256,7 +241,7 @@ class WatchdogConfig:
 
 
 @dataclass
-class Config:
+class Config(Section):
     format_version: Whole
     seed: Annotated[Whole, Mark.FIXED]
     run: RunConfig

@@ -1,12 +1,21 @@
-"""The words in which schema.py declares a key: its type, its range and its rule on resuming."""
+"""The constrained types of the config's keys, and the marks that say how a key may change."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    FiniteFloat,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from unet3d.runtime.plugins import TARGET
 
@@ -21,52 +30,55 @@ class Mark(Enum):
 
 
 def rule(test: Callable[[Any], object], words: str) -> AfterValidator:
-    """A run's stored config is let through, since a later release may have a stricter rule."""
+    """Declare a constraint that pydantic lacks, such as one among the items of a list."""
 
-    def check(value: Any, info: ValidationInfo) -> Any:
-        if not ((info.context or {}).get("stored") or test(value)):
-            raise ValueError(f"is {value!r}. Use {words}.")
+    def check(value: Any) -> Any:
+        if not test(value):
+            raise ValueError(f"Use {words}")
         return value
 
     return AfterValidator(check)
 
 
-def one_of(*names: str) -> AfterValidator:
-    return rule(names.__contains__, " or ".join(names))
-
-
-def between(low: float, high: float) -> AfterValidator:
-    return rule(lambda value: low <= value <= high, f"a number from {low:,} to {high:,}")
-
-
-def list_of(length: int, test: Callable[[Any], object], words: str) -> AfterValidator:
-    return rule(lambda values: len(values) == length and test(values), words)
-
-
-def all_positive(values: list[float]) -> bool:
-    return all(0 < value < math.inf for value in values)
-
-
 # YAML reads `yes` as true, which is no number, and a label named 3 as a number.
 _NO_BOOL = BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value)
 Whole = Annotated[int, _NO_BOOL]
-Real = Annotated[float, _NO_BOOL]
+Real = Annotated[FiniteFloat, _NO_BOOL]
 Text = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, int | float) else v)]
 
-_ABOVE_ZERO = rule(lambda value: 0 < value < math.inf, "a number above 0")
-_NOT_NEGATIVE = rule(lambda value: 0 <= value < math.inf, "0 or more")
-Count = Annotated[Whole, _ABOVE_ZERO]
-CountOrZero = Annotated[Whole, _NOT_NEGATIVE]
-Positive = Annotated[Real, _ABOVE_ZERO]
-NotNegative = Annotated[Real, _NOT_NEGATIVE]
-Probability = Annotated[Real, between(0, 1)]
-Fraction = Annotated[Real, rule(lambda value: 0 <= value < 1, "a number from 0 to below 1")]
-Sides = Annotated[list[Whole], list_of(3, all_positive, "[depth,height,width], each 1 or more")]
+Count = Annotated[PositiveInt, _NO_BOOL]
+CountOrZero = Annotated[NonNegativeInt, _NO_BOOL]
+Positive = Annotated[Real, Field(gt=0)]
+NotNegative = Annotated[Real, Field(ge=0)]
+Probability = Annotated[Real, Field(ge=0, le=1)]
+Fraction = Annotated[Real, Field(ge=0, lt=1)]
+TWO, THREE = Field(min_length=2, max_length=2), Field(min_length=3, max_length=3)
+Sides = Annotated[list[Count], THREE]
 OptionalPath = Annotated[Annotated[Text, rule(str.strip, "a path, or null")] | None, Mark.PATH]
 
 
+def is_wrong_type(problem: Mapping[str, Any]) -> bool:
+    """Tell a value of the wrong type from one that is out of range, in pydantic's errors."""
+    return problem["type"].endswith(("_type", "_parsing", "_from_float", "missing"))
+
+
+class Section:
+    """A run's stored values may be out of range, since a later release may be stricter."""
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _check(cls, value: Any, validate: Callable[[Any], Any], info: ValidationInfo) -> Any:
+        try:
+            return validate(value)
+        except ValidationError as error:
+            is_stored = (info.context or {}).get("stored")
+            if not is_stored or any(map(is_wrong_type, error.errors())):
+                raise
+            return value
+
+
 @dataclass
-class Plugin:
+class Plugin(Section):
     """A section that names a class with `_target_`. `options` holds its undeclared keys."""
 
     class_name: Text | None
