@@ -220,7 +220,8 @@ def _resumed_cohort(config: Config, run: RunFolder, found: Survey, is_main: bool
     cohort = replace(cohort, twins=twins, one_sided=split.one_sided)
     # The entry of a lost case stays on record, since the model has learnt from it.
     if is_main and matched.changes and not matched.lost:
-        write_run_file(run.path / SPLIT, replace(split, twins=twins).text())
+        upgraded = replace(split, twins=twins, structures=cohort.structures)
+        write_run_file(run.path / SPLIT, upgraded.text())
     if (run.path / "model" / INDEX).is_file():
         exported = read_index(run.path / "model").get("vocabulary", {}).get("labels", {})
         labels = labels_of_weights(cohort.vocabulary.labels, exported)
