@@ -21,7 +21,7 @@ from unet3d.runtime.group import Group
 from unet3d.runtime.memory import MemoryGuard
 from unet3d.runtime.watchdog.client import Watchdog
 from unet3d.training.optimizers import OptimizerSettings, make_optimizer
-from unet3d.training.result import agree
+from unet3d.training.step_result import agree
 
 _PHASES = ("fetch", "forward", "backward", "agree", "update", "log")
 _JOB = ["space=voxel", "model=small", "train.batch_size=2"]

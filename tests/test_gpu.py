@@ -18,7 +18,7 @@ from unet3d.config.load import load_config
 from unet3d.models.kernels import switch
 from unet3d.runtime.memory import GIB
 from unet3d.runtime.placement import Placement
-from unet3d.training.result import agree
+from unet3d.training.step_result import agree
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
 ONE_CARD = (*ACCELERATE, "--num_processes", 1)

@@ -15,8 +15,8 @@ from unet3d.evaluation.metrics.reconstruction import measure_reconstruction
 from unet3d.models.autoencoder import Autoencoder3D, MonaiAutoencoder
 from unet3d.runtime.errors import InputError
 from unet3d.structs import Batch, Geometry
+from unet3d.training.autoencoder_loader import open_autoencoder
 from unet3d.training.autoencoding import Autoencoding
-from unet3d.training.pretrained import open_autoencoder
 
 HU = 1000  # For each unit of a volume, at the default window.
 SMALL = ("autoencoder.factors=[1,4,4]", "autoencoder.widths=[4,8]", "autoencoder.patch=[3,8,10]")

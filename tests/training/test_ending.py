@@ -7,7 +7,7 @@ import pytest
 from tests.support.forked import command, train
 from tests.support.runs import checkpoints, last_step, metrics
 from unet3d.runtime.upgrades import upgrade_progress
-from unet3d.training.ending import Clock, Ending, Reason
+from unet3d.training.early_stopping import Clock, Ending, Reason
 from unet3d.training.state import Progress
 
 WATCHED = ("train.quality_samples=4", "train.validate_every=2", "train.preview_every=0")

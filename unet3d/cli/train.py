@@ -4,8 +4,8 @@ import argparse
 from typing import TYPE_CHECKING, NoReturn
 
 from unet3d.cli.arguments import add_config_arguments, user_path
+from unet3d.runtime.launcher_detach import leave_launchers_tree
 from unet3d.runtime.memory import frozen_imports
-from unet3d.runtime.outliving import leave_launchers_tree
 from unet3d.runtime.permissions import note_input
 from unet3d.runtime.placement import under_elastic_launcher
 from unet3d.runtime.signals import accelerate_command

@@ -140,7 +140,7 @@ def make_scale(
 
 
 def scale_beside(scale: IntensityScale, modality: Modality) -> IntensityScale:
-    """For another image of a case: the scan's scale if they are of one modality, or the default."""
+    """Return a further image's intensity scale: the scan's for one modality, else the default."""
     if modality is scale.modality:
         return scale
     return make_scale(DEFAULT_SCALE, modality.window, modality)

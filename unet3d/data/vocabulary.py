@@ -63,7 +63,7 @@ def find_vocabulary(
     named: Mapping[str, int],
     wanted: Sequence[str] | None,
 ) -> Vocabulary:
-    """Only what the training cases show can be learnt."""
+    """Collect the labels and classes that the training cases show."""
     values = (str(c.metadata[name]) for name in names_of(Kind.CLASS, reads) for c in training[::-1])
     spellings = {value.casefold(): value for value in values}
     classes = [spellings[key] for key in sorted(spellings)]

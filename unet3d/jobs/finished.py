@@ -36,7 +36,7 @@ from unet3d.runtime.folders import checkpoint_steps
 from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.runtime.plugins import locate, portable, require_trust
 from unet3d.runtime.upgrades import upgrade_data_root
-from unet3d.training.pretrained import open_autoencoder
+from unet3d.training.autoencoder_loader import open_autoencoder
 
 
 def run_folder_of(path: Path) -> Path | None:

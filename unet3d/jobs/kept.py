@@ -13,7 +13,7 @@ from unet3d.runtime.folders import checkpoint_steps
 from unet3d.training.checkpoint import find_damage, read_progress
 from unet3d.training.checkpointer import checkpoint_path
 from unet3d.training.state import Progress
-from unet3d.training.tensors import Named
+from unet3d.training.state_dict import Named
 
 _ATTEMPTS = 5
 

@@ -17,7 +17,7 @@ from unet3d.pipeline.settings import SamplingSettings
 from unet3d.runtime.console import say
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.folders import FolderLock
-from unet3d.runtime.pulse import beating
+from unet3d.runtime.layer_heartbeat import beating
 
 _CONTROLS = 4
 

@@ -84,7 +84,7 @@ class Network(ModelMixin, ConfigMixin, ABC):
         """Choose between tuned and plain layers, if it has both."""
 
     def for_sampling(self) -> Self:
-        """Itself, or a twin that is quicker over many passes with the same weights."""
+        """Return this network, or an equivalent that is quicker over many passes."""
         return self
 
     def checkpoint_blocks(self, levels: int | None = None) -> None:

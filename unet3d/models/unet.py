@@ -246,7 +246,7 @@ class UNet3DModel(Network):
     def enable_gradient_checkpointing(
         self, gradient_checkpointing_func: Call | None = None, levels: int | None = None
     ) -> None:
-        """`levels` limits it to the finest levels, which hold most of the activations."""
+        """Recompute activations in the backward pass, in all levels or in the finest `levels`."""
         super().enable_gradient_checkpointing(gradient_checkpointing_func)
         self._checkpoint_levels = levels
 

@@ -57,7 +57,7 @@ def cpu_has_bf16() -> bool:
 
 
 def share_threads(threads: int | None, local_ranks: int) -> None:
-    """`accelerate launch` leaves each process one thread, however many cores are idle."""
+    """Share the cores among the ranks. `accelerate launch` leaves each only one thread."""
     if threads is not None:
         torch.set_num_threads(max(min(threads, available_cores()) // local_ranks, 1))
 

@@ -111,7 +111,7 @@ class FolderLock:
         return board
 
     def release(self) -> None:
-        """Also remove the folders that taking it created, if they are still empty."""
+        """Release the lock, and remove the folders that taking it created if they are empty."""
         folders = self.created
         if self._path.name == LOCK:  # Under another lock, the boards may be a running job's.
             self._remove_boards()

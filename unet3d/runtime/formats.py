@@ -29,7 +29,7 @@ def _seal(record: dict[str, Any]) -> int:
 
 
 def record_text(version: int, record: dict[str, Any], sealed: bool = False) -> str:
-    """A `sealed` record holds a checksum of its own values."""
+    """Format a versioned JSON record. A `sealed` one holds a checksum of its own values."""
     record = {"format_version": version, **record}
     return json.dumps(record | ({"seal": _seal(record)} if sealed else {}), indent=1) + "\n"
 
@@ -43,7 +43,7 @@ def write_record(
 def read_record(
     path: Path, version: int, keys: Sequence[str] = (), sealed_since: int | None = None
 ) -> dict[str, Any]:
-    """It must have `keys`, and a seal if its version is `sealed_since` or later."""
+    """Read a JSON record that must have `keys`, and a checksum from version `sealed_since` on."""
     try:
         record = json.loads(path.read_bytes())
         found, seal = record["format_version"], record.pop("seal", None)

@@ -60,7 +60,7 @@ def list_cards(ask: Callable[..., str | None] = nvidia_smi) -> list[ListedCard]:
 
 
 def visible(cards: Sequence[ListedCard]) -> list[ListedCard]:
-    """Those that CUDA_VISIBLE_DEVICES leaves, for where torch cannot be asked.
+    """Return the cards that CUDA_VISIBLE_DEVICES leaves, without asking torch.
 
     By default CUDA numbers the fastest cards first, unlike nvidia-smi. Memory stands in for speed.
     """

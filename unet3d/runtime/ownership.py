@@ -87,7 +87,7 @@ class Ledger:
         return path.relative_to(self.folder).as_posix()
 
     def checksums(self, path: Path) -> list[str]:
-        """Of every version of this file that the verb wrote."""
+        """Return the checksum of every version of this file that the verb wrote."""
         ledger, found = self.folder / LEDGER, []
         quoted = json.dumps(self._name(path)).encode()
         for line in ledger.read_bytes().splitlines() if ledger.is_file() else ():
@@ -134,7 +134,7 @@ class Ledger:
             self._enter(path, checksum(partial))
 
     def move_in(self, file: Path, path: Path) -> None:
-        """Like `writing`, for a file that is already written."""
+        """Move a finished file into place, and record it as the verb's own."""
         self.require(path, "Cannot write")
         self._enter(path, checksum(file))
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -21,13 +21,13 @@ Base = TypeVar("Base")
 
 
 def is_own(target: str) -> bool:
-    """Only the public names count, so that no file can reach other code through the package."""
+    """Tell whether a target is a public name of unet3d. No other code of ours may be named."""
     package, _, name = target.partition(".")
     return package == "unet3d" and name in import_module(package).__all__
 
 
 def portable(target: str) -> str:
-    """Without the folder, which differs between machines."""
+    """Return a target without its file's folder, which differs between machines."""
     file, colon, name = target.rpartition(":")
     return f"{Path(file).stem}.{name}" if colon else target
 
@@ -114,7 +114,7 @@ def arguments_for(
 
 
 def instantiate(section: str, settings: Mapping[str, Any], base: type[Base], **given: Any) -> Base:
-    """`given` are the arguments that the package passes to every class of this kind."""
+    """Build a section's class from its options and `given`, the package's own arguments."""
     kind = find_class(section, settings[TARGET], base)
     try:
         inspect.signature(kind).bind_partial(**given)

@@ -57,6 +57,6 @@ def die_with_parent() -> None:
 
 
 def ignore_stop_signals() -> None:
-    """For helpers: launchers signal a rank's whole process group, but the rank decides."""
+    """Ignore stop signals in a helper. Launchers signal the whole group, but the rank decides."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

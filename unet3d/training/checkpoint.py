@@ -13,7 +13,7 @@ from unet3d.runtime.integrity import crc32
 from unet3d.runtime.upgrades import upgrade_progress
 from unet3d.training.scaling import LossScale
 from unet3d.training.state import Progress, TrainState
-from unet3d.training.tensors import Named, import_tensors
+from unet3d.training.state_dict import Named, import_tensors
 
 # Version 2 adds a checksum of the record itself, and may hold a guide. Version 3 says whether the
 # model copies, and counts its gains and its seconds.

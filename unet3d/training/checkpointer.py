@@ -18,7 +18,7 @@ from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.runtime.integrity import seal_weights
 from unet3d.training.checkpoint import find_damage, holds_other_files, save_checkpoint
 from unet3d.training.state import Export, TrainState
-from unet3d.training.tensors import Named
+from unet3d.training.state_dict import Named
 
 
 def checkpoint_path(run_dir: Path, step: int) -> Path:

@@ -11,14 +11,14 @@ from unet3d.runtime.group import Group
 from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.structs import Batch
 from unet3d.training.checkpointer import Checkpointer
-from unet3d.training.ending import Ending, Reason
+from unet3d.training.early_stopping import Ending, Reason
 from unet3d.training.guide import guide_step, keep_as_guide
+from unet3d.training.interruptions import Stopping, suspects
 from unet3d.training.metrics import MetricsLogger
-from unet3d.training.result import OUT_OF_TIME
 from unet3d.training.state import StepSettings, TrainState
+from unet3d.training.state_dict import export_tensors
 from unet3d.training.step import train_step
-from unet3d.training.stopping import Stopping, suspects
-from unet3d.training.tensors import export_tensors
+from unet3d.training.step_result import OUT_OF_TIME
 from unet3d.training.validation import Validator
 
 

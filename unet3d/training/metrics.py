@@ -23,8 +23,8 @@ from unet3d.runtime.console import progress_bar, say
 from unet3d.runtime.errors import is_disk_full
 from unet3d.runtime.ownership import Ledger
 from unet3d.runtime.seeding import derive_seed
-from unet3d.training.result import StepResult
 from unet3d.training.state import TrainState
+from unet3d.training.step_result import StepResult
 
 FORMAT_VERSION = 1
 _TRAINING = "Training"

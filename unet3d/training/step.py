@@ -11,8 +11,8 @@ from unet3d.runtime.devices import autocast, tuned_convolutions
 from unet3d.runtime.seeding import numpy_generator, seed_default_generator, torch_generator
 from unet3d.structs import Batch
 from unet3d.training.ema import restore_buffers
-from unet3d.training.result import StepResult
 from unet3d.training.state import StepSettings, TrainState, total_loss
+from unet3d.training.step_result import StepResult
 from unet3d.training.update import update
 
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from unet3d.runtime.errors import InputError
 from unet3d.training.ema import restore_buffers, update_ema
 from unet3d.training.optimizers import scale_gradients
-from unet3d.training.result import StepResult, agree
 from unet3d.training.state import StepSettings, TrainState
+from unet3d.training.step_result import StepResult, agree
 
 
 @torch.no_grad()

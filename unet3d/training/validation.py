@@ -21,7 +21,7 @@ from unet3d.reports.montage import display_window, montage
 from unet3d.runtime.devices import autocast
 from unet3d.runtime.group import Group, sum_over_ranks
 from unet3d.runtime.heartbeat import Heartbeat
-from unet3d.runtime.pulse import beating
+from unet3d.runtime.layer_heartbeat import beating
 from unet3d.runtime.seeding import torch_generator
 from unet3d.structs import Batch
 from unet3d.training.state import TrainState, total_loss

@@ -47,7 +47,7 @@ def run_probe(
     deadline: float = DEADLINE_SECONDS,
     on_progress: Callable[[], object] = no_progress,
 ) -> Trial:
-    """`deadline` is for each part of the all-reduce, so a slow link passes and a hung one fails."""
+    """Try an all-reduce. Each part has its own `deadline`, so only a hung link fails."""
     with ExitStack() as stack:
         children = []
         for rank in ranks:

@@ -15,7 +15,7 @@ from unet3d.diffusion.spaces.base import Space
 from unet3d.models.autoencoder import Autoencoder3D
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.seeding import seed_default_generator
-from unet3d.training.pretrained import open_autoencoder
+from unet3d.training.autoencoder_loader import open_autoencoder
 
 
 def new_autoencoder(config: Config) -> Autoencoder3D:

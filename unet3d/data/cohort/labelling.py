@@ -47,7 +47,7 @@ def _opened(case: Case, takes_slicer: bool, findings: list[Finding]) -> Case:
 
 
 def _rename_values(listing: Listing, spellings: Spellings) -> None:
-    """For label maps. Values that share a name take the lowest of them."""
+    """Apply data.label_names to label maps. Values that share a name become the lowest of them."""
     known = {str(value): value for value in listing.labels.values()} | listing.labels
     numbers = (each for own in spellings.values() for each in own if each.isdecimal())
     known |= {number: int(number) for number in numbers if int(number) < 2**16}

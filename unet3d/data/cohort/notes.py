@@ -38,7 +38,7 @@ def covered(listing: Listing, cached: Mapping[str, CachedCase]) -> list[Finding]
 
 
 def one_patient(root: Path, groups: Mapping[str, list[Case]]) -> list[Finding]:
-    """As when an anonymiser gave everybody the same ID."""
+    """Warn if all scans belong to one patient, as when an anonymiser gave everybody one ID."""
     folders = {case.image for own in groups.values() for case in own if case.slices}
     if len(groups) > 1 or len(folders) < 2 or not root.is_dir():
         return []

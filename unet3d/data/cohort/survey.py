@@ -45,7 +45,7 @@ Outcome = tuple[CachedCase, Profile] | Finding
 
 @dataclass(frozen=True)
 class Survey:
-    """`cached`, `profiles` and `groups` hold the usable cases only."""
+    """A checked and cached cohort. `cached`, `profiles` and `groups` hold only usable cases."""
 
     root: Path
     listing: Listing
@@ -66,7 +66,7 @@ class Survey:
         return [each for each in self.findings if each.fatal or each.code == "test-set"]
 
     def requiring(self, reads: Mapping[str, Kind], optional: Sequence[str]) -> "Survey":
-        """Without the cases that lack an input that the condition reads."""
+        """Return the survey without the cases that lack an input that the condition reads."""
         lacking, cached = {}, {}
         for name, case in self.cached.items():
             if absent := [

@@ -23,14 +23,14 @@ class Box:
         return cls(np.zeros(3), np.array(scan.voxels.shape[1:], dtype=float))
 
     def extent(self, scan: Volume) -> np.ndarray:
-        """In mm along the patient's axes, so that a tilted box keeps its corners."""
+        """Return the box's size in mm along the patient's axes, with a tilted box's corners."""
         sides, spacing = self.high - self.low, np.array(spacing_of(scan.affine))
         around = np.abs(scan.affine[2::-1, 2::-1]) @ sides
         is_upright = (np.abs(around - sides * spacing) < spacing / 2).all()
         return sides * spacing if is_upright else around
 
     def within(self, other: "Box") -> "Box":
-        """Itself, if they do not meet."""
+        """Return the intersection of the two boxes, or this box if they do not meet."""
         box = Box(np.maximum(self.low, other.low), np.minimum(self.high, other.high))
         return box if (box.high > box.low).all() else self
 
@@ -67,7 +67,7 @@ def body_box(scan: Volume, modality: Modality = Modality.CT) -> Box | None:
 
 
 def body_mask(values: np.ndarray, modality: Modality) -> np.ndarray:
-    """Of a (depth, height, width) array, with the air that each slice's outline encloses."""
+    """Mask the body in a (depth, height, width) array, with the air that each slice encloses."""
     return ndimage.binary_fill_holes(_large_parts(values > modality.body_above), axes=(1, 2))
 
 

@@ -29,7 +29,7 @@ def list_cohort(
     channels: Sequence[str] = (),
     with_test: bool = False,
 ) -> Listing:
-    """Where there is a choice, the scans are those of `modality`, or of the first of `channels`."""
+    """List the cases under `root`. The scans are those of `modality`, or of the first channel."""
     note_input(root)
     if is_decathlon := (root / "imagesTr").is_dir():
         listing = list_decathlon(root, modality, channels, with_test)

@@ -34,7 +34,7 @@ def _parts(file: Path) -> tuple[str, str]:
 
 
 def studies_in(root: Path, files: Sequence[Path]) -> list[Study]:
-    """`files` are the volumes of one folder."""
+    """Group the volumes of one folder into studies, each with its contrasts and its mask."""
     groups: dict[str, dict[str, Path]] = defaultdict(dict)
     masks = [file for file in files if is_mask(Path(f"{_parts(file)[1]}.nii"))]
     for file in files:

@@ -45,7 +45,7 @@ class DicomIndex:
         return entries
 
     def add(self, files: Sequence[Path]) -> "DicomIndex":
-        """`files` are those of one folder."""
+        """Index the headers of one folder's files."""
         present = [file for file in files if os.path.exists(file)]  # noqa: PTH110 - never raises
         if self.cache and present:
             entries = self.cache.remember(present, _KEY, lambda: self._read(present))

@@ -94,7 +94,7 @@ def _moment(each: Slice, names: Sequence[str]) -> tuple[float, ...]:
 
 
 def _by_order(slices: list[Slice], doubts: list[Path]) -> list[list[Slice]]:
-    """For passes that no attribute names. Return none if their order may mix two volumes."""
+    """Split repeated positions by the files' order. Return no stack if that may mix two volumes."""
     columns = grouped(slices, lambda each: each.height)
     differing = [
         name

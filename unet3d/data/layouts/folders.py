@@ -62,7 +62,7 @@ def _with_series_masks(cases: list[Case]) -> list[Case]:
 def _volume_cases(
     root: Path, folder: Path, subfolders: list[str], files: list[Path], studies: Sequence[Study]
 ) -> list[Case]:
-    """It takes the subfolders that hold this folder's masks out of `subfolders`."""
+    """Make a case of each scan in a folder, and take its mask folders out of `subfolders`."""
     taken = {file for study in studies for file in (*study.contrasts.values(), study.mask)}
     masks = list(filter(is_mask, files))
     images, mask = [file for file in files if file not in taken], None
@@ -114,7 +114,7 @@ def list_folders(
     modality: Modality = Modality.CT,
     channels: Sequence[str] = (),
 ) -> Listing:
-    """With `classes`, each top-level folder is one."""
+    """List the scans in a tree of folders. With `classes`, each top-level folder is a class."""
     listing, index = Listing("folders"), DicomIndex(cache, on_file)
     studies, drafts = list[Study](), list[Path]()
     for folder, subfolders, files in walk(root, listing.findings):

@@ -111,7 +111,7 @@ def _inputs(
 
 
 def _series(folder: Path, written: str, where: str, cache: Cache, notes: list[Finding]) -> Case:
-    """Its mask is whatever the row names, and not a structure set that lies beside it."""
+    """Return the one DICOM series in a row's folder, without the structure sets beside it."""
     is_stray = not written.strip(" ./\\~")  # Such a cell must not start a search of the whole disk.
     listing = series_in(folder, cache, looks_below=not is_stray)
     case = only_series(listing, "bad-row", f"{where}: {written!r}")
@@ -201,7 +201,7 @@ def list_manifest(
     reads: Mapping[str, Kind],
     scan_columns: Sequence[str] = (),
 ) -> Listing:
-    """`scan_columns` are further headings for the image column."""
+    """List a manifest's cases. `scan_columns` are further headings for the image column."""
     listing, seen = Listing("manifest"), dict[str, tuple[int, Case]]()
     kinds = _USUAL_INPUTS | dict(reads)
     rows, unused = _read_rows(path, reads, scan_columns)

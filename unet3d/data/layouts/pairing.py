@@ -98,7 +98,7 @@ def _are_patients(root: Path, listing: Listing, tops: Mapping[str, str]) -> bool
 
 
 def name_patients(root: Path, listing: Listing, studies: Mapping[str, str], classes: bool) -> None:
-    """`studies` holds each DICOM case's. With `classes`, the top-level folders are those."""
+    """Infer each case's patient from its path, or from its DICOM study UID in `studies`."""
     places = _places(listing.cases)
     tops = {name: parts[0] for name, parts in places.items() if parts[1:]}
     by_folder = not classes and _are_patients(root, listing, tops)

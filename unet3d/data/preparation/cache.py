@@ -76,7 +76,7 @@ class CachedCase:
 def store_entry(
     path: Path, record: dict[str, Any], arrays: dict[str, np.ndarray]
 ) -> dict[str, Any]:
-    """Each array goes beside `path`, under its suffix. The record goes last."""
+    """Write a cache entry: each array beside `path` under its suffix, and then the record."""
     checksums = {}
     for suffix, array in arrays.items():
         with atomic_file(path.with_suffix(suffix)) as partial:

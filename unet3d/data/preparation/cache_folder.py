@@ -43,7 +43,7 @@ def has_sources(record: Path) -> bool:
 
 
 def store_sources(record: Path, files: Sequence[Path]) -> None:
-    """They lie beside the entry's record, which can be too large to read at every start."""
+    """Record an entry's source files, apart from its record, which is slow to read if large."""
     sources, path = {"files": [stamp_of(file) for file in files]}, record.with_suffix(_SOURCES)
     write_record(path, _SOURCES_VERSION, sources, durable=False)
     remove_access(path, PRIVATE_FILE)

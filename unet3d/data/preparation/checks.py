@@ -70,7 +70,7 @@ def _has_tissue_near_1024(values: np.ndarray) -> bool:
 
 
 def _is_mostly_air(values: np.ndarray) -> bool:
-    """As masked lungs or a small specimen are. A mask's fill may have any value."""
+    """Recognise a scan that is nearly all air, as masked lungs are, whatever the mask's fill."""
     fills = values.min(), 0
     return any(
         _share(each, -1100, -400) > 0.7 and _share(each, -np.inf, -1100) < 0.005

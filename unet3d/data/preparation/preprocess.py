@@ -53,17 +53,17 @@ class Preprocessing:
 
     @property
     def modalities(self) -> dict[str, Modality]:
-        """Of each channel, by name."""
+        """Return each channel's modality, by the channel's name."""
         return channel_modalities(self.channels, self.modality)
 
     def scale_of(self, name: str) -> IntensityScale:
-        """Of a further image."""
+        """Return the intensity scale of a further image."""
         own = self.modalities | {SOURCE: self.source_modality}
         return scale_beside(self.scale, Modality(own.get(name) or self.modality))
 
     @property
     def scales(self) -> list[IntensityScale]:
-        """Of each channel."""
+        """Return each channel's intensity scale."""
         return [self.scale, *map(self.scale_of, self.channels[1:])]
 
     @property

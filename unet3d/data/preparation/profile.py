@@ -25,7 +25,7 @@ class Profile:
 
 
 def profile_of(scan: Volume, sample: np.ndarray, field_of_view: np.ndarray) -> Profile:
-    """`sample` is an even sample of the RAS scan, in its modality's unit."""
+    """Summarise a RAS scan from `sample`, an even sample of its voxels in the modality's unit."""
     values = np.clip(sample, Modality.CT.air, np.iinfo(np.int16).max)
     middle = values[tuple(slice(size // 4, size - size // 4) for size in values.shape)].ravel()
     picks = middle[np.linspace(0, len(middle) - 1, _SIGNATURE_VOXELS).astype(int)]

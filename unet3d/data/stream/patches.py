@@ -53,7 +53,7 @@ class Patch:
         rng: np.random.Generator,
         anchor: np.ndarray | None = None,
     ) -> "Patch":
-        """With an `anchor`, the patch holds that voxel in its middle half."""
+        """Draw a patch at random. With an `anchor`, it holds that voxel in its middle half."""
         sizes = np.clip(np.rint(np.divide(shape, transform.zoom)), 1, volume).astype(int)
         room = np.array(volume) - sizes
         if anchor is None:

@@ -25,7 +25,7 @@ class TrainingScans:
 
 
 class Writer(ABC):
-    """It only names and fills files. The job keeps the records, and refuses to overwrite."""
+    """Names and fills a sample's files. The job keeps the records, and refuses to overwrite."""
 
     learnt_from = TrainingScans()
     spacing: Sequence[float] | None = None  # The model's own, whatever grid a sample is written on.
@@ -48,7 +48,7 @@ class Writer(ABC):
         """Fill these files. They have temporary names, and the job then moves them into place."""
 
     def channel_roles(self) -> list[str]:
-        """For a format that gives each channel a file."""
+        """Name each channel's role, for a format that gives each channel a file."""
         return ["scan", *(f"channel {number}" for number in range(1, len(self.channels)))]
 
     def label_names(self) -> Mapping[str, int]:

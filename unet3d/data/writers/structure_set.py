@@ -51,7 +51,7 @@ def _contours(image: Dataset, inside: np.ndarray) -> Iterator[Dataset]:
 def structure_set(
     slices: Sequence[Dataset], labels: np.ndarray, structures: Mapping[int, str]
 ) -> Dataset:
-    """`labels` has a plane for each of `slices`, and `structures` names its values."""
+    """Trace a label map as an RT structure set. `labels` has a plane for each of `slices`."""
     first, frame = slices[0], slices[0].FrameOfReferenceUID
     series = _item(
         SeriesInstanceUID=first.SeriesInstanceUID,

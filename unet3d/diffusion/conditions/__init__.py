@@ -41,7 +41,7 @@ def make_conditioner(
     window: Window = Conditioner.window,
     normalise: Normalise | None = None,
 ) -> Conditioner:
-    """`settings` is the config's `condition` section, with what `fit` returned under "fitted"."""
+    """Build the config's `condition` section. What `fit` returned lies under "fitted"."""
     kind = _class_of(settings)
     conditioner = kind(**arguments_for("condition", kind, settings, _SHARED_KEYS))
     reads = dict(conditioner.reads)

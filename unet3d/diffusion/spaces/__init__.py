@@ -13,7 +13,7 @@ SPACES: dict[str, Any] = {"voxel": Space, "wavelet": WaveletSpace, "latent": Lat
 
 
 def make_space(settings: Mapping[str, Any]) -> Space:
-    """`settings` holds the space's name, its fields, and maybe those of other spaces."""
+    """Build the space that `settings` names. The fields of other spaces are ignored."""
     if settings["name"] not in SPACES:
         raise InputError(f"Unknown space {settings['name']!r}. Use {', '.join(SPACES)}.")
     kind = SPACES[settings["name"]]

@@ -104,7 +104,7 @@ class Tiled:
         return lambda _module, arguments, _output: arguments[0] * scale + shift
 
     def __call__(self, values: Tensor, size: int) -> Tensor:
-        """`size` is a tile's side in cells, without its margin."""
+        """Run the network on tiles whose side is `size` cells, without their margin."""
         cells = [n // factor for n, factor in zip(values.shape[2:], self.inputs, strict=True)]
         if max(cells) <= size:
             return self.run(values)

@@ -36,8 +36,8 @@ from unet3d.runtime.digests import weights_digest
 from unet3d.runtime.errors import InputError, explained
 from unet3d.runtime.group import Group
 from unet3d.runtime.heartbeat import Heartbeat
+from unet3d.runtime.layer_heartbeat import beating
 from unet3d.runtime.ownership import checksum
-from unet3d.runtime.pulse import beating
 from unet3d.structs import MASK, REGION, SCAN, Volume
 
 _USUAL_FILES = (MASK, SCAN, REGION)

@@ -7,7 +7,7 @@ from pathlib import Path
 from unet3d.config.cascade import whole_folder
 from unet3d.config.schema import Config
 from unet3d.evaluation.history import History
-from unet3d.training.ending import Reason
+from unet3d.training.early_stopping import Reason
 from unet3d.training.state import Progress
 
 _TO_GO_ON = {

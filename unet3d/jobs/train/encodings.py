@@ -15,7 +15,7 @@ from unet3d.pipeline.export import INDEX, read_index
 from unet3d.runtime.console import progress_bar
 from unet3d.runtime.group import Group
 from unet3d.runtime.heartbeat import Heartbeat
-from unet3d.runtime.pulse import beating
+from unet3d.runtime.layer_heartbeat import beating
 
 
 def _record_path(case: CachedCase) -> Path:

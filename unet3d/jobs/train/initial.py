@@ -19,9 +19,9 @@ from unet3d.runtime.digests import weights_digest
 from unet3d.runtime.errors import InputError, bullet_list
 from unet3d.runtime.plugins import TARGET
 from unet3d.structs import Channels
+from unet3d.training.autoencoder_loader import open_autoencoder
 from unet3d.training.checkpoint import read_progress
 from unet3d.training.finetuning import Source, initialise
-from unet3d.training.pretrained import open_autoencoder
 from unet3d.training.weights import read_weights
 
 # These say which kind of thing a section describes, and so are named whenever they change.

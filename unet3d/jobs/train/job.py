@@ -51,17 +51,17 @@ from unet3d.runtime.devices import (
 )
 from unet3d.runtime.errors import InputError, JobError
 from unet3d.runtime.group import Group
+from unet3d.runtime.layer_heartbeat import beating
 from unet3d.runtime.memory import GIB, MemoryGuard
 from unet3d.runtime.plugins import is_own
-from unet3d.runtime.pulse import beating
 from unet3d.runtime.watchdog.client import Watchdog
 from unet3d.training import guide
 from unet3d.training.checkpoint import load_checkpoint
-from unet3d.training.ending import Clock, Ending
+from unet3d.training.early_stopping import Clock, Ending
+from unet3d.training.interruptions import Stopping
 from unet3d.training.loop import Intervals, Job, train
 from unet3d.training.metrics import MetricsLogger, start_trackers
 from unet3d.training.state import TrainState
-from unet3d.training.stopping import Stopping
 from unet3d.training.validation import Validator
 
 # Only a backstop: the watchdog acts long before, and can say why.

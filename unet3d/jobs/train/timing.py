@@ -28,8 +28,8 @@ from unet3d.runtime.placement import Placement
 from unet3d.training.checkpointer import Checkpointer
 from unet3d.training.optimizers import OptimizerSettings, make_optimizer
 from unet3d.training.state import TrainState, total_loss
+from unet3d.training.state_dict import export_tensors
 from unet3d.training.step import train_step
-from unet3d.training.tensors import export_tensors
 from unet3d.training.validation import Validator
 
 IMPORT_SECONDS = 10  # About what a launcher and Python take before any of the job's own work.

@@ -96,7 +96,7 @@ class Watchdog:
             record_status(run_dir, None)
 
     def detach(self) -> None:
-        """For a job that every rank refuses, and whose folder is about to be removed."""
+        """Stop writing to the job's folder, which is about to be removed after a refusal."""
         self._run_dir = self._board = None
 
     def note_stopping(self, message: str) -> None:
@@ -107,7 +107,7 @@ class Watchdog:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """For work with nothing to save: signals and errors take their usual course."""
+        """Watch work that has nothing to save. Signals and errors take their usual course."""
         try:
             yield
         except BaseException as error:
@@ -120,7 +120,7 @@ class Watchdog:
             self._dismiss_guard()
 
     def run(self, work: Callable[[], object]) -> NoReturn:
-        """For training. It ends the process, with the status of the job's first failure."""
+        """Run training, then end the process with the status of the job's first failure."""
         self.signals = StopSignals(self._stop_before_training)
         try:
             work()

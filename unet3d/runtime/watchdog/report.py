@@ -65,7 +65,7 @@ def _progress(seen: Sighting) -> tuple[int, int, bool]:
 
 
 def headline(sightings: Sequence[Sighting], silent: Sequence[int]) -> str:
-    """`silent` lists the ranks whose guard did not answer."""
+    """Sum up a stall. `silent` lists the ranks whose guard did not answer."""
     stopped = [seen for seen in sightings if seen.stopped]
     behind = min(stopped or sightings, key=_progress)
     who = f"rank {behind.rank} (process {behind.pid} on {behind.host})"

@@ -145,7 +145,7 @@ def _structure(
 
 
 def _points(contour: Dataset) -> np.ndarray:
-    """In RAS. With explicit VR, more than 64 kB of them are stored as plain bytes."""
+    """Return a contour's points in RAS. With explicit VR, over 64 kB are stored as plain bytes."""
     values = contour.get("ContourData") or ()
     values = values.strip(b" \0").split(b"\\") if isinstance(values, bytes) else values
     return np.array([*map(float, values)]).reshape(-1, 3) * (-1, -1, 1)

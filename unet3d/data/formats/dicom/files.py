@@ -74,7 +74,7 @@ def shared_comment(paths: Sequence[Path]) -> str:
 
 
 def _pixels_alone(data: Dataset) -> Dataset:
-    """With no rescaling for a decoder to apply, and nothing of the patient's."""
+    """Copy a file's pixel data without its rescaling and without the patient's attributes."""
     bare = Dataset({data[tag].tag: data[tag] for tag in _PIXEL_TAGS if tag in data})
     bare.PhotometricInterpretation = "MONOCHROME2"
     bare.SOPClassUID = uid.MultiFrameGrayscaleWordSecondaryCaptureImageStorage
@@ -85,7 +85,7 @@ def _pixels_alone(data: Dataset) -> Dataset:
 
 
 def _decompressed(subject: Path, files: Sequence[Dataset], counts: Sequence[int]) -> np.ndarray:
-    """By ITK's GDCM, which has every JPEG under a permissive licence, in a process of its own."""
+    """Decode compressed pixels with ITK's GDCM, which has every JPEG under a permissive licence."""
     with tempfile.TemporaryDirectory() as scratch:
         paths = [Path(scratch, f"{index}.dcm") for index in range(len(files))]
         for path, data in zip(paths, files, strict=True):

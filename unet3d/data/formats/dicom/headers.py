@@ -124,7 +124,7 @@ def frames_of(data: Dataset) -> list[Frame]:
 
 
 def structure_names(data: Dataset) -> dict[int, str]:
-    """Of a structure set or a segmentation, by their numbers in the file."""
+    """Return the names in a structure set or a segmentation, by their numbers in the file."""
     rois = ((each.ROINumber, each.get("ROIName")) for each in within(data, _ROIS))
     segments = within(data, "SegmentSequence")
     named = [*rois, *((n, s.get("SegmentLabel")) for s in segments if (n := s.SegmentNumber))]

@@ -64,7 +64,7 @@ def _require_alike(subject: Path, slices: Sequence[tuple[Header, Frame]]) -> Non
 
 
 def read_series(files: Sequence[Path], frames: Sequence[tuple[int, int]] = ()) -> Series:
-    """`frames` holds the place of a file and of a frame in it. By default, all are read."""
+    """Read slices as a volume. `frames` selects (file, frame) indices, and by default all."""
     subject, datasets, headers = files[0].with_name(f"{files[0].name} (and its series)"), {}, []
     for file in files:
         with parsing(file):

@@ -78,7 +78,7 @@ def _lost_after(gaps: np.ndarray, numbers: list[int | None]) -> int | None:
 def stack_of(
     subject: object, positions: np.ndarray, heights: np.ndarray, numbers: list[int | None]
 ) -> Stack:
-    """`numbers` are the slices' instance numbers, which show where one has been lost."""
+    """Fit an even grid to the slices' positions. Their instance `numbers` reveal a lost slice."""
     gaps, span, count = np.diff(heights), heights[-1] - heights[0], len(heights)
     if gaps.min() < SAME_POSITION_MM:
         found = f"has several slices at {heights[gaps.argmin()]:g} mm, which no tag tells apart"

@@ -9,8 +9,8 @@ from pathlib import Path
 from unet3d.data.stream.examples import ExampleStream
 from unet3d.runtime.errors import DivergenceError, JobError, PreemptedError, ResourceError
 from unet3d.runtime.folders import checkpoint_steps
-from unet3d.training.result import LOW_MEMORY, OUT_OF_TIME, StepResult
 from unet3d.training.state import Progress, TrainState
+from unet3d.training.step_result import LOW_MEMORY, OUT_OF_TIME, StepResult
 
 
 def suspects(result: StepResult, stream: ExampleStream, progress: Progress) -> list[str]:

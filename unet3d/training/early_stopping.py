@@ -39,7 +39,7 @@ class Clock:
 
 @dataclass(frozen=True)
 class Ending:
-    """Its answers are the same on every rank, since the loop branches on them."""
+    """Decides when a run ends early, alike on every rank, since the loop branches on it."""
 
     stops_early: bool
     clock: Clock
