@@ -134,7 +134,7 @@ def test_a_mistake_in_a_users_file_is_named(tmp_path, text, words):
 
 def test_nothing_is_written_for_a_config_that_cannot_run(tmp_path):
     run = f"run.dir={tmp_path / 'run'}"
-    command("train", run, "train.lr=-1").require(2, "train.lr is -1.0")
+    command("train", run, "train.lr=-1").require(2, "train.lr is -1.")
     command("train", run, "experiment=prostate").require(2, "data.root is not set")
     command("train", run, env={"ACCELERATE_USE_DEEPSPEED": "true"}).require(2, "DEEPSPEED")
     assert not (tmp_path / "run").exists()

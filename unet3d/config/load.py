@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 from hydra import compose, initialize_config_dir
@@ -128,7 +128,7 @@ def check_conflicts(config: Config) -> None:
 
 def with_modality(data: DataConfig, name: str) -> DataConfig:
     """A window or a scale that was left at what suits CT becomes the modality's own."""
-    modality, data = Modality(name), replace(data, modality=str(name))
+    modality, data = Modality(name), replace(data, modality=cast(Any, str(name)))
     if data.window == list(Modality.CT.window):
         data = replace(data, window=list(modality.window))
     scale = data.intensity

@@ -58,7 +58,7 @@ def _adopt(config: Config, compiles: bool) -> None:
         raise InputError("accelerate is set to fp8. Use hardware.precision=fp16 or bf16 instead.")
     if precision in ("fp16", "bf16"):
         if hardware.precision == "auto":
-            hardware.precision = precision
+            hardware.precision = "fp16" if precision == "fp16" else "bf16"
         elif hardware.precision != precision:
             say(f"Warning: hardware.precision={hardware.precision} overrules --mixed_precision.")
     hardware.compile |= compiles
