@@ -68,7 +68,7 @@ def lesions(
         planted, lesion = plant(scan, rng)
         body, placed = (
             body_mask(scan.voxels[0], Modality.CT),
-            place_example(pipeline.placer, {"scan": planted}),
+            place_example(pipeline.reader, {"scan": planted}),
         )
         seen = pipeline.scale.denormalise(placed.tensors["scan"][0].numpy())[0].astype(float)
         expected = {"cohort median": median}
@@ -84,7 +84,7 @@ def lesions(
         truths.append(lesion[body])
     truth = np.concatenate(truths)
     clean = [
-        map_of(pipeline, place_example(pipeline.placer, {"scan": scan}), 24, seed).max()
+        map_of(pipeline, place_example(pipeline.reader, {"scan": scan}), 24, seed).max()
         for scan in scans
     ]
     scores = np.array([each.max() for each in maps["model"]])

@@ -11,20 +11,20 @@ if TYPE_CHECKING:
     from unet3d.data.writers.nifti import NiftiWriter
     from unet3d.data.writers.nnunet import NnunetWriter
     from unet3d.diffusion.conditions.base import Conditioner, Conditioning
-    from unet3d.kinds.translation.condition import ByImage
-    from unet3d.kinds.translation.restoration import NoisyScan, ThickSlices
     from unet3d.diffusion.loss import Loss, NoisedBatch, SquaredError
     from unet3d.diffusion.residual import Residual
     from unet3d.diffusion.spaces.base import Space
+    from unet3d.kinds.cascade.pipeline import CascadePipeline
+    from unet3d.kinds.lesions.pipeline import LesionPipeline
+    from unet3d.kinds.lesions.transform import RandInsertLesiond
+    from unet3d.kinds.translation.condition import ByImage
+    from unet3d.kinds.translation.restoration import NoisyScan, ThickSlices
     from unet3d.models.network import Network, NetworkOutput
     from unet3d.models.stage import StageNetwork
     from unet3d.models.unet import UNet3DModel
     from unet3d.origin import Origin
     from unet3d.pipeline import VolumePipeline
-    from unet3d.kinds.cascade.pipeline import CascadePipeline
     from unet3d.pipeline.inputs.steps import NoRoomError
-    from unet3d.kinds.lesions.pipeline import LesionPipeline
-    from unet3d.kinds.lesions.transform import RandInsertLesiond
     from unet3d.runtime.errors import InputError
     from unet3d.structs import Batch, Channels, Geometry, Kind, Vocabulary, Volume
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import InitVar, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -90,7 +90,6 @@ class Structures:
     names: tuple[str, ...]  # As the files spell them.
     values: tuple[int, ...] = ()  # Each name's label in the cohort.
     later_wins: bool = False  # Where two overlap: the higher label, or else the smaller structure.
-    as_tools_write: bool = True  # See `ReadingRules.reads_tools_contours`.
 
 
 @dataclass(frozen=True)
@@ -107,7 +106,6 @@ class Case:
     frames: tuple[tuple[int, int], ...] = ()  # Which file and frame of `slices`, if not all.
     # Where a file holds several volumes, which one is the scan (`SCAN`) and each of `images`.
     components: Mapping[str, int] = field(default_factory=dict, hash=False)
-    is_read_by_itk: bool = False  # `slices` is a whole folder's series, with no sorting or checks.
     structures: Structures | None = None
     merged: tuple[tuple[int, int], ...] = ()  # Values of its label map, and what they become.
     origin: Origin = field(default_factory=Origin)  # Of its scan, from the header.
@@ -200,11 +198,6 @@ class Batch:
     images: Tensors = field(default_factory=dict)  # On the voxels' grid.
     metadata: Tensors = field(default_factory=dict)  # Of each whole volume.
     precomputed: torch.Tensor | None = None  # What the space has cached for these voxels.
-    condition: InitVar[Tensors | None] = None  # Shorthand for both `images` and `metadata`.
-
-    def __post_init__(self, condition: Tensors | None) -> None:
-        for name, tensor in (condition or {}).items():
-            (self.images if tensor.ndim == 5 else self.metadata)[name] = tensor
 
     @property
     def inputs(self) -> Tensors:

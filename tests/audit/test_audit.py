@@ -10,11 +10,6 @@ import torch
 
 from tests.support import scans
 from tests.support.forked import command
-from unet3d.checks.audit import strategies
-from unet3d.jobs.propose.experiment_file import experiment_yaml
-from unet3d.jobs.propose.data import CLINICAL_VOXELS, CPU_VOXELS, propose_grid, propose_window
-from unet3d.kinds.cascade.grids import propose_final_grid
-from unet3d.kinds.single.strategies import block_axes, choose_strategy, count_weights
 from unet3d.config import build
 from unet3d.config.data import preprocessing, volume_cache
 from unet3d.config.keys import as_keys
@@ -23,6 +18,12 @@ from unet3d.data.cohort.survey import survey
 from unet3d.data.geometry.framing import kept_spacing
 from unet3d.data.preparation.profile import Profile
 from unet3d.jobs import proposal
+from unet3d.jobs.propose.data import CLINICAL_VOXELS, CPU_VOXELS, propose_window
+from unet3d.jobs.propose.experiment_file import experiment_yaml
+from unet3d.kinds.cascade.grids import propose_final_grid
+from unet3d.kinds.single import strategies
+from unet3d.kinds.single.proposal import propose_grid
+from unet3d.kinds.single.strategies import block_axes, choose_strategy, count_weights
 
 NO_CARD = {"PATH": ""}
 

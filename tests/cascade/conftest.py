@@ -27,6 +27,6 @@ def joint(scans, once):
 
     def make(folder):
         trained = train(folder / "run", *SMALL, f"data.root={scans}", "condition=joint")
-        trained.require(0, "Part 3 of 3", "Coarse samples get noise of")
+        trained.require(0, "Part 3 of 3")
 
     return once("joint cascade", make) / "run"

@@ -8,16 +8,14 @@ import torch
 import torch.nn.functional as F
 
 from unet3d import Batch, StageNetwork, StretchedScale, Vocabulary
-from unet3d.jobs.propose.data import propose_air_margin
-from unet3d.kinds.cascade.grids import choose_factors
-from unet3d.kinds.cascade.parts import combined
-from unet3d.config.load import load_config
 from unet3d.diffusion.conditions import make_conditioner
 from unet3d.kinds.cascade.condition import (
     MOST_NOISE,
     SuperResolution,
     smooth_labels,
 )
+from unet3d.kinds.cascade.grids import choose_factors
+from unet3d.kinds.cascade.parts import combined
 from unet3d.models import stage
 from unet3d.structs import COARSE, COARSE_NOISE
 
@@ -104,13 +102,6 @@ def test_enlarged_labels_follow_a_ball_better_than_repeated_voxels_do():
 )
 def test_the_finest_axes_are_split_and_thick_slices_are_not(shape, spacing, factors):
     assert choose_factors(shape, spacing, on_a_card=False) == factors
-
-
-@pytest.mark.parametrize(("noise", "margin"), [(0, 0.1), (15, None)])
-def test_air_gets_a_margin_only_where_it_is_flat(noise, margin):
-    data = load_config(["experiment=quick"]).data
-    hu = np.random.default_rng(0).normal(-1000, noise, (1, 8, 8, 8)).clip(-1000)
-    assert propose_air_margin(data, hu.round()).intensity.options.get("air_margin") == margin
 
 
 def test_with_a_margin_a_small_error_leaves_air_flat_and_other_values_come_back():

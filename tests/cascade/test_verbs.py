@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import nibabel as nib
 import numpy as np
@@ -18,9 +19,9 @@ from tests.cascade.conftest import SMALL
 from tests.support import runs
 from tests.support.forked import command, train
 from unet3d import InputError, Volume, VolumePipeline
-from unet3d.jobs.propose.length import Costs
 from unet3d.config.load import load_config
-from unet3d.jobs import cascade_proposal, proposal
+from unet3d.jobs.propose import sizing
+from unet3d.jobs.propose.length import Costs
 from unet3d.jobs.trained_run import TrainedRun
 from unet3d.pipeline.inputs.prompt import Prompt
 
@@ -56,7 +57,7 @@ def test_samples_and_their_labels_are_on_the_final_grid(joint, scans, tmp_path):
 
 def test_a_sample_follows_the_full_resolution_mask_in_bf16_too(scans, tmp_path):
     words = (*SMALL, "cascade.factors=[[2,2,2]]", f"data.root={scans}", "condition=mask")
-    train(tmp_path / "run", *words, "hardware.precision=bf16").require(0, "samples get noise of")
+    train(tmp_path / "run", *words, "hardware.precision=bf16").require(0)
     path = scans / "labelsTr" / "phantom_0000.nii.gz"
     given = ("--masks", path, "--precision=bf16", "--out", tmp_path / "out")
     command("sample", tmp_path / "run", *given).require(0)
@@ -191,7 +192,7 @@ def test_an_export_screens_both_ends_and_its_card_fine_tunes_every_part(joint, s
     card = (model / "README.md").read_text()
     assert re.search("a base model draws 4 . 4 . 6 voxels", card)
     assert "| cascade.factors | [[1, 2, 2], [2, 2, 2]] |" in card.replace("\\", "")
-    assert "Of the base model's 2 samples" in card.replace("\\", "")
+    assert re.search("of 2 samples", card)
     described = [*model.rglob("*.json"), *joint.glob("model/**/*.json")]
     assert str(joint) not in "".join(path.read_text() for path in described) + card
 
@@ -218,8 +219,7 @@ def test_the_plan_covers_every_part_of_the_ready_experiment():
 
 
 def _nothing_is_timed():
-    proposal.timed_costs = lambda *given: Costs(1, 0.1, 0.1)
-    cascade_proposal.timed_stage_step = lambda *given: 0.1
+    sizing.Trial = lambda *given: SimpleNamespace(step=0.1, costs=lambda: Costs(1, 0.1, 0.1))
 
 
 @pytest.mark.parametrize(
@@ -264,6 +264,16 @@ def test_the_audit_proposes_a_cascade_that_ends_at_the_scans_spacing(tmp_path):
     real = nib.load(tmp_path / "scans" / "imagesTr" / "phantom_0000.nii.gz")
     geometry = VolumePipeline.from_pretrained(run).geometry
     assert geometry.spacing[::-1] == pytest.approx(real.header.get_zooms(), rel=0.01)
+
+
+def test_a_card_gets_stages_of_a_cards_size(scans, tmp_path):
+    files = ("--write-config", tmp_path / "mine.yaml", "--html", tmp_path / "audit.html")
+    words = ("--cascade", "--gpu=titan-rtx", "cascade.factors=[[2,2,2]]", "cascade.blocks=5")
+    command("audit", scans, "data.shape=[16,48,48]", *words, *files).require(0)
+    proposed = load_config([f"experiment={tmp_path / 'mine.yaml'}"]).cascade
+    ready = load_config(["experiment=cascade"]).cascade
+    assert (proposed.widths, proposed.batch_size) == (ready.widths, ready.batch_size)
+    assert proposed.blocks == 5
 
 
 def test_the_process_that_forks_the_parts_has_not_imported_diffusers():

@@ -15,10 +15,10 @@ from safetensors.torch import load_file, save_file
 from tests.support import runs
 from tests.support.forked import command, train
 from unet3d import InputError, VolumePipeline
+from unet3d.config.former_exports import schedule_of
 from unet3d.config.inheritance import gives_meaning, is_architecture
 from unet3d.config.keys import as_keys
 from unet3d.config.load import load_config
-from unet3d.config.source_model import schedule_of
 from unet3d.config.stored import stored_config
 from unet3d.config.sweeps import sweep_jobs
 from unet3d.diffusion.schedules import make_scheduler
@@ -148,7 +148,8 @@ def test_the_cards_program_and_commands_run(source, export, labelled, tmp_path, 
     shutil.copy(next(labelled.glob("labelsTr/*")), "MASK.nii.gz")
     card = (export / "README.md").read_text("utf-8")
     exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1], {})
-    assert nib.load("sample.nii.gz").shape == nib.load("MASK.nii.gz").shape
+    sizes = (nib.load(name).header.get_zooms() for name in ("sample.nii.gz", "MASK.nii.gz"))
+    assert next(sizes) == next(sizes)
 
     sample, fine_tune = re.findall(r"^unet3d (.*)", card, re.MULTILINE)
     command(*shlex.split(sample.replace("DIR", "MASK.nii.gz"))).require(0, "1 volumes")

@@ -87,7 +87,7 @@ def test_a_sample_for_a_larger_mask_holds_no_air_that_the_model_did_not_draw(tra
     mask = nib.Nifti1Image(labels, turn).as_reoriented([[1, -1], [0, 1], [2, -1]])
     placed = pipeline.prepare(Prompt({"mask": mask}), pipeline.sampling_settings(0), 0)
     water = np.zeros((1, *pipeline.geometry.shape), np.int16)
-    sample = placed.restore(Sample(water, placed.frame.affine, labels=water.astype(np.uint8)))
+    sample = placed.restore(Sample(water, placed.affine, labels=water.astype(np.uint8)))
     assert sample.voxels.size > 0.5 * water.size * 16  # Each of its voxels is 16 of the mask's.
     assert np.abs(sample.voxels).max() <= 1
     np.testing.assert_array_equal(sample.labels, under(sample, mask))
@@ -103,7 +103,7 @@ def test_an_extension_ends_where_the_models_view_does(trained, case):
         0,
     )
     water = np.zeros((1, *pipeline.geometry.shape), np.int16)
-    sample = placed.restore(Sample(water, placed.frame.affine))
+    sample = placed.restore(Sample(water, placed.affine))
     assert sample.shape[0] > scan.shape[2]
     assert sample.voxels.max(axis=(0, 2, 3)).min() > -500
 

@@ -34,9 +34,8 @@ def assemble(root, *overrides):
     config = load_config(
         ["experiment=smoke", f"data.root={root}", "data.shape=[5,9,11]", *overrides]
     )
-    blueprint = build.blueprint(config)
-    blueprint.cohort = new_cohort(config, survey_data(config, Heartbeat()))
-    return blueprint.pipeline(blueprint.network()), build.stream(blueprint, blueprint.cohort)
+    blueprint = build.blueprint(config, new_cohort(config, survey_data(config, Heartbeat())))
+    return blueprint.pipeline(blueprint.network()), build.stream(blueprint)
 
 
 def generators(count):

@@ -27,6 +27,7 @@ def begun(run, name, **changes):
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_packaged_experiment_resumes_with_the_values_that_it_began_with(name, tmp_path):
     stored = begun(tmp_path, name) | {"run.dir": str(tmp_path)}
+    del stored["train.quality_samples"]  # A run that did not watch for copies begins to.
     config = load_config([f"experiment={name}", f"run.dir={tmp_path}"])
     assert {key: value for key, value in as_keys(config).items() if key in stored} == stored
     require_same_settings(tmp_path / "config.yaml", config)

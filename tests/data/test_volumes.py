@@ -159,7 +159,7 @@ def test_a_marker_on_the_patients_left_is_on_the_left_of_a_sample(tmp_path):
     )
     recipe = ("diffusion=clean", "train.optimizer=muon", "train.lr=1e-2", "train.steps=150")
     train(tmp_path / "run", *data, *recipe).require(0)
-    command("sample", tmp_path / "run", "--out", tmp_path / "out").require(0)
+    command("sample", tmp_path / "run", "--allow-copies", "--out", tmp_path / "out").require(0)
     for path in (tmp_path / "out").glob("*.nii.gz"):
         sample = nib.load(path)
         bright = nib.affines.apply_affine(sample.affine, np.argwhere(sample.get_fdata() > 400))

@@ -13,6 +13,7 @@ from unet3d import VolumePipeline
 from unet3d.config import build
 from unet3d.data.formats.volumes import read_origin
 from unet3d.data.stream.examples import plain_batch
+from unet3d.jobs.trained_run import TrainedRun
 from unet3d.kinds.translation.baselines import (
     Pair,
     best_gaussian_filter,
@@ -20,7 +21,6 @@ from unet3d.kinds.translation.baselines import (
     one_value,
 )
 from unet3d.kinds.translation.metrics import errors_of
-from unet3d.jobs.trained_run import TrainedRun
 from unet3d.structs import SOURCE, VALID, Geometry
 
 
@@ -49,9 +49,7 @@ def test_pairs_meet_by_world_position(translator):
 def test_pairs_are_augmented_together(translator):
     run = TrainedRun(translator)
     run.config.data.augment.zoom_probability = 1
-    blueprint = build.blueprint(run.config)
-    blueprint.cohort = run.cohort
-    stream = build.stream(blueprint, run.cohort)
+    stream = build.stream(build.blueprint(run.config, run.cohort))
     for position in range(8):
         example = stream[[position]]
         valid = example.images[VALID] > 0.99

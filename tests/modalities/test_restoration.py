@@ -8,8 +8,9 @@ import torch
 from tests.support.forked import command, train
 from tests.support.scans import as_mr, save, scan
 from unet3d import Batch, InputError, NoisyScan, ThickSlices, VolumePipeline
-from unet3d.kinds.translation.restoration import slice_profiles
 from unet3d.diffusion.residual import Residual
+from unet3d.kinds.translation.restoration import slice_profiles
+from unet3d.pipeline.inputs.steps import PlacedInputs
 from unet3d.structs import SLICE_OFFSETS, SOURCE
 
 THICK = ("condition._target_=unet3d.ThickSlices", "condition.thickness=3", "data.shape=[12,12,16]")
@@ -60,7 +61,7 @@ def test_thin_slices_give_the_measured_ones_back(sharpener):
     inputs = drawn(pipeline.denoiser.conditioner, tissue)
     inputs = {name: inputs[name] for name in (SOURCE, SLICE_OFFSETS)}
     (sample,) = pipeline.generate(
-        pipeline.sampling_settings(0), [pipeline.placer.from_cohort(inputs)], [0]
+        pipeline.sampling_settings(0), [PlacedInputs.on_own_grid(pipeline.geometry, inputs)], [0]
     )
     profiles = slice_profiles(inputs[SLICE_OFFSETS])[0].numpy()
     measured = np.einsum("ij,jhw->ihw", profiles, sample.voxels[0])

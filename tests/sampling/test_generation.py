@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from unet3d import UNet3DModel, VolumePipeline
 from unet3d.diffusion.samplers import SAMPLERS
 from unet3d.diffusion.sampling import OverflowCheck
+from unet3d.pipeline.inputs.steps import PlacedInputs
 from unet3d.runtime.errors import DivergenceError
 
 CLASS = {"class": torch.tensor([1])}
@@ -58,7 +59,7 @@ def test_no_step_waits_for_the_device(monkeypatch, sampler, patch):
     monkeypatch.setattr(OverflowCheck, "require_finite", lambda self: None)
     monkeypatch.setattr(VolumePipeline, "_decode_samples", lambda self, clean, *_: [(clean, None)])
     pipeline, counts = guided(patch).to("meta"), []
-    placed = pipeline.placer.from_cohort(CLASS)
+    placed = PlacedInputs.on_own_grid(pipeline.geometry, CLASS)
     for steps in (1, 1, 3):
         settings = pipeline.sampling_settings(0, steps, sampler)
         with Waits() as waits:

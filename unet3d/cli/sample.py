@@ -4,8 +4,8 @@ import argparse
 from dataclasses import fields
 
 from unet3d.cli.arguments import (
-    add_model_arguments,
     add_kind_flags,
+    add_model_arguments,
     at_most,
     kind_flags,
     not_negative,
@@ -97,8 +97,8 @@ def run(options: argparse.Namespace) -> int:
     watchdog = Watchdog(enabled=True, timeout=None)
     with watchdog.watching():
         from unet3d.jobs.bare_export import BareExport
-        from unet3d.jobs.trained_run import TrainedRun, run_folder_of
         from unet3d.jobs.sample.setup import SamplingOptions, run_sampling
+        from unet3d.jobs.trained_run import TrainedRun, run_folder_of
         from unet3d.pipeline.inputs.prompt import Prompt
 
         given = {"mask": options.masks, "scan": options.scans, "region": options.regions}

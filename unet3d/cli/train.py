@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, NoReturn
 
 from unet3d.cli.arguments import add_config_arguments, user_path
 from unet3d.model_kind import kind_of
+from unet3d.runtime.launcher_detach import leave_launchers_tree
 from unet3d.runtime.memory import frozen_imports
-from unet3d.runtime.outliving import leave_launchers_tree
 from unet3d.runtime.permissions import note_input
 from unet3d.runtime.placement import under_elastic_launcher
 from unet3d.runtime.signals import accelerate_command
@@ -47,8 +47,8 @@ def _train_all_parts(config: "Config") -> NoReturn:
 
 
 def run(options: argparse.Namespace) -> int:
-    from unet3d.config.prerequisites import require_inputs
     from unet3d.config.load import load_config, to_yaml
+    from unet3d.config.prerequisites import require_inputs
     from unet3d.config.sweeps import sweep_jobs
     from unet3d.jobs.train.launcher import adopt_launcher_settings, warn_of_mixed_recipe
 

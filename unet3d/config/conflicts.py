@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from unet3d.model_kind import all_kinds
 from unet3d.config.schema import UNET, Config, DiffusionConfig
+from unet3d.model_kind import all_kinds
 from unet3d.models.layout import read_layout
 from unet3d.runtime.errors import InputError
 from unet3d.structs import MASK, RESERVED_NAMES, SOURCE

@@ -103,5 +103,8 @@ def implied_spec(folder: Path, index: dict[str, Any]) -> dict[str, Any]:
         keys["data.patch"] = network["shape"]
         if _STAGE in index["condition"]:
             keys["cascade.factors"] = [network["factors"]]
-            keys |= {"cascade.widths": network["widths"], "cascade.blocks": network["coarse_blocks"]}
+            keys |= {
+                "cascade.widths": network["widths"],
+                "cascade.blocks": network["coarse_blocks"],
+            }
     return keys

@@ -8,14 +8,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from unet3d.config.user_keys import UserKeys, is_within
 from unet3d.config.former_values import with_former_values
 from unet3d.config.keys import defaults, plugin_section
-from unet3d.config.source_model import SourceModel, autoencoder_keys
 from unet3d.config.safeguards import with_air_margin, with_told_augmentation
 from unet3d.config.schema import UNET
+from unet3d.config.source_model import SourceModel, autoencoder_keys
 from unet3d.config.spec import gives_meaning, is_recipe
 from unet3d.config.stored import read_first_part, read_resumed
+from unet3d.config.user_keys import UserKeys, is_within
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.plugins import TARGET, is_own, portable
 

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 from hydra import compose, initialize_config_dir
@@ -14,7 +14,6 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from unet3d.config.user_keys import user_keys_of
 from unet3d.config.conflicts import conflicts
 from unet3d.config.experiments import find_experiment, stage_experiment
 from unet3d.config.files import CONFIG_DIR, GROUPS
@@ -37,6 +36,7 @@ from unet3d.config.schema import (
     DataConfig,
 )
 from unet3d.config.types import Plugin
+from unet3d.config.user_keys import user_keys_of
 from unet3d.runtime.errors import InputError, bullet_list
 from unet3d.runtime.formats import check_version
 from unet3d.runtime.plugins import locate
@@ -128,7 +128,7 @@ def check_conflicts(config: Config) -> None:
 
 def with_modality(data: DataConfig, name: str) -> DataConfig:
     """A window or a scale that was left at what suits CT becomes the modality's own."""
-    modality, data = Modality(name), replace(data, modality=str(name))
+    modality, data = Modality(name), replace(data, modality=cast(Any, str(name)))
     if data.window == list(Modality.CT.window):
         data = replace(data, window=list(modality.window))
     scale = data.intensity

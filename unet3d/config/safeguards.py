@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from unet3d.config.user_keys import UserKeys
-from unet3d.config.source_model import SourceModel
 from unet3d.config.schema import STRETCHED_SCALE
+from unet3d.config.source_model import SourceModel
+from unet3d.config.user_keys import UserKeys
 from unet3d.runtime.errors import InputError
 from unet3d.structs import AIR_MARGIN
 

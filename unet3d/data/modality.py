@@ -13,7 +13,8 @@ _PERCENTILES = {Modality.MR: (0.5, 99.5), Modality.PET: (0.5, 99.9)}
 _FULL_SCALE = 1000
 _MOST_VOXELS = 1_000_000
 _BONE_ABOVE_HU = 200
-TISSUE_SHARE = 0.25  # A structure lies in air or in bone if that makes up so much of its surroundings.
+# A structure lies in air or in bone if that makes up this share of its surroundings.
+TISSUE_SHARE = 0.25
 _WORDS = {
     Modality.CT: r"(cb|ce|nc|ld|p)?cta?",  # Not SPECT.
     Modality.PET: r"pe?t|suv|fdg|psma",

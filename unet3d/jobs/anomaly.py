@@ -12,17 +12,17 @@ from PIL import Image
 
 from unet3d.data.formats.nifti import write_nifti
 from unet3d.data.geometry.grid import from_ras, on_grid
+from unet3d.data.geometry.resample import coverage, interpolated
 from unet3d.data.geometry.shear import without_shear
 from unet3d.diffusion.anomaly import PASSES, anomaly_map
-from unet3d.jobs.trained_run import TrainedRun
 from unet3d.jobs.options import ModelOptions
 from unet3d.jobs.sample.requests import SampleRequest, list_requests
+from unet3d.jobs.trained_run import TrainedRun
 from unet3d.origin import Origin
 from unet3d.pipeline import VolumePipeline
 from unet3d.pipeline.inputs.examples import as_batch, place_example
-from unet3d.pipeline.inputs.steps import PlacedInputs, Reorient, Resample
 from unet3d.pipeline.inputs.prompt import Prompt
-from unet3d.data.geometry.resample import coverage, interpolated
+from unet3d.pipeline.inputs.steps import PlacedInputs, Reorient, Resample
 from unet3d.reports.heat_map import heat_map
 from unet3d.reports.montage import display_window, save_picture
 from unet3d.runtime.console import OnProgress, aligned, no_progress, progress_bar, say

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from unet3d.data.cohort.cases import Cohort
 from unet3d.data.preparation.cache import CachedCase
@@ -13,6 +14,11 @@ from unet3d.pipeline.settings import SamplingSettings
 from unet3d.runtime.console import progress_bar
 from unet3d.runtime.devices import autocast
 from unet3d.runtime.limits import require_memory
+
+
+def sampled_with(settings: SamplingSettings, precision: str) -> dict[str, Any]:
+    keys = ("seed", "sampler", "steps", "guidance", "autoguidance")
+    return {key: getattr(settings, key) for key in keys} | {"precision": precision}
 
 
 def draw_samples(

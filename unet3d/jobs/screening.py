@@ -17,7 +17,7 @@ from unet3d.pipeline.settings import SamplingSettings
 from unet3d.runtime.console import say
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.folders import FolderLock
-from unet3d.runtime.pulse import beating
+from unet3d.runtime.layer_heartbeat import beating
 
 _CONTROLS = 4
 
@@ -25,11 +25,11 @@ _CONTROLS = 4
 def _remaining_cohort(run: TrainedRun) -> tuple[Cohort, bool]:
     """Return the run's scans as they are now, and whether they are all as they were."""
     try:
-        return run.cohort, True
+        return run.cohort, not run.matched.lost
     except InputError:
         if not (run.folder / SPLIT).is_file():
             raise
-        found, split = run.survey, read_split(run.folder)
+        found, split = run.survey, run.matched.split
         if not (cases := [case for name, case in found.cached.items() if name in split.training]):
             raise
         others = [case for name, case in found.cached.items() if name not in split.training]

@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from unet3d.jobs.propose.length import IMPORT_SECONDS, checkpoint_estimate, counted_costs, run_seconds
 from unet3d.checks.planner.job import JobPlan, Stage
 from unet3d.checks.planner.plan import Planner
 from unet3d.checks.planner.speed import compute_seconds
@@ -15,6 +14,12 @@ from unet3d.config.data import volume_cache
 from unet3d.config.schema import Config
 from unet3d.data.cohort.split import assign_sides, group_cases
 from unet3d.data.layouts import list_cohort
+from unet3d.jobs.propose.length import (
+    IMPORT_SECONDS,
+    checkpoint_estimate,
+    counted_costs,
+    run_seconds,
+)
 from unet3d.runtime.console import aligned
 from unet3d.runtime.memory import GIB
 from unet3d.structs import Modality

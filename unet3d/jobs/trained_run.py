@@ -8,25 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import diffusers.utils.logging
-import torch
 from safetensors import SafetensorError
 from torch import nn
 
-from unet3d.model_kind import kind_of, require_able
 from unet3d.config.data import preprocessing
 from unet3d.config.schema import Config
 from unet3d.config.stored import WHOLE_CONFIG, part_folder, stored_config, whole_folder
 from unet3d.data.cohort.cases import Cohort
-from unet3d.data.cohort.restore import cohort_changes, restore_cohort
+from unet3d.data.cohort.restore import MatchedSplit, cohort_changes, restore_cohort
 from unet3d.data.cohort.stored import read_split
 from unet3d.data.cohort.survey import Survey
 from unet3d.data.preparation.preprocess import Preprocessing
-from unet3d.diffusion.spaces.base import Space
-from unet3d.diffusion.spaces.latent import LatentSpace
 from unet3d.evaluation.metrics.anatomy import FEWEST_MASKS, AnatomyCheck, measure_cases
 from unet3d.evaluation.scans import RealScans
-from unet3d.jobs.cohort import described, survey_data
 from unet3d.jobs.checkpoints import Checkpoint, latest_progress, open_checkpoint
+from unet3d.jobs.cohort import described, matched_split, survey_data
+from unet3d.model_kind import kind_of, require_able
 from unet3d.models.network import Network, with_weights
 from unet3d.pipeline import VolumePipeline
 from unet3d.pipeline.export import CODE, INDEX, find_export, read_index
@@ -36,7 +33,6 @@ from unet3d.runtime.folders import checkpoint_steps
 from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.runtime.plugins import locate, portable, require_trust
 from unet3d.runtime.upgrades import upgrade_data_root
-from unet3d.training.pretrained import open_autoencoder
 
 
 def run_folder_of(path: Path) -> Path | None:
@@ -157,7 +153,9 @@ class TrainedRun:
     @property
     def samples(self) -> bool:
         """Whether its model is a pipeline."""
-        is_unexported_run = (self.path / "split.json").is_file() and not (self.path / "model" / INDEX).exists()
+        is_unexported_run = (self.path / "split.json").is_file() and not (
+            self.path / "model" / INDEX
+        ).exists()
         return not (is_unexported_run and "sample" in kind_of(self.config).refusals)
 
     def pipeline(self) -> VolumePipeline:
@@ -192,8 +190,12 @@ class TrainedRun:
         return survey_data(self.config, self.heartbeat, self.folder)
 
     @cached_property
+    def matched(self) -> MatchedSplit:
+        return matched_split(self.folder, self.survey)
+
+    @cached_property
     def cohort(self) -> Cohort:
-        split = read_split(self.folder)
+        split = self.matched.split
         if changes := cohort_changes(split, self.survey):
             raise InputError(
                 f"The data differs from the run's.\n{bullet_list(changes)}\n"

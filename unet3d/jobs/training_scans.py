@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from unet3d.config.safeguards import hides_augmentation
 from unet3d.config.source_model import SOURCE_KEYS, SourceModel
 from unet3d.config.stored import is_part_folder, read_stored, whole_config_file
-from unet3d.config.safeguards import hides_augmentation
 from unet3d.data.cohort.stored import read_split, scan_digest
 from unet3d.data.writers.base import TrainingScans
 from unet3d.jobs.trained_run import TrainedRun, run_folder_of

@@ -24,6 +24,7 @@ from unet3d.data.sample import File, Sample
 from unet3d.data.stream.examples import collate
 from unet3d.data.vocabulary import show_labels
 from unet3d.diffusion.conditions import make_conditioner
+from unet3d.diffusion.conditions.base import Conditioner, Normalise
 from unet3d.diffusion.continuation import continuing
 from unet3d.diffusion.denoiser import Denoiser
 from unet3d.diffusion.guidance import GuidedNetwork
@@ -34,18 +35,17 @@ from unet3d.diffusion.process import Objective
 from unet3d.diffusion.samplers import require_same_process, sampler_of
 from unet3d.diffusion.sampling import Edit, reverse_process
 from unet3d.diffusion.spaces import make_space
+from unet3d.model_kind import all_kinds
 from unet3d.models.network import Network
 from unet3d.origin import Origin
 from unet3d.pipeline import arguments, export
 from unet3d.pipeline.inputs.examples import example_of
 from unet3d.pipeline.inputs.given import OWN_MASK, GivenInputs, InputReader
 from unet3d.pipeline.inputs.placing import with_other_inputs
-from unet3d.pipeline.inputs.source import over_source
-from unet3d.pipeline.inputs.steps import PlacedInputs
-from unet3d.model_kind import all_kinds
-from unet3d.diffusion.conditions.base import Conditioner, Normalise
 from unet3d.pipeline.inputs.prompt import Image, Prompt
 from unet3d.pipeline.inputs.scan import in_scan
+from unet3d.pipeline.inputs.source import over_source
+from unet3d.pipeline.inputs.steps import PlacedInputs
 from unet3d.pipeline.settings import SamplingSettings
 from unet3d.runtime.console import OnProgress, no_progress
 from unet3d.runtime.digests import weights_digest
@@ -62,11 +62,11 @@ from unet3d.structs import (
     Batch,
     Geometry,
     Kind,
-    Window,
     Modality,
     Shape,
     Tensors,
     Vocabulary,
+    Window,
 )
 
 StepCallback = Callable[["VolumePipeline", int, Tensor, Tensors], Tensors | None]

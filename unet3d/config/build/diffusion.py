@@ -12,13 +12,10 @@ from diffusers.schedulers.scheduling_ddpm import DDPMScheduler
 
 from unet3d.config.build.encodings import prepare_space
 from unet3d.config.build.spaces import export_with_same_latents, open_space
-from unet3d.config.spec import spec_of
-from unet3d.model_kind import kind_of
-from unet3d.runtime.group import Group
-from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.config.data import intensity_scale, preprocessing
-from unet3d.config.source_model import trained_on
 from unet3d.config.schema import UNET, Config
+from unet3d.config.source_model import trained_on
+from unet3d.config.spec import spec_of
 from unet3d.data.cohort.cases import Cohort
 from unet3d.data.stream.patches import Preference
 from unet3d.diffusion.conditions.base import Conditioner
@@ -28,9 +25,12 @@ from unet3d.diffusion.process import Objective
 from unet3d.diffusion.schedules import make_scheduler, shift_for
 from unet3d.diffusion.spaces.base import Space
 from unet3d.evaluation.metrics.denoising import ErrorMeter
+from unet3d.model_kind import kind_of
 from unet3d.models.network import Network
 from unet3d.pipeline import VolumePipeline
 from unet3d.runtime.errors import InputError
+from unet3d.runtime.group import Group
+from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.runtime.plugins import arguments_for, find_class
 from unet3d.runtime.seeding import seed_default_generator
 from unet3d.structs import MASK, Channels, Kind, Vocabulary, encoded_shape

@@ -10,14 +10,14 @@ import torch
 from unet3d.config.keys import comparable
 from unet3d.config.schema import Config, DataConfig
 from unet3d.config.source_model import source_of
-from unet3d.runtime.digests import weights_digest
 from unet3d.data.intensity import DEFAULT_SCALE
 from unet3d.diffusion.spaces import make_space
 from unet3d.diffusion.spaces.base import Space
 from unet3d.models.autoencoder import Autoencoder3D
+from unet3d.runtime.digests import weights_digest
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.seeding import seed_default_generator
-from unet3d.training.pretrained import open_autoencoder
+from unet3d.training.autoencoder_loader import open_autoencoder
 
 
 def new_autoencoder(config: Config) -> Autoencoder3D:

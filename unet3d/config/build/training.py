@@ -11,7 +11,6 @@ from accelerate import Accelerator
 from unet3d.config.build.diffusion import Blueprint
 from unet3d.config.data import preprocessing
 from unet3d.config.schema import Config, HardwareConfig, TrainConfig
-from unet3d.data.cohort.cases import Cohort
 from unet3d.data.stream import loader
 from unet3d.data.stream.augment import Augmentation
 from unet3d.data.stream.examples import ExampleStream, with_labelled_repeated

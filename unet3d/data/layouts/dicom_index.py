@@ -14,7 +14,7 @@ from unet3d.data.preparation.cache import Cache
 from unet3d.runtime.console import no_progress
 from unet3d.structs import Finding
 
-_KEY = "DICOM headers 3"  # Change it with what `Header` holds.
+_KEY = "DICOM headers 4"  # Change it with what `Header` holds.
 
 
 def _entry(file: Path) -> dict[str, Any]:
@@ -45,7 +45,7 @@ class DicomIndex:
         return entries
 
     def add(self, files: Sequence[Path]) -> "DicomIndex":
-        """`files` are those of one folder."""
+        """Index the headers of one folder's files."""
         present = [file for file in files if os.path.exists(file)]  # noqa: PTH110 - never raises
         if self.cache and present:
             entries = self.cache.remember(present, _KEY, lambda: self._read(present))

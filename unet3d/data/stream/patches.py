@@ -24,13 +24,15 @@ _OVERSHOOT = 0.25
 def label_anchors(mask_path: str, label: int) -> np.ndarray:
     """Return voxels for patches to hold, as (voxel, axis).
 
-    Small structures get as many as large ones, and most lie on an edge, which is the hardest to draw.
+    Small structures get as many as large ones, and most lie on an edge, the hardest to draw.
     """
     rng, anchors = numpy_generator("anchors"), [np.empty((0, 3), np.int32)]
     structures = list(parts_in(np.load(mask_path)[0] == label, (0, 0, 0)))
     for box, whole in structures:
         for part, share in ((edge_of(whole), _EDGE_SHARE), (whole, 1 - _EDGE_SHARE)):
-            chosen = rng.choice(np.argwhere(part), max(round(share * _ANCHORS / len(structures)), 1))
+            chosen = rng.choice(
+                np.argwhere(part), max(round(share * _ANCHORS / len(structures)), 1)
+            )
             anchors.append(chosen + [span.start for span in box])
     return np.concatenate(anchors).astype(np.int32)
 
@@ -53,7 +55,7 @@ class Patch:
         rng: np.random.Generator,
         anchor: np.ndarray | None = None,
     ) -> "Patch":
-        """With an `anchor`, the patch holds that voxel in its middle half."""
+        """Draw a patch at random. With an `anchor`, it holds that voxel in its middle half."""
         sizes = np.clip(np.rint(np.divide(shape, transform.zoom)), 1, volume).astype(int)
         room = np.array(volume) - sizes
         if anchor is None:

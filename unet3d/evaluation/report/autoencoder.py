@@ -1,12 +1,10 @@
 """The section on an autoencoder, in its own report and in that of a model on its latents."""
 
-from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any
 
 from unet3d.evaluation.metrics.reconstruction import Reconstruction
 from unet3d.evaluation.report.pictures import patient_sheet
-from unet3d.evaluation.report.report import Report, Section, Table, settings_section
+from unet3d.evaluation.report.report import Section, Table
 
 
 def autoencoder_section(found: Reconstruction) -> Section:

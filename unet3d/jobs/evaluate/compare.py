@@ -21,16 +21,17 @@ from unet3d.evaluation.privacy.shareable import showable
 from unet3d.evaluation.report.comparison import CURVES, ComparedRun, comparison_report
 from unet3d.evaluation.report.report import Report
 from unet3d.evaluation.scans import Scan, evenly
-from unet3d.jobs.drawing import draw_samples
-from unet3d.kinds.translation.evaluation import evaluate_pairs, samples_for_each_pair
-from unet3d.kinds.single.evaluation import sampled_with
+from unet3d.jobs.drawing import draw_samples, sampled_with
 from unet3d.jobs.evaluate.job import EvaluationOptions
-from unet3d.jobs.trained_run import TrainedRun
 from unet3d.jobs.screening import screen_of
+from unet3d.jobs.trained_run import TrainedRun
+from unet3d.model_kind import kind_of, kind_of_model, require_able
 from unet3d.pipeline import VolumePipeline
+from unet3d.pipeline.settings import SamplingSettings
 from unet3d.runtime.console import progress_bar, say
 from unet3d.runtime.devices import autocast
 from unet3d.runtime.errors import InputError, bullet_list
+from unet3d.structs import Geometry
 
 _GRID = (
     "modality",
@@ -59,10 +60,7 @@ def _task(pipeline: VolumePipeline) -> str:
 def _require_alike(runs: Sequence[TrainedRun]) -> None:
     """Everything that could be refused is looked at before any run is sampled."""
     for run in runs:
-        if run.config.trains_autoencoder:
-            raise InputError(f"{run.path} is an autoencoder. Evaluate it on its own.")
-        if run.config.inserts_lesions:
-            raise InputError(f"{run.path} inserts lesions. Evaluate it on its own.")
+        require_able(kind_of(run.config), "compare", run.path)
     facts = [
         {f"has data.{key}": getattr(run.config.data, key) for key in _GRID}
         | {"has data.spacing_tolerance": run.settings.spacing_tolerance}
@@ -95,104 +93,98 @@ def _held_out_by_all(runs: Sequence[TrainedRun]) -> list[_Cases]:
 
 
 @dataclass(frozen=True)
-class _Judge:
-    """Holds what is the same for every run."""
+class Reference:
+    """The real scans that every run is measured against."""
 
+    scans: Sequence[Scan]
+    geometry: Geometry
     options: EvaluationOptions
-    real: Sequence[Scan]
-    first: TrainedRun
+
+    @cached_property
+    def described(self) -> Descriptors:
+        return describe_all(self.scans, self.geometry, "real")
 
     @cached_property
     def features(self) -> Descriptors:
         assert self.options.network
-        geometry = self.first.real_scans().geometry
-        return describe_all(self.real, geometry, "real", self.options.network.describe)
+        return describe_all(self.scans, self.geometry, "real", self.options.network.describe)
 
-    @cached_property
-    def described(self) -> Descriptors:
-        geometry = self.first.real_scans().geometry
-        return describe_all(self.real, geometry, "real")
 
-    def _errors(self, run: TrainedRun, pipeline: VolumePipeline, cases: _Cases) -> list[float]:
-        meter, errors = ErrorMeter(pipeline.denoiser, pipeline.scale), list[float]()
-        with progress_bar("Denoising", len(cases), "scan") as bar:
-            for case in cases:
-                batch = plain_batch(case, run.cohort.vocabulary).to(pipeline.device)
+@dataclass(frozen=True)
+class Contestant:
+    """One run of a comparison. `cases` are its own cached copies of the reference's scans."""
+
+    run: TrainedRun
+    pipeline: VolumePipeline
+    cases: _Cases
+    settings: SamplingSettings
+    precision: str
+    reference: Reference
+
+    @property
+    def is_one_network(self) -> bool:
+        """The losses of the last of several networks say nothing of the others."""
+        return len(self.pipeline.pipelines) == 1
+
+    def _errors(self) -> list[float]:
+        pipeline, errors = self.pipeline, list[float]()
+        meter = ErrorMeter(pipeline.denoiser, pipeline.scale)
+        with progress_bar("Denoising", len(self.cases), "scan") as bar:
+            for case in self.cases:
+                batch = plain_batch(case, self.run.cohort.vocabulary).to(pipeline.device)
                 if not meter.ratios:
                     meter.calibrate(batch)
-                with autocast(pipeline.device, self.options.hardware()[1]):
+                with autocast(pipeline.device, self.precision):
                     errors.append(meter(pipeline.unet, batch))
                 bar.update()
         return errors
 
-    def _of_samples(
-        self, run: TrainedRun, pipeline: VolumePipeline, cases: _Cases
-    ) -> tuple[dict[str, Metric], Sequence[Scan]]:
-        options, geometry = self.options, self.first.real_scans().geometry
-        settings = pipeline.sampling_settings(options.seed, options.steps)
-        count = options.count_for(pipeline)
-        samples = draw_samples(run.cohort, pipeline, settings, cases, count, options.hardware()[1])
-        groups = Groups([scan.patient for scan in self.real], count)
+    def figures(self) -> tuple[dict[str, Metric], Sequence[Scan]]:
+        """Return them with the samples that the report may show."""
+        run, pipeline, real = self.run, self.pipeline, self.reference
+        options, geometry, count = real.options, real.geometry, real.options.count_for(pipeline)
+        samples = draw_samples(
+            run.cohort, pipeline, self.settings, self.cases, count, self.precision
+        )
+        groups = Groups([scan.patient for scan in real.scans], count)
         metrics = {}
-        if not run.config.cascade.factors:  # A stage's error says nothing of its base model.
+        if self.is_one_network:
             title = f"Validation error ({geometry.modality.unit})"
-            errors = Groups(groups.patients).mean_of_scans(self._errors(run, pipeline, cases))
+            errors = Groups(groups.patients).mean_of_scans(self._errors())
             metrics["val_error"] = Metric.of_replicates(title, errors)
         if min(len(set(groups.patients)), count) >= FEWEST:
             described = describe_all(samples, geometry, "synthetic")
-            metrics |= sample_metrics(self.described, described, groups, geometry)
+            metrics |= sample_metrics(real.described, described, groups, geometry)
             if network := options.network:
                 features = describe_all(samples, geometry, "synthetic", network.describe)
-                metrics["kid"] = kid(self.features, features, groups, network.family)
-        screen = screen_of(run, pipeline, settings, options.hardware()[1])
+                metrics["kid"] = kid(real.features, features, groups, network.family)
+        screen = screen_of(run, pipeline, self.settings, self.precision)
         copies = Screening.of(screen, samples)
         if screen.calibration.unseen:
             names = {match.name for match in copies.flagged}
             flagged = groups.mean_of_samples([100 * (scan.name in names) for scan in samples])
             metrics["copies"] = Metric.of_replicates("Flagged as copies (%)", flagged)
-        if not options.shareable:
-            return metrics, samples
-        return metrics, showable(samples, copies)
+        return metrics, showable(samples, copies) if options.shareable else samples
 
-    def _of_pairs(
-        self, run: TrainedRun, pipeline: VolumePipeline, cases: _Cases
-    ) -> tuple[dict[str, Metric], Sequence[Scan]]:
-        options, metrics = self.options, {}
-        settings = pipeline.sampling_settings(options.seed, options.steps)
-        count = options.count_for(pipeline)
-        drawn = samples_for_each_pair(pipeline, count)
-        found = evaluate_pairs(run, pipeline, settings, drawn, options.hardware()[1], cases)
-        *methods, _baseline = found.errors  # A regressor's one result is its mean too.
-        variants = [("", "", methods[0])]
-        if count > 1:
-            variants.append(("_of_mean", f", mean of {count}", methods[-1]))
-        for key_ending, title_ending, method in variants:
-            plain = found.metrics(method)
-            for key in ("mae", "psnr", "ssim"):
-                values = Groups(found.patients).mean_of_scans(
-                    [e[key] for e in found.errors[method]]
-                )
-                title, best = plain[key].title + title_ending, plain[key].best
-                metrics[key + key_ending] = Metric.of_replicates(title, values, best)
-        return metrics, [Scan.held(pair.name, results[methods[0]]) for pair, results in found.shown]
-
-    def __call__(self, run: TrainedRun, cases: _Cases) -> ComparedRun:
-        options, pipeline = self.options, run.pipeline()
-        device, precision = options.checked_hardware(pipeline.unet)
-        pipeline = pipeline.to(device)
-        sampled = sampled_with(pipeline.sampling_settings(options.seed, options.steps), precision)
-        settings = run.measured(pipeline.unet) | {"samples": sampled}
+    def result(self) -> ComparedRun:
+        run, sampled = self.run, sampled_with(self.settings, self.precision)
+        settings = run.measured(self.pipeline.unet) | {"samples": sampled}
         keys = comparable(as_keys(run.recipe))
         del keys["run.dir"]
-        if options.shareable:
+        if self.reference.options.shareable:
             keys = without_paths(keys)
         curves = {}
         for name in CURVES:
-            lines = [] if run.config.cascade.factors else logged(run.folder, name)
+            lines = logged(run.folder, name) if self.is_one_network else []
             curves[name] = [(at["step"], at[name]) for at in lines if math.isfinite(at[name])]
-        is_paired = pipeline.denoiser.conditioner.translates_images
-        metrics, samples = (self._of_pairs if is_paired else self._of_samples)(run, pipeline, cases)
-        return ComparedRun(str(run.path), keys, settings, curves, metrics, samples)
+        return ComparedRun(str(run.path), keys, settings, curves, *self.figures())
+
+
+def _judged(run: TrainedRun, cases: _Cases, reference: Reference) -> ComparedRun:
+    pipeline = run.pipeline()
+    settings, precision = reference.options.prepare(pipeline)
+    contestant = kind_of_model(pipeline).contestant()
+    return contestant(run, pipeline, cases, settings, precision, reference).result()
 
 
 def compare(paths: Sequence[Path], options: EvaluationOptions) -> Report:
@@ -205,10 +197,10 @@ def compare(paths: Sequence[Path], options: EvaluationOptions) -> Report:
     real = [
         Scan.cached(c, first.settings.scale, first.cohort.patients.get(c.name)) for c in cases[0]
     ]
-    judge, judged = _Judge(options, real, first), []
+    reference, judged = Reference(real, first.real_scans().geometry, options), []
     for number, (run, own) in enumerate(zip(runs, cases, strict=True), start=1):
         say(f"Run {number} of {len(runs)}: {run.path}")
-        judged.append(judge(run, own))
+        judged.append(_judged(run, own, reference))
     notes, count = [], options.count_for(pipeline)
     if pipeline.denoiser.conditioner.translates_images:
         names = [scan.name for scan in judged[0].samples]

@@ -11,23 +11,16 @@ from unet3d.evaluation.metrics.extractors import (
     UnavailableError,
     load_network,
 )
-from unet3d.evaluation.report.autoencoder import autoencoder_report
-from unet3d.evaluation.report.copies import shows_copying_model
-from unet3d.kinds.lesions.report import lesion_report
-from unet3d.kinds.translation.report import paired_report
 from unet3d.evaluation.report.report import Report
 from unet3d.evaluation.report.samples import sample_report
 from unet3d.evaluation.standard_figures import standard_figures, usable_count
 from unet3d.jobs.bare_export import BareExport
 from unet3d.jobs.evaluate.folders import set_of_folders
-from unet3d.kinds.lesions.evaluation import drawn_lesions, real_lesions, written_lesions
-from unet3d.kinds.translation.evaluation import evaluate_pairs, samples_for_each_pair, source_window
-from unet3d.kinds.single.evaluation import reconstruction_of, sampled_with, set_of_run
-from unet3d.jobs.trained_run import TrainedRun, run_folder_of
 from unet3d.jobs.options import ModelOptions
-from unet3d.jobs.screening import note_copying
+from unet3d.jobs.trained_run import TrainedRun, run_folder_of
+from unet3d.model_kind import kind_of, kind_of_model
 from unet3d.pipeline import VolumePipeline
-from unet3d.kinds.lesions.pipeline import LesionPipeline
+from unet3d.pipeline.settings import SamplingSettings
 from unet3d.runtime.console import say
 from unet3d.runtime.errors import InputError
 from unet3d.structs import Window
@@ -58,6 +51,11 @@ class EvaluationOptions(ModelOptions):
     def count_for(self, pipeline: VolumePipeline) -> int:
         return self.count or (4 if pipeline.denoiser.conditioner.translates_images else 32)
 
+    def prepare(self, pipeline: VolumePipeline) -> tuple[SamplingSettings, str]:
+        """Move a model to the device. Return how to sample from it, and in which precision."""
+        device, precision = self.checked_hardware(pipeline.unet)
+        return pipeline.to(device).sampling_settings(self.seed, self.steps), precision
+
     def open(self, path: Path) -> TrainedRun:
         given = (path, self.checkpoint, self.real)
         if run_folder_of(path) is None:
@@ -69,7 +67,7 @@ class EvaluationOptions(ModelOptions):
         return TrainedRun(*given, trust_remote_code=self.trust_remote_code)
 
 
-def _report_on_samples(evaluated: EvaluationSet, options: EvaluationOptions) -> Report:
+def report_on_samples(evaluated: EvaluationSet, options: EvaluationOptions) -> Report:
     real, synthetic = evaluated.real_scans, evaluated.synthetic
     network, missing = options.network, ""
     if options.extractor is None and usable_count(real, synthetic):
@@ -87,38 +85,6 @@ def _report_on_samples(evaluated: EvaluationSet, options: EvaluationOptions) -> 
     return sample_report(measure(evaluated, standard), options.shareable)
 
 
-def report_on(run: TrainedRun, pipeline: VolumePipeline, options: EvaluationOptions) -> Report:
-    device, precision = options.checked_hardware(pipeline.unet)
-    pipeline = pipeline.to(device)
-    settings = pipeline.sampling_settings(options.seed, options.steps)
-    count = options.count_for(pipeline)
-    if isinstance(pipeline, LesionPipeline):
-        measured = run.measured(pipeline.unet)
-        if options.synthetic:
-            inserted = written_lesions(run, pipeline, options.synthetic)
-        else:
-            inserted = drawn_lesions(run, pipeline, settings, count, precision)
-            measured["samples"] = sampled_with(settings, precision)
-        real, geometry = real_lesions(run, pipeline), pipeline.geometry
-        return lesion_report(real, inserted, geometry, str(run.path), measured, options.shareable)
-    if not pipeline.denoiser.conditioner.translates_images:
-        evaluated = set_of_run(run, pipeline, options.synthetic, count, settings, precision)
-        report = _report_on_samples(evaluated, options)
-        is_own = not options.synthetic and pipeline.denoiser.conditioner.generates_whole_scans
-        if is_own and shows_copying_model(report):
-            note_copying(run, pipeline)
-        return report
-    if options.synthetic:
-        raise InputError("This model is judged on its held-out pairs. Drop --synthetic.")
-    count = samples_for_each_pair(pipeline, count)
-    sampled = {key: getattr(settings, key) for key in ("seed", "sampler", "steps", "guidance")}
-    measured = run.measured(pipeline.unet) | {"samples": sampled | {"count": count}}
-    errors = evaluate_pairs(run, pipeline, settings, count, precision)
-    return paired_report(
-        errors, str(run.path), measured, source_window(pipeline), options.shareable
-    )
-
-
 def evaluate_one(path: Path | None, options: EvaluationOptions) -> Report:
     """Without the `path` of a run or a model, the folders in `options` are evaluated."""
     _ = options.network  # A wrong --extractor is refused before anything is sampled.
@@ -127,10 +93,9 @@ def evaluate_one(path: Path | None, options: EvaluationOptions) -> Report:
         assert options.synthetic
         folders = options.real, options.held_out, options.synthetic
         evaluated = set_of_folders(*folders, options.window, options.modality or "ct")
-        return _report_on_samples(evaluated, options)
+        return report_on_samples(evaluated, options)
     run = options.open(path)
-    if not run.is_autoencoder:
-        return report_on(run, run.pipeline(), options)
-    space = run.autoencoder(options.checked_hardware()[0])
-    measured, found = run.measured(space.autoencoder), reconstruction_of(run, space)
-    return autoencoder_report(found, str(run.path), measured, options.shareable)
+    if not run.samples:
+        return kind_of(run.config).report(run, options)
+    pipeline = run.pipeline()
+    return kind_of_model(pipeline).report(run, options, pipeline)

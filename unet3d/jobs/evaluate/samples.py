@@ -13,8 +13,8 @@ from unet3d.data.layouts import list_cohort
 from unet3d.data.layouts.listing import Listing
 from unet3d.data.preparation.cache import Cache
 from unet3d.data.preparation.preprocess import Preprocessing
-from unet3d.jobs.trained_run import TrainedRun
 from unet3d.jobs.checkpoints import open_checkpoint
+from unet3d.jobs.trained_run import TrainedRun
 from unet3d.runtime.console import say
 from unet3d.runtime.digests import weights_digest
 from unet3d.runtime.errors import InputError, bullet_list

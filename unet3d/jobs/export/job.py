@@ -5,10 +5,10 @@ from pathlib import Path
 
 from unet3d.evaluation.report.copies import is_memorising, screen_finding
 from unet3d.jobs.evaluate.job import NO_NETWORK, EvaluationOptions
-from unet3d.model_kind import kind_of_model
 from unet3d.jobs.export.card import model_card
 from unet3d.jobs.export.licences import HUB_LICENCES
 from unet3d.jobs.trained_run import TrainedRun
+from unet3d.model_kind import kind_of_model
 from unet3d.pipeline import VolumePipeline
 from unet3d.pipeline.export import INDEX, forget_paths, mark_as_copying
 from unet3d.runtime.atomic import write_text

@@ -5,11 +5,10 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from unet3d.config.keys import as_keys, comparable
+from unet3d.config.schema import Config
 from unet3d.config.user_keys import is_within
 from unet3d.model_kind import kind_of
-from unet3d.config.keys import as_keys, comparable
-from unet3d.config.load import load_config
-from unet3d.config.schema import Config
 from unet3d.pipeline.export import CODE
 from unet3d.runtime.plugins import TARGET, is_own
 from unet3d.structs import MASK, SOURCE

@@ -1,24 +1,21 @@
 """Choose a modality, a grid, a window and a scale for a cohort."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from unet3d.checks.audit.fingerprint import column
-from unet3d.config.data import intensity_scale, volume_cache
+from unet3d.config.data import volume_cache
 from unet3d.config.load import with_modality
 from unet3d.config.schema import STRETCHED_SCALE, DataConfig
 from unet3d.config.types import Plugin
 from unet3d.data.geometry.framing import kept_spacing
 from unet3d.data.layouts import list_cohort
 from unet3d.data.modality import modality_named
-from unet3d.data.preparation.cache import CachedCase
 from unet3d.data.preparation.profile import Profile
-from unet3d.evaluation.scans import evenly
 from unet3d.structs import Kind, Modality
 
 # What is worth training, whatever fits: minutes on a CPU, and a whole clinical scan on a card.

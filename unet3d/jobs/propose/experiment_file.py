@@ -6,12 +6,12 @@ from typing import Any
 
 import yaml
 
-from unet3d.config.user_keys import user_keys_of, is_within
 from unet3d.config.files import GROUPS, choices
 from unet3d.config.keys import as_keys, marks_of, nested
 from unet3d.config.load import load_config
 from unet3d.config.schema import Config
 from unet3d.config.types import Mark
+from unet3d.config.user_keys import is_within, user_keys_of
 
 # These are written even where the recipe has the same value, so that they are easy to change.
 _ALWAYS_WRITTEN = (
@@ -20,7 +20,7 @@ _ALWAYS_WRITTEN = (
     *("train.validate_every", "train.quality_samples", "train.preview_every"),
 )
 _HEADER = (
-    "Shapes and spacings (mm) are depth, height, width. With spacing null, scans are resized whole.",
+    "Shapes and spacings (mm) are depth, height, width. With no spacing, scans are resized.",
     "configs/config.yaml explains every key. A cascade's `model` and `train` are its base's.",
 )
 

@@ -72,8 +72,8 @@ class Proposer(ABC):
         if not typed & {*_PRESETS, "data.window"} and not config.space.autoencoder:
             fitters.append(propose_window)
         chosen = user_keys_of(request.overrides, request.config_dir).keys
-        has_scale = config.train.init_from or config.space.autoencoder
-        has_scale = has_scale or any(is_within(key, ["data.intensity"]) for key in chosen)
+        inherits = config.train.init_from or config.space.autoencoder
+        has_scale = inherits or any(is_within(key, ["data.intensity"]) for key in chosen)
         fit_scale = propose_scale if self.fits_scale and request.writes and not has_scale else None
         return run_audit(data, config.split_seed, fitters, fit_scale, **case_needs(config))
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 from accelerate import Accelerator
 
-from unet3d.jobs.propose.length import IMPORT_SECONDS, Costs, checkpoint_estimate
 from unet3d.checks.doctor.convolutions import require_convolutions
 from unet3d.checks.planner.plan import Planner
 from unet3d.config import build
@@ -18,17 +17,17 @@ from unet3d.config.build import Blueprint
 from unet3d.data.stream import loader
 from unet3d.data.stream.examples import ExampleStream
 from unet3d.evaluation.scans import Scan
+from unet3d.jobs.propose.length import IMPORT_SECONDS, Costs, checkpoint_estimate
 from unet3d.jobs.train import capacity
 from unet3d.runtime.console import no_progress, progress_bar
-from unet3d.runtime.devices import autocast, capability_of, choose_device, choose_precision
+from unet3d.runtime.devices import capability_of, choose_device, choose_precision
 from unet3d.runtime.group import Group
 from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.runtime.placement import Placement
 from unet3d.training.checkpointer import Checkpointer
-from unet3d.training.optimizers import OptimizerSettings, make_optimizer
-from unet3d.training.state import TrainState, total_loss
+from unet3d.training.state import TrainState
+from unet3d.training.state_dict import export_tensors
 from unet3d.training.step import train_step
-from unet3d.training.tensors import export_tensors
 from unet3d.training.validation import Validator
 
 _WARM_STEPS = 2
@@ -133,7 +132,9 @@ class Trial:
         """Time the rest of a run's work too."""
         blueprint, state, group = self._blueprint, self._state, self._group
         with torch.no_grad():
-            case, sampling = _time_validation(blueprint, state, self._stream, self._precision, group)
+            case, sampling = _time_validation(
+                blueprint, state, self._stream, self._precision, group
+            )
         scoring, scoring_setup = _time_scoring(blueprint, state)
         checkpoint = _time_checkpoint(state, group)
         return Costs(self.step, case, sampling, scoring, scoring_setup, checkpoint, self.start)

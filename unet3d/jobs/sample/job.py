@@ -8,10 +8,11 @@ from itertools import chain, groupby
 from pathlib import Path
 from typing import Any, ClassVar
 
-from unet3d.data.geometry.grid import spacing_of, to_ras
+from unet3d.data.geometry.grid import spacing_of
 from unet3d.data.sample import Sample
 from unet3d.evaluation.metrics.anatomy import AnatomyCheck, structures_in
 from unet3d.jobs.sample.gate import ADVICE, ATTEMPTS, COPY, NOT_SCREENED, CopyingError, Gate
+from unet3d.jobs.sample.labels import LabelledRequests, with_labels
 from unet3d.jobs.sample.records import SampleRecords
 from unet3d.jobs.sample.requests import SampleRequest, index_of
 from unet3d.jobs.sample.views import (
@@ -23,8 +24,6 @@ from unet3d.jobs.sample.views import (
 from unet3d.origin import Origin
 from unet3d.pipeline import VolumePipeline
 from unet3d.pipeline.inputs.steps import NoRoomError, PlacedInputs
-from unet3d.jobs.sample.labels import LabelledRequests, with_labels
-from unet3d.pipeline.inputs.reading import checked_scan, open_image
 from unet3d.pipeline.settings import SamplingSettings
 from unet3d.reports.montage import display_window
 from unet3d.runtime.atomic import remove_partials
@@ -34,9 +33,9 @@ from unet3d.runtime.digests import weights_digest
 from unet3d.runtime.errors import InputError, explained
 from unet3d.runtime.group import Group
 from unet3d.runtime.heartbeat import Heartbeat
+from unet3d.runtime.layer_heartbeat import beating
 from unet3d.runtime.ownership import checksum
-from unet3d.runtime.pulse import beating
-from unet3d.structs import MASK, REGION, SCAN, Volume
+from unet3d.structs import MASK, REGION, SCAN
 
 _USUAL_FILES = (MASK, SCAN, REGION)
 
@@ -180,7 +179,9 @@ class SamplingJob:
             return "its scan's"
         return modality.unit
 
-    def _record(self, request: SampleRequest, placed: PlacedInputs, sample: Sample) -> dict[str, Any]:
+    def _record(
+        self, request: SampleRequest, placed: PlacedInputs, sample: Sample
+    ) -> dict[str, Any]:
         """`sample` is still on the model's grid, where the checks look at it."""
         record = {
             "request": self._request_record(request),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from unet3d.data.formats.records import record_of
 from unet3d.data.layouts.description import read_description, read_labels
 from unet3d.data.preparation.masks import as_labels, label_values
-from unet3d.data.vocabulary import distinct_names, label_named, show_labels
+from unet3d.data.vocabulary import distinct_names
 from unet3d.jobs.sample.requests import SampleRequest
 from unet3d.pipeline.inputs.given import InputReader
 from unet3d.pipeline.inputs.reading import labels_file_of
@@ -58,9 +58,7 @@ def names_in(
     return names, values
 
 
-def completed(
-    names: dict[int, str], values: set[int], labels: Mapping[str, int]
-) -> dict[int, str]:
+def completed(names: dict[int, str], values: set[int], labels: Mapping[str, int]) -> dict[int, str]:
     """A value that comes with no name has the one that it has in `labels`."""
     trained = {value: name for name, value in labels.items()}
     return {value: trained.get(value, f"label_{value}") for value in values} | names

@@ -13,18 +13,18 @@ from unet3d.config.writers import make_writer
 from unet3d.data.formats.records import SUBFOLDERS
 from unet3d.data.numbers import parse_number
 from unet3d.diffusion.conditions.base import Conditioner
-from unet3d.jobs.trained_run import TrainedRun, run_folder_of
 from unet3d.jobs.sample.anonymity import anonymised
 from unet3d.jobs.sample.gate import ADVICE, Gate
 from unet3d.jobs.sample.job import SamplingJob
 from unet3d.jobs.sample.records import SampleRecords
 from unet3d.jobs.sample.requests import SampleRequest, list_requests, named_for
 from unet3d.jobs.screening import known_patients, note_copying, screen_of
+from unet3d.jobs.trained_run import TrainedRun, run_folder_of
 from unet3d.jobs.training_scans import training_scans
+from unet3d.model_kind import kind_of_model
 from unet3d.models.kernels import switch
 from unet3d.pipeline import VolumePipeline
 from unet3d.pipeline.inputs.prompt import Prompt
-from unet3d.model_kind import kind_of_model
 from unet3d.runtime.devices import DTYPES, capability_of, choose_device, choose_precision
 from unet3d.runtime.errors import InputError, explained
 from unet3d.runtime.group import Group
@@ -124,7 +124,9 @@ def _make_job(
         extends=bool(asked.extension),
     )
     prompt = _typed(asked, conditioner)
-    requests: Sequence[SampleRequest] = list_requests(prompt, options.count, options.seed, options.out)
+    requests: Sequence[SampleRequest] = list_requests(
+        prompt, options.count, options.seed, options.out
+    )
     job_class = kind_of_model(pipeline).sampling_job()
     requests, vocabulary, notices = job_class.labelled(requests, pipeline, heartbeat)
     _check_options(options, pipeline, requests)

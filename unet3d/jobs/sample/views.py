@@ -4,7 +4,7 @@ They are made from the samples' files, so a job that was resumed or shared among
 same ones.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
@@ -18,19 +18,16 @@ from unet3d.data.formats.files import stem_of
 from unet3d.data.formats.nifti import write_nifti
 from unet3d.data.formats.volumes import read_origin, read_volume
 from unet3d.data.geometry.grid import to_ras
-from unet3d.data.geometry.resample import interpolated
-from unet3d.kinds.lesions.crops import Crop
 from unet3d.data.preparation.masks import draw_structures
 from unet3d.data.sample import Sample
 from unet3d.jobs.sample.records import SampleRecords
 from unet3d.jobs.sample.requests import SampleRequest
-from unet3d.kinds.lesions.pictures import lesion_row, lesion_window, stacked
 from unet3d.reports.montage import montage
 from unet3d.runtime.console import say
 from unet3d.runtime.errors import InputError, bullet_list
 from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.runtime.ownership import Ledger
-from unet3d.structs import Modality, Structures, Volume, Window
+from unet3d.structs import Structures, Volume, Window
 
 _PICTURED = 6
 

@@ -4,11 +4,11 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from unet3d.config.stored import whole_folder
-from unet3d.model_kind import kind_of
 from unet3d.config.schema import Config
+from unet3d.config.stored import whole_folder
 from unet3d.evaluation.history import History
-from unet3d.training.ending import Reason
+from unet3d.model_kind import kind_of
+from unet3d.training.early_stopping import Reason
 from unet3d.training.state import Progress
 
 _TO_GO_ON = {

@@ -6,24 +6,21 @@ from pathlib import Path
 
 from unet3d.config.build import Blueprint
 from unet3d.config.build.spaces import export_with_same_latents
-from unet3d.config.spec import gives_meaning
-from unet3d.config.user_keys import is_within
 from unet3d.config.inheritance import differs, is_architecture, superseded
 from unet3d.config.keys import as_keys, comparable, defaults
-from unet3d.config.source_model import SourceModel, source_of
 from unet3d.config.schema import Config
+from unet3d.config.source_model import SourceModel, source_of
+from unet3d.config.spec import gives_meaning
+from unet3d.config.user_keys import is_within
 from unet3d.diffusion.denoiser import network_channels
-from unet3d.diffusion.spaces.base import Space
 from unet3d.models.network import Network
 from unet3d.pipeline import VolumePipeline
 from unet3d.pipeline.export import read_index
-from unet3d.runtime.digests import weights_digest
 from unet3d.runtime.errors import InputError, bullet_list
 from unet3d.runtime.plugins import TARGET
 from unet3d.structs import Channels
 from unet3d.training.checkpoint import read_progress
 from unet3d.training.finetuning import Source, initialise
-from unet3d.training.pretrained import open_autoencoder
 from unet3d.training.weights import read_weights
 
 # These say which kind of thing a section describes, and so are named whenever they change.

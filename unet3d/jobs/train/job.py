@@ -13,10 +13,10 @@ from accelerate import Accelerator, DistributedDataParallelKwargs
 from unet3d.checks.doctor.convolutions import require_convolutions
 from unet3d.checks.planner.plan import Planner
 from unet3d.config import build
-from unet3d.config.stored import whole_folder
 from unet3d.config.keys import as_keys, without_paths
 from unet3d.config.load import to_yaml, with_absolute_paths
 from unet3d.config.schema import Config
+from unet3d.config.stored import whole_folder
 from unet3d.data.cohort.cases import Cohort
 from unet3d.data.cohort.stored import split_text
 from unet3d.data.stream import loader
@@ -25,13 +25,13 @@ from unet3d.diffusion.denoiser import Denoiser
 from unet3d.evaluation.privacy.memorisation import MemorisationCheck
 from unet3d.evaluation.scans import RealScans
 from unet3d.jobs import consistency
-from unet3d.jobs.cohort import prepare_cohort
 from unet3d.jobs.checkpoints import open_checkpoint
+from unet3d.jobs.cohort import prepare_cohort
 from unet3d.jobs.train import capacity
 from unet3d.jobs.train.briefing import briefing, rate_jump
 from unet3d.jobs.train.closing import closing_words
-from unet3d.jobs.train.folder import RunFolder, open_run_folder
 from unet3d.jobs.train.fine_tuning import source_copies, start_from_source
+from unet3d.jobs.train.folder import RunFolder, open_run_folder
 from unet3d.jobs.train.preflight import check_machine, choose_transport
 from unet3d.jobs.train.run_files import write_run_file
 from unet3d.models.kernels import switch
@@ -51,15 +51,14 @@ from unet3d.runtime.group import Group
 from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.runtime.memory import GIB, MemoryGuard
 from unet3d.runtime.plugins import is_own
-from unet3d.runtime.pulse import beating
 from unet3d.runtime.watchdog.client import Watchdog
 from unet3d.training import guide
 from unet3d.training.checkpoint import load_checkpoint
-from unet3d.training.ending import Clock, Ending
+from unet3d.training.early_stopping import Clock, Ending
+from unet3d.training.interruptions import Stopping
 from unet3d.training.loop import Intervals, Job, train
 from unet3d.training.metrics import MetricsLogger, start_trackers
 from unet3d.training.state import TrainState
-from unet3d.training.stopping import Stopping
 from unet3d.training.validation import Validator
 
 # Only a backstop: the watchdog acts long before, and can say why.
@@ -139,9 +138,7 @@ def _train_in(
     if config.hardware.compile:
         heartbeat.allow_compilation()
     with ExitStack() as stack:
-        job = _assemble(
-            blueprint, state, stream, run, precision, kernels, group, watchdog, stack
-        )
+        job = _assemble(blueprint, state, stream, run, precision, kernels, group, watchdog, stack)
         watchdog.signals.defer()
         reason = train(job)
     group.on_main(lambda: _calibrate_screen(blueprint, state, run.path, heartbeat))

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from unet3d.model_kind import Part, kind_of
 from unet3d.config.load import to_yaml, with_absolute_paths
 from unet3d.config.schema import Config
 from unet3d.config.stored import WHOLE_CONFIG, require_same_settings
 from unet3d.data.findings import show_shape
 from unet3d.jobs.train.run_files import require_run_or_room, write_run_file
 from unet3d.jobs.train.sweep import Sequencer
+from unet3d.model_kind import Part, kind_of
 from unet3d.runtime.console import say
 from unet3d.runtime.errors import ExitStatus, InputError, explained
 from unet3d.runtime.folders import checkpoint_steps
@@ -33,8 +33,8 @@ def _require_resumable(parts: Sequence[Config]) -> None:
 def _require_no_copying(part: Path) -> None:
     if json.loads((part / "model" / "model_index.json").read_bytes()).get("copies"):
         raise InputError(
-            f"The model in {part} copies its scans, so no further part is trained on it. Start a new "
-            "run.dir with more scans, or with lower train.steps and train.validate_every."
+            f"The model in {part} copies its scans, so no further part is trained on it. Start a "
+            "new run.dir with more scans, or with lower train.steps and train.validate_every."
         )
 
 

@@ -10,9 +10,9 @@ from unet3d.config.build.spaces import new_autoencoder
 from unet3d.config.data import preprocessing
 from unet3d.diffusion.spaces.base import Space
 from unet3d.diffusion.spaces.latent import LatentSpace
+from unet3d.kinds.autoencoder.task import AutoencoderExport, Autoencoding
 from unet3d.models.network import Network
 from unet3d.structs import Batch
-from unet3d.kinds.autoencoder.task import AutoencoderExport, Autoencoding
 from unet3d.training.state import Export, Task, total_loss
 
 

@@ -6,7 +6,7 @@ from unet3d.evaluation.report.report import Report, settings_section
 from unet3d.jobs.evaluate.job import EvaluationOptions
 from unet3d.jobs.evaluate.reconstruction import reconstruction_of
 from unet3d.jobs.trained_run import TrainedRun
-from unet3d.training.pretrained import open_autoencoder
+from unet3d.training.autoencoder_loader import open_autoencoder
 
 
 def report_on(run: TrainedRun, options: EvaluationOptions) -> Report:

@@ -10,12 +10,12 @@ import numpy as np
 from unet3d.config.build.diffusion import Blueprint
 from unet3d.config.keys import comparable
 from unet3d.config.stored import is_part_folder, whole_folder
+from unet3d.kinds.cascade.condition import NOISE_LEVEL, STAGE
+from unet3d.kinds.cascade.pipeline import CascadePipeline
 from unet3d.models.network import Network
 from unet3d.pipeline import VolumePipeline
-from unet3d.kinds.cascade.pipeline import CascadePipeline
 from unet3d.pipeline.export import CODE, find_export
 from unet3d.runtime.errors import InputError
-from unet3d.kinds.cascade.condition import NOISE_LEVEL, STAGE
 
 _SPACING_TOLERANCE = 0.1  # Scans that are resized whole give each cohort a spacing of its own.
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from unet3d.checks.audit.fingerprint import column
-from unet3d.jobs.propose.data import CLINICAL_VOXELS, CPU_VOXELS, propose_data
-from unet3d.kinds.cascade.parts import combined
 from unet3d.config.schema import DataConfig
 from unet3d.data.geometry.framing import kept_spacing
 from unet3d.data.preparation.profile import Profile
+from unet3d.jobs.propose.data import CLINICAL_VOXELS, CPU_VOXELS, propose_data
+from unet3d.kinds.cascade.parts import combined
 
 _FINAL_VOXELS_ON_A_CPU = 2**21  # Such as 32x256x256. A sample of that size takes about a minute.
 # On a CPU, a stage learns every grid above this size faster than a base model does.

@@ -10,8 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from unet3d.config.keys import defaults
-from unet3d.config.source_model import SourceModel
 from unet3d.config.schema import STAGE_NETWORK, CascadeConfig, Config, DataConfig
+from unet3d.config.source_model import SourceModel
 from unet3d.config.stored import part_folder
 from unet3d.config.types import Plugin
 

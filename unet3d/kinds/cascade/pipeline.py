@@ -15,14 +15,20 @@ from torch import Tensor
 
 from unet3d.data.sample import File, Sample
 from unet3d.data.vocabulary import label_indices
-from unet3d.kinds.cascade.condition import COARSE, COARSE_NOISE, STAGE, SuperResolution, smooth_labels
 from unet3d.diffusion.conditions.base import Conditioner, Normalise
 from unet3d.diffusion.sampling import Edit
-from unet3d.pipeline import export
+from unet3d.kinds.cascade.condition import (
+    COARSE,
+    COARSE_NOISE,
+    STAGE,
+    SuperResolution,
+    smooth_labels,
+)
 from unet3d.kinds.cascade.placement import over_coarse_scan
+from unet3d.pipeline import export
 from unet3d.pipeline.inputs.given import GivenInputs
-from unet3d.pipeline.inputs.steps import PlacedInputs
 from unet3d.pipeline.inputs.prompt import Prompt
+from unet3d.pipeline.inputs.steps import PlacedInputs
 from unet3d.pipeline.pipeline import VolumePipeline
 from unet3d.pipeline.settings import SamplingSettings
 from unet3d.runtime.console import OnProgress, no_progress

@@ -1,12 +1,12 @@
 """Propose a cascade: a base model's proposal, with stages above it."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from unet3d.checks.audit.result import run_audit
+from unet3d.config.keys import with_keys
 from unet3d.config.load import check_conflicts, load_config
 from unet3d.config.schema import CascadeConfig, Config, DataConfig
 from unet3d.config.user_keys import is_within
@@ -69,8 +69,9 @@ class CascadeProposer(SingleProposer):
         factors = given.factors or choose_factors(audit.data.shape, audit.spacing, card is not None)
         if card is None or self.request.experiment:
             return replace(given, factors=factors)
-        asked = {k.removeprefix("cascade."): v for k, v in self.asked.items() if "cascade." in k}
-        return replace(load_config(["experiment=cascade"]).cascade, **asked | {"factors": factors})
+        asked = {key: value for key, value in self.asked.items() if is_within(key, ["cascade"])}
+        ready = with_keys(load_config(["experiment=cascade"]), asked)
+        return replace(ready.cascade, factors=factors)
 
     def _within(self, config: Config, seconds: float) -> tuple[CascadeConfig, float]:
         """Share `seconds` among the stages. Return them, and the seconds that they leave unused."""

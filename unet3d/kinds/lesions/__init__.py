@@ -81,7 +81,7 @@ class Lesions(Single):
         if not data.spacing:
             yield "A lesion model works at its scans' own spacing. Set data.spacing."
         if len(data.channels or ()) > 1:
-            yield "A lesion model draws into one image of each case. Name only one in data.channels."
+            yield "A lesion model draws into one image of each case. Name one in data.channels."
 
     def propose(self, request: Request) -> Proposer | None:
         from unet3d.kinds.lesions.proposal import LesionProposer, inserting

@@ -8,24 +8,24 @@ import numpy as np
 from unet3d.data.formats.files import stem_of
 from unet3d.data.formats.records import labels_path_of, record_of
 from unet3d.data.formats.volumes import read_volume
-from unet3d.data.geometry.grid import centred_affine, to_ras
-from unet3d.kinds.lesions.crops import Crop
-from unet3d.kinds.lesions.measures import central_voxel
 from unet3d.data.geometry.components import parts_in
-from unet3d.jobs.evaluate.job import EvaluationOptions
-from unet3d.jobs.drawing import sampled_with
-from unet3d.evaluation.report.report import Report
-from unet3d.kinds.lesions.report import lesion_report
-from unet3d.pipeline import VolumePipeline
+from unet3d.data.geometry.grid import centred_affine, to_ras
 from unet3d.data.modality import Units
 from unet3d.data.preparation.cache import CachedCase
-from unet3d.kinds.lesions.metrics import JudgedLesion
+from unet3d.evaluation.report.report import Report
 from unet3d.evaluation.scans import evenly
+from unet3d.jobs.drawing import sampled_with
+from unet3d.jobs.evaluate.job import EvaluationOptions
 from unet3d.jobs.evaluate.samples import require_made_by
 from unet3d.jobs.trained_run import TrainedRun
-from unet3d.kinds.lesions.placement import Host, Insertion
-from unet3d.pipeline.inputs.steps import NoRoomError
+from unet3d.kinds.lesions.crops import Crop
+from unet3d.kinds.lesions.measures import central_voxel
+from unet3d.kinds.lesions.metrics import JudgedLesion
 from unet3d.kinds.lesions.pipeline import LesionPipeline
+from unet3d.kinds.lesions.placement import Host, Insertion
+from unet3d.kinds.lesions.report import lesion_report
+from unet3d.pipeline import VolumePipeline
+from unet3d.pipeline.inputs.steps import NoRoomError
 from unet3d.pipeline.settings import SamplingSettings
 from unet3d.runtime.console import progress_bar
 from unet3d.runtime.devices import autocast

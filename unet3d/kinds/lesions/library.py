@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from unet3d.data.geometry.components import FEWEST_VOXELS, parts_in
-from unet3d.data.modality import TISSUE_SHARE, is_air, is_bone
 from unet3d.data.intensity import IntensityScale
+from unet3d.data.modality import TISSUE_SHARE, is_air, is_bone
+from unet3d.data.preparation.cache import CachedCase
 from unet3d.kinds.lesions import measures
 from unet3d.kinds.lesions.measures import Measures
 from unet3d.kinds.lesions.shapes import Outline
-from unet3d.data.preparation.cache import CachedCase
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.formats import check_version
 from unet3d.runtime.seeding import numpy_generator

@@ -1,7 +1,7 @@
 """Measure a lesion against its surroundings."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np

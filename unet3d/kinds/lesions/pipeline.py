@@ -11,18 +11,17 @@ import torch
 from torch import Tensor
 
 from unet3d.data.geometry.grid import on_grid
-from unet3d.kinds.lesions.library import LesionLibrary
 from unet3d.data.modality import Units
 from unet3d.data.sample import Sample
-from unet3d.diffusion.sampling import Edit
-from unet3d.origin import Origin
-from unet3d.kinds.lesions.placement import Host, Insertion, Range, around_new_lesion, notices_for
-from unet3d.kinds.lesions.condition import LesionInpainting
 from unet3d.diffusion.conditions import make_conditioner
 from unet3d.diffusion.conditions.base import Conditioner, Normalise
+from unet3d.diffusion.sampling import Edit
+from unet3d.kinds.lesions.condition import LesionInpainting
+from unet3d.kinds.lesions.library import LesionLibrary
+from unet3d.kinds.lesions.placement import Host, Insertion, Range, around_new_lesion, notices_for
 from unet3d.pipeline.inputs.given import OWN_MASK, InputReader
-from unet3d.pipeline.inputs.steps import NoRoomError, PlacedInputs
 from unet3d.pipeline.inputs.prompt import Image, Prompt
+from unet3d.pipeline.inputs.steps import NoRoomError, PlacedInputs
 from unet3d.pipeline.pipeline import VolumePipeline
 from unet3d.pipeline.settings import SamplingSettings
 from unet3d.runtime.console import OnProgress, no_progress
@@ -59,7 +58,9 @@ class LesionPipeline(VolumePipeline):
 
     def remove_patient_data(self) -> None:
         self.library = self.library.blended()
-        self.register_to_config(condition=self.config["condition"] | {"fitted": self.library.as_json()})
+        self.register_to_config(
+            condition=self.config["condition"] | {"fitted": self.library.as_json()}
+        )
 
     def card_lines(self) -> list[str]:
         return [

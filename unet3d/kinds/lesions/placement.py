@@ -147,7 +147,9 @@ class LesionBox(Step):
         affine, corner = to_ras(self.host.stored).affine, [span.start for span in self.box]
         centre, spacing = (corner + measures.central_voxel(self.lesion))[::-1], voxel_sides(affine)
         values = np.where(self.region, self._drawn(sample), self.values)
-        found = measures.measure(values, self.lesion, spacing, self.library.rim, self.scale.modality)
+        found = measures.measure(
+            values, self.lesion, spacing, self.library.rim, self.scale.modality
+        )
         lesion = {
             "centre_mm": nib.affines.apply_affine(affine, centre).round(2).tolist(),
             "ml": round(int(self.lesion.sum()) * float(np.prod(spacing)) / 1000, 4),

@@ -1,4 +1,4 @@
-"""Propose a lesion model: the box around each scan's lesions, the network's blocks and the patches."""
+"""Propose a lesion model: the box around each scan's lesions, its blocks and its patches."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -11,11 +11,11 @@ import numpy as np
 from unet3d.checks.audit.fingerprint import column
 from unet3d.checks.audit.result import Audit
 from unet3d.config.schema import DataConfig
-from unet3d.kinds.lesions.measures import reach_of, rim_for
-from unet3d.data.preparation.profile import Profile
 from unet3d.data.findings import show_shape
+from unet3d.data.preparation.profile import Profile
 from unet3d.jobs.propose.proposer import Proposer
 from unet3d.jobs.propose.request import Request
+from unet3d.kinds.lesions.measures import reach_of, rim_for
 from unet3d.runtime.errors import InputError
 from unet3d.structs import Finding
 
@@ -103,4 +103,6 @@ class LesionProposer(Proposer):
         config = replace(given, data=data, model=model)
         sized = with_length(config, audit, self.asked, self.request.budget)
         patch = show_shape(sized.config.data.patch or ())
-        return replace(sized, notes=[f"patches of {patch} voxels around the lesions.", *sized.notes])
+        return replace(
+            sized, notes=[f"patches of {patch} voxels around the lesions.", *sized.notes]
+        )

@@ -7,12 +7,12 @@ from typing import Any
 from PIL import Image
 
 from unet3d.evaluation.metrics.classifier import FEWEST_PATIENTS
-from unet3d.kinds.lesions.metrics import JudgedLesion, classifier_test
 from unet3d.evaluation.metrics.statistics import Estimate, median_of
 from unet3d.evaluation.report.report import Picture, Report, Section, Table, settings_section
 from unet3d.evaluation.scans import evenly
-from unet3d.origin import Origin
+from unet3d.kinds.lesions.metrics import JudgedLesion, classifier_test
 from unet3d.kinds.lesions.pictures import lesion_row, lesion_window, stacked
+from unet3d.origin import Origin
 from unet3d.structs import Geometry, Modality
 
 _SHOWN = 6

@@ -59,7 +59,7 @@ class InsertionJob(SamplingJob):
             if others := {value: name for value, name in given.items() if value}:
                 notices.append(
                     f"The masks have no label named {library.name}, so the lesions get a new one, "
-                    f"beside {show_labels(by_name(others))}. If one of those is the same, rename it."
+                    f"beside {show_labels(by_name(others))}. If one of them is it, rename that."
                 )
             names[max(names) + 1 if value in names else value] = library.name
         labels = by_name(names)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unet3d.kinds.lesions import measures
-from unet3d.kinds.lesions.library import LesionLibrary, RealLesion, tissue_shares
 from unet3d.data.geometry.components import Spans, grown
 from unet3d.data.modality import is_air, is_bone
+from unet3d.kinds.lesions import measures
+from unet3d.kinds.lesions.library import LesionLibrary, RealLesion, tissue_shares
 from unet3d.structs import Modality, Window
 
 _SHAPES = 12  # That are tried before a scan is given up.

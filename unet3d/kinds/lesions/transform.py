@@ -13,9 +13,9 @@ from monai.utils import SpaceKeys
 
 from unet3d.data.findings import UnusableError
 from unet3d.data.sample import File
+from unet3d.kinds.lesions.pipeline import LesionPipeline
 from unet3d.kinds.lesions.placement import Insertion, Range
 from unet3d.pipeline.inputs.steps import NoRoomError
-from unet3d.kinds.lesions.pipeline import LesionPipeline
 from unet3d.pipeline.pipeline import VolumePipeline
 from unet3d.runtime.errors import InputError
 from unet3d.structs import Volume

@@ -1,67 +1,44 @@
-"""From a run to what `unet3d evaluate` measures."""
+"""Judge a model that draws whole scans: its samples, its denoising and its history."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from unet3d.config.data import volume_cache
 from unet3d.data.layouts.listing import Listing
 from unet3d.data.preparation.cache import CachedCase
 from unet3d.data.stream.examples import plain_batch
-from unet3d.diffusion.spaces.base import Space
 from unet3d.evaluation.history import History
 from unet3d.evaluation.measurements import EvaluationSet
 from unet3d.evaluation.metrics.denoising import TRAINING, VALIDATION, Denoising, measure_denoising
-from unet3d.evaluation.metrics.reconstruction import Reconstruction, measure_reconstruction
+from unet3d.evaluation.report.copies import shows_copying_model
+from unet3d.evaluation.report.report import Report
 from unet3d.evaluation.scans import Scan, evenly
-from unet3d.jobs.drawing import draw_samples
+from unet3d.jobs.drawing import draw_samples, sampled_with
 from unet3d.jobs.evaluate.contents import folder_contents
 from unet3d.jobs.evaluate.folders import samples_in
+from unet3d.jobs.evaluate.job import EvaluationOptions, report_on_samples
+from unet3d.jobs.evaluate.reconstruction import reconstruction_of
 from unet3d.jobs.evaluate.samples import (
     follow_inputs,
     list_samples,
     recorded_settings,
     require_made_by,
 )
+from unet3d.jobs.screening import note_copying, screen_of
 from unet3d.jobs.trained_run import TrainedRun
-from unet3d.jobs.screening import screen_of
 from unet3d.pipeline import VolumePipeline
 from unet3d.pipeline.settings import SamplingSettings
 from unet3d.runtime.devices import autocast
 from unet3d.runtime.folders import checkpoint_steps
 from unet3d.structs import Geometry
-from unet3d.kinds.autoencoder.task import AutoencoderExport
 
 _DIAGNOSED = 16
 
 
-def reconstruction_of(run: TrainedRun, space: Space) -> Reconstruction:
-    geometry, cohort = run.real_scans().geometry, run.cohort
-    side = "held-out" if cohort.validation else "training"
-    cases = cohort.validation or cohort.real_training
-    volumes = (cases[at].load() for at in evenly(len(cases), _DIAGNOSED))
-    model = AutoencoderExport(space, geometry, run.settings.scale)
-    pairs = (
-        (
-            model.scale.denormalise(each)[0],
-            model.reconstruct(torch.from_numpy(each)[None]).voxels[0],
-        )
-        for each in volumes
-    )
-    return measure_reconstruction(pairs, side, geometry)
-
-
-def sampled_with(settings: SamplingSettings, precision: str) -> dict[str, Any]:
-    keys = ("seed", "sampler", "steps", "guidance", "autoguidance")
-    return {key: getattr(settings, key) for key in keys} | {"precision": precision}
-
-
 def _denoising_of(run: TrainedRun, pipeline: VolumePipeline, precision: str) -> Denoising:
     cohort, batches = run.cohort, {}
-    # A stage treats a part as it does the whole, so a part shows its errors at less cost.
+    # A local network treats a part as it does the whole, so a part shows its errors at less cost.
     patch = None
     if pipeline.unet.tiles_itself:
         sides_of = zip(pipeline.unet.recorded_shape(), pipeline.geometry.shape, strict=True)
@@ -131,3 +108,14 @@ def set_of_run(
             step for step in checkpoint_steps(run.folder) if step < (weights["step"] or 0)
         ],
     )
+
+
+def report_on(run: TrainedRun, pipeline: VolumePipeline, options: EvaluationOptions) -> Report:
+    settings, precision = options.prepare(pipeline)
+    count = options.count_for(pipeline)
+    evaluated = set_of_run(run, pipeline, options.synthetic, count, settings, precision)
+    report = report_on_samples(evaluated, options)
+    is_own = not options.synthetic and pipeline.denoiser.conditioner.generates_whole_scans
+    if is_own and shows_copying_model(report):
+        note_copying(run, pipeline)
+    return report

@@ -58,7 +58,10 @@ class SingleProposer(Proposer):
         if not (self.request.experiment or given.train.init_from or asked.keys() & _NETWORK):
             config, reason = choose_strategy(data, audit.spacing, patients, budget.gpu_gib, asked)
         sized = with_length(with_warps(config, patients), audit, asked, budget)
-        notes = [f"{reason}.", f"The network has {count_weights(sized.config) / 1e6:.3g} M weights."]
+        notes = [
+            f"{reason}.",
+            f"The network has {count_weights(sized.config) / 1e6:.3g} M weights.",
+        ]
         if audit.survey.errors:
             notes.append("It leaves out the cases with errors.")
         return replace(sized, notes=[*notes, *sized.notes])

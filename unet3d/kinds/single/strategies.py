@@ -6,12 +6,9 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
-import torch
-
 from unet3d.checks.planner.job import JobPlan
 from unet3d.checks.planner.plan import Planner
 from unet3d.checks.planner.targets import choose_target
-from unet3d.config import build
 from unet3d.config.keys import with_keys
 from unet3d.config.load import load_config
 from unet3d.config.schema import UNET, Config, DataConfig

@@ -8,13 +8,19 @@ import numpy as np
 from unet3d.data.geometry.framing import body_mask
 from unet3d.data.preparation.cache import CachedCase
 from unet3d.data.stream.examples import plain_batch
-from unet3d.evaluation.metrics import baselines
+from unet3d.evaluation.metrics.metric import Metric
+from unet3d.evaluation.metrics.replicates import Groups
+from unet3d.evaluation.report.report import Report
+from unet3d.evaluation.scans import Scan, evenly
+from unet3d.jobs.evaluate.compare import Contestant
+from unet3d.jobs.evaluate.job import EvaluationOptions
+from unet3d.jobs.trained_run import TrainedRun
+from unet3d.kinds.translation import baselines
 from unet3d.kinds.translation.baselines import Baseline, Pair
 from unet3d.kinds.translation.metrics import PairedErrors
-from unet3d.evaluation.scans import evenly
-from unet3d.jobs.trained_run import TrainedRun
+from unet3d.kinds.translation.report import paired_report
 from unet3d.pipeline import VolumePipeline
-from unet3d.pipeline.inputs.placing import PlacedInputs
+from unet3d.pipeline.inputs.steps import PlacedInputs
 from unet3d.pipeline.settings import SamplingSettings
 from unet3d.reports.montage import display_window
 from unet3d.runtime.console import progress_bar
@@ -105,3 +111,35 @@ def evaluate_pairs(
 def samples_for_each_pair(pipeline: VolumePipeline, count: int) -> int:
     """A regressor always gives the same result, so it is run once."""
     return 1 if pipeline.denoiser.objective.is_regression else count
+
+
+def report_on(run: TrainedRun, pipeline: VolumePipeline, options: EvaluationOptions) -> Report:
+    if options.synthetic:
+        raise InputError("This model is judged on its held-out pairs. Drop --synthetic.")
+    settings, precision = options.prepare(pipeline)
+    count = samples_for_each_pair(pipeline, options.count_for(pipeline))
+    sampled = {key: getattr(settings, key) for key in ("seed", "sampler", "steps", "guidance")}
+    measured = run.measured(pipeline.unet) | {"samples": sampled | {"count": count}}
+    errors = evaluate_pairs(run, pipeline, settings, count, precision)
+    window = source_window(pipeline)
+    return paired_report(errors, str(run.path), measured, window, options.shareable)
+
+
+class PairedContestant(Contestant):
+    def figures(self) -> tuple[dict[str, Metric], Sequence[Scan]]:
+        pipeline, metrics = self.pipeline, {}
+        count = self.reference.options.count_for(pipeline)
+        drawn = samples_for_each_pair(pipeline, count)
+        found = evaluate_pairs(self.run, pipeline, self.settings, drawn, self.precision, self.cases)
+        *methods, _baseline = found.errors  # A regressor's one result is its mean too.
+        variants = [("", "", methods[0])]
+        if count > 1:
+            variants.append(("_of_mean", f", mean of {count}", methods[-1]))
+        for key_ending, title_ending, method in variants:
+            plain = found.metrics(method)
+            for key in ("mae", "psnr", "ssim"):
+                errors = [each[key] for each in found.errors[method]]
+                values = Groups(found.patients).mean_of_scans(errors)
+                title, best = plain[key].title + title_ending, plain[key].best
+                metrics[key + key_ending] = Metric.of_replicates(title, values, best)
+        return metrics, [Scan.held(pair.name, results[methods[0]]) for pair, results in found.shown]

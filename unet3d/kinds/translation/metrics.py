@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from unet3d.kinds.translation.baselines import Pair
 from unet3d.evaluation.metrics.descriptors import tissue_classes
 from unet3d.evaluation.metrics.metric import Best, Metric
 from unet3d.evaluation.metrics.similarity import errors_by_tissue, psnr, ssim
 from unet3d.evaluation.metrics.statistics import Estimate, mean_of
+from unet3d.kinds.translation.baselines import Pair
 from unet3d.structs import Geometry
 
 _CT_RANGE = (-1024, 3000)

@@ -6,10 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from unet3d.kinds.translation.metrics import PairedErrors
 from unet3d.evaluation.metrics.statistics import Estimate
 from unet3d.evaluation.report.pictures import patient_sheet
-from unet3d.evaluation.report.report import INVENTED_DETAIL, Picture, Report, Section, Table, settings_section
+from unet3d.evaluation.report.report import (
+    INVENTED_DETAIL,
+    Picture,
+    Report,
+    Section,
+    Table,
+    settings_section,
+)
+from unet3d.kinds.translation.metrics import PairedErrors
 from unet3d.reports.montage import display_window
 from unet3d.structs import Window
 

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unet3d.kinds.translation.condition import ByImage
 from unet3d.diffusion.noise import draw_noise, draw_uniform
 from unet3d.diffusion.residual import Residual
 from unet3d.diffusion.spaces.base import Space
+from unet3d.kinds.translation.condition import ByImage
 from unet3d.runtime.errors import InputError
 from unet3d.structs import SLICE_OFFSETS, SOURCE, Batch, Degradation, Tensors
 

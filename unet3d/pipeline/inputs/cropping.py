@@ -1,12 +1,9 @@
 """Find the part of a sample that the model drew, so that no invented air stands for a body."""
 
-from dataclasses import replace
-
 import numpy as np
 from scipy import ndimage
 
 from unet3d.data.geometry.components import Spans
-
 
 
 def _box_within(inside: np.ndarray) -> np.ndarray:

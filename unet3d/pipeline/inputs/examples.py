@@ -11,9 +11,9 @@ from unet3d.data.sample import Sample
 from unet3d.diffusion.denoiser import Denoiser
 from unet3d.pipeline.inputs.given import OWN_MASK, InputReader
 from unet3d.pipeline.inputs.placing import with_other_inputs
-from unet3d.pipeline.inputs.steps import PlacedInputs
 from unet3d.pipeline.inputs.prompt import Image, Prompt
 from unet3d.pipeline.inputs.scan import in_scan
+from unet3d.pipeline.inputs.steps import PlacedInputs
 from unet3d.runtime.errors import InputError
 from unet3d.structs import MASK, SCAN, Batch, Geometry
 

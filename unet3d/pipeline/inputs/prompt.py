@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +9,6 @@ import nibabel as nib
 import numpy as np
 import torch
 
-from unet3d.runtime.errors import InputError
 from unet3d.structs import MASK, REGION, SCAN, SOURCE, Volume
 
 # A file, an image with its geometry, or a bare array on the model's own grid.

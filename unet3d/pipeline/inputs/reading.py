@@ -76,7 +76,7 @@ def checked_scan(scan: Input, settings: Preprocessing) -> tuple[Volume, Units]:
         upright.voxels[0],
         slope=1,
         intercept=0,
-        check_hu=settings.check_hu,
+        check_hu=settings.check_hu and not scan.volume.origin.is_sample,
         expected=settings.modality,
         is_declarable=False,
     )

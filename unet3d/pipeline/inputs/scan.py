@@ -59,7 +59,11 @@ class _View:
 
 def in_scan(given: GivenInputs) -> PlacedInputs:
     """The sample is put back on the grid of the first input: the scan, if there is one."""
-    first, settings, has_scan = next(iter(given.opened.values())), given.settings, SCAN in given.opened
+    first, settings, has_scan = (
+        next(iter(given.opened.values())),
+        given.settings,
+        SCAN in given.opened,
+    )
     stored, units = checked_scan(first, settings) if has_scan else (first.volume, Units())
     notices: list[str] = []
     margins, added = _margins(given, stored, notices), None

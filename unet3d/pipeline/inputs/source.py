@@ -54,7 +54,11 @@ def over_source(given: GivenInputs) -> PlacedInputs:
     A model that undoes a degradation works along the source's own axes, and answers in its units.
     """
     opened, settings, geometry = given.opened[SOURCE], given.settings, given.geometry
-    subject, stored, degradation = opened.subject, opened.volume, given.conditioner.source_degradation
+    subject, stored, degradation = (
+        opened.subject,
+        opened.volume,
+        given.conditioner.source_degradation,
+    )
     if degradation and not opened.is_in_units:
         stored = as_declared(stored, settings)
     source = in_units(SOURCE, subject, stored, settings)
