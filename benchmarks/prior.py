@@ -17,7 +17,7 @@ from unet3d.data.formats.volumes import read_volume
 from unet3d.data.geometry.framing import body_mask
 from unet3d.data.geometry.grid import spacing_of, to_ras
 from unet3d.evaluation.metrics.statistics import mean_of
-from unet3d.jobs.anomaly import map_of
+from unet3d.jobs.anomaly import map_of, on_scan
 from unet3d.jobs.trained_run import TrainedRun
 from unet3d.pipeline.inputs.examples import place_example
 from unet3d.structs import Modality, Volume
@@ -79,7 +79,7 @@ def lesions(
             smoothed = ndimage.gaussian_filter(seen - each, widths, mode="constant")
             found[f"{name}, smoothed"] = np.abs(smoothed)
         for name, each in found.items():
-            own = placed.frame.map_on_scan(each[None].astype(np.float32))
+            own, _ = on_scan(each.astype(np.float32), placed)
             maps.setdefault(name, []).append(own.voxels[0][body])
         truths.append(lesion[body])
     truth = np.concatenate(truths)

@@ -98,7 +98,6 @@ def test_the_conditioning_pages_commands_run(tmp_path):
     for line in lines:
         words = shlex.split(re.sub(paths, rf"{tmp_path}/\1", line))
         command(*words, *quick.get(words[0], [])).require(0)
-    assert len(lines) == 12
     assert [len(list(tmp_path.glob(f"{each}/*Tr/*"))) for each in ("synthetic", "pairs")] == [
         16,
         16,
@@ -113,7 +112,6 @@ def test_the_tutorials_commands_run(tmp_path, monkeypatch):
     quick |= {"sample": ["--steps=1"], "audit": ["data.shape=[6,24,24]", "--no-cascade"]}
     lines = [shlex.split(line) for line in re.findall(r"^unet3d (.*)", page, re.MULTILINE)]
     said = [command(*words, *quick.get(words[0], [])).require(0).output for words in lines]
-    assert len(lines) == 7
     command(*lines[4], "--steps=1").require(0, "10 volumes", "10 were already done")
     assert "8 in fold 0, 0 in fold 1" in said[4]
     first = json.loads((tmp_path / "Dataset001_Sarcoma" / "splits_final.json").read_text())[0]

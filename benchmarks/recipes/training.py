@@ -10,7 +10,6 @@ from accelerate import Accelerator
 
 from unet3d import VolumePipeline
 from unet3d.config import build
-from unet3d.config.build.encodings import prepare_space
 from unet3d.config.schema import Config
 from unet3d.data.formats.nifti import write_nifti
 from unet3d.data.stream.examples import rank_positions
@@ -42,14 +41,13 @@ def train(config: Config, folder: Path, marks: Sequence[float], head_start: floa
     torch.set_num_threads(1)
     heartbeat, placement = Heartbeat(), Placement()
     cohort = new_cohort(config, survey_data(config, heartbeat))
-    blueprint, began = build.blueprint(config), time.thread_time()
-    blueprint.cohort, device, group = cohort, torch.device("cpu"), Group(placement, 0)
-    blueprint.space, cohort = prepare_space(blueprint.space, cohort, device, group, heartbeat)
+    blueprint, began = build.blueprint(config, cohort), time.thread_time()
+    blueprint = blueprint.fit(torch.device("cpu"), Group(placement, 0), heartbeat)
     spent = head_start + time.thread_time() - began
     state = build.train_state(blueprint, blueprint.network(), "fp32", Accelerator(cpu=True))
     rate = build.learning_rate(config.train, state.progress, len(cohort.training), 1)
     settings = build.step_settings(config, rate, "fp32", placement, heartbeat)
-    stream = build.stream(blueprint, cohort)
+    stream = build.stream(blueprint)
     batches = (stream[each] for each in rank_positions(0, config.train.batch_size, placement))
     for mark in marks:
         while spent < mark:

@@ -20,10 +20,11 @@ from unet3d.data.preparation.profile import Profile
 from unet3d.jobs import proposal
 from unet3d.jobs.propose.data import CLINICAL_VOXELS, CPU_VOXELS, propose_window
 from unet3d.jobs.propose.experiment_file import experiment_yaml
+from unet3d.jobs.propose.sizing import count_weights
 from unet3d.kinds.cascade.grids import propose_final_grid
 from unet3d.kinds.single import strategies
 from unet3d.kinds.single.proposal import propose_grid
-from unet3d.kinds.single.strategies import block_axes, choose_strategy, count_weights
+from unet3d.kinds.single.strategies import block_axes, choose_strategy
 
 NO_CARD = {"PATH": ""}
 
@@ -204,7 +205,9 @@ def test_a_proposal_takes_the_strategy_for_its_size_and_builds(
     )
     data = propose_grid(replace(load_config().data, root="/x", phantoms=0), profiles, gpu_gib)
     choice = choose_strategy(propose_window(data, profiles), data.spacing, cases, gpu_gib)
-    (tmp_path / "mine.yaml").write_text(experiment_yaml(choice.experiment, choice.config))
+    (tmp_path / "mine.yaml").write_text(
+        experiment_yaml("full" if gpu_gib else "quick", choice.config)
+    )
     config = load_config(["experiment=mine"], tmp_path)
     assert (config, choice.reason.split(":")[0]) == (choice.config, strategy)
     assert config.data.window == [-1000, 1300]

@@ -20,8 +20,11 @@ from unet3d.data.geometry.grid import spacing_of
 from unet3d.data.preparation.cache import Cache
 from unet3d.data.preparation.masks import draw_structures
 from unet3d.diffusion.conditions import make_conditioner
-from unet3d.pipeline.inputs.placing import InputPlacer
+from unet3d.pipeline.inputs.given import InputReader
+from unet3d.pipeline.inputs.placing import with_other_inputs
 from unet3d.pipeline.inputs.prompt import Prompt
+from unet3d.pipeline.inputs.scan import in_scan
+from unet3d.pipeline.inputs.source import over_source
 from unet3d.runtime.errors import InputError
 from unet3d.structs import Geometry, Vocabulary
 
@@ -175,14 +178,17 @@ def test_slicers_layers_keep_their_names_on_a_cropped_grid(root):
     mask = {"mask": root / "a" / "Segmentation.seg.nrrd"}
     geometry = Geometry((6, 10, 12), (1, 1, 1), SETTINGS.window)
     settings = replace(SETTINGS, shape=(6, 10, 12))
-    placer = InputPlacer(make_conditioner({"name": "mask"}, vocabulary), settings, geometry)
-    assert placer.place(Prompt(mask)).tensors["mask"].flatten().bincount().tolist() == [0, 18, 702]
+    reader = InputReader(make_conditioner({"name": "mask"}, vocabulary), settings, geometry)
+    given = reader.read(Prompt(mask))
+    placed = with_other_inputs(in_scan(given), given)
+    assert placed.tensors["mask"].flatten().bincount().tolist() == [0, 18, 702]
 
     # So is one that takes the mask beside a source, here at the source's own spacing.
     translator = make_conditioner({"_target_": "unet3d.ByImage", "with_mask": True}, vocabulary)
     geometry = replace(geometry, spacing=spacing_of(affine))
-    placer = InputPlacer(translator, settings, geometry)
-    placed = placer.place(Prompt(mask | {"source": root / "a" / "ct.nii.gz"}))
+    reader = InputReader(translator, settings, geometry)
+    given = reader.read(Prompt(mask | {"source": root / "a" / "ct.nii.gz"}))
+    placed = with_other_inputs(over_source(given), given)
     assert placed.tensors["mask"].flatten().bincount().tolist()[1:] == [18, 702]
 
     (root / "a" / "ct.nii.gz").unlink()

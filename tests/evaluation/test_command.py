@@ -63,7 +63,6 @@ def test_any_generators_folder_is_judged_and_its_copies_are_named(phantoms, tmp_
     assert "<b>" not in (tmp_path / "evaluation.html").read_text(encoding="utf-8")
 
 
-@pytest.mark.slow
 def test_a_model_overfitted_on_purpose_is_caught_and_its_samples_are_withheld(tmp_path):
     run = tmp_path / "run"
     fields = np.random.default_rng(0).normal(0, 5000, (12, 8, 16, 16))

@@ -26,8 +26,6 @@ def scrubbed(record: dict[str, Any]) -> dict[str, Any]:
     for key, private in _LISTS_OF_NAMES.items():
         if record.get(key):
             kept[key] = {name: each for name, each in record[key].items() if name != private}
-    if "extractor" in record:
-        kept["extractor"] = extractor_name(record["extractor"])
     if "runs" in record:
         kept["source"] = []  # A comparison always has this field.
     return kept
