@@ -17,7 +17,7 @@ from unet3d.config.load import load_config
 from unet3d.data.cohort.survey import survey
 from unet3d.data.geometry.framing import kept_spacing
 from unet3d.data.preparation.profile import Profile
-from unet3d.jobs import proposal
+from unet3d.jobs.propose import sizing
 from unet3d.jobs.propose.data import CLINICAL_VOXELS, CPU_VOXELS, propose_window
 from unet3d.jobs.propose.experiment_file import experiment_yaml
 from unet3d.jobs.propose.sizing import count_weights
@@ -153,11 +153,11 @@ def test_scans_that_nearly_share_a_grid_are_cropped_and_never_interpolated(tmp_p
 
 
 def with_native_bf16():
-    proposal.cpu_has_bf16 = lambda: True
+    sizing.cpu_has_bf16 = lambda: True
 
 
 def without_native_bf16():
-    proposal.cpu_has_bf16 = lambda: False
+    sizing.cpu_has_bf16 = lambda: False
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 from tests.audit.test_audit import NO_CARD, audit
 from tests.support.forked import command
 from unet3d.config.load import load_config
-from unet3d.jobs import proposal
+from unet3d.jobs.propose import sizing
 from unet3d.jobs.propose.length import Costs, counted_costs, fit_length, most_steps
 from unet3d.runtime.errors import InputError
 from unet3d.training.loop import is_due
@@ -86,7 +86,7 @@ def scans(labelled, tmp_path):
 
 
 def time_briefly():
-    proposal._MOST_TIMED_SECONDS = 0.1
+    sizing._MOST_TIMED_SECONDS = 0.1
 
 
 def test_minutes_are_timed_here_and_written_as_steps(scans, tmp_path):

@@ -17,7 +17,8 @@ from unet3d.kinds.cascade.condition import (
 from unet3d.kinds.cascade.grids import choose_factors
 from unet3d.kinds.cascade.parts import combined
 from unet3d.models import stage
-from unet3d.structs import COARSE, COARSE_NOISE
+from unet3d.structs import 
+from unet3d.kinds.cascade.condition import COARSE, COARSE_NOISE
 
 WINDOW = (-1000, 2000)
 

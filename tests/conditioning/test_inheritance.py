@@ -19,6 +19,7 @@ from unet3d.config.former_exports import schedule_of
 from unet3d.config.inheritance import gives_meaning, is_architecture
 from unet3d.config.keys import as_keys
 from unet3d.config.load import load_config
+from unet3d.config.source_model import SourceModel
 from unet3d.config.stored import stored_config
 from unet3d.config.sweeps import sweep_jobs
 from unet3d.diffusion.schedules import make_scheduler
@@ -181,9 +182,18 @@ def test_every_schedule_is_recognised_in_an_export(timesteps):
         assert schedule_of(json.loads(stored)) == (name, zero_snr, pytest.approx(shift, rel=2e-3))
 
 
+def test_an_export_without_a_spec_gives_the_settings_that_its_spec_holds(export, tmp_path):
+    index = shutil.copytree(export, tmp_path / "copy") / "model_index.json"
+    stored = json.loads(index.read_text())
+    index.write_text(json.dumps(stored | {"spec": None}))
+    implied = SourceModel(index.parent).keys
+    assert {"diffusion.schedule", "data.window", "condition.name"} <= implied.keys()
+    assert implied == {key: stored["spec"][key] for key in implied}
+
+
 def test_a_damaged_export_is_refused_and_not_half_inherited(export, tmp_path):
     copy = shutil.copytree(export, tmp_path / "copy")
-    (copy / "scheduler" / "scheduler_config.json").write_text("{")
+    (copy / "model_index.json").write_text("{")
     with pytest.raises(InputError, match="cannot read the settings"):
         load_config([f"train.init_from={copy}"])
 

@@ -42,7 +42,7 @@ def test_the_prostate_experiment_is_the_classic_recipe():
     ("key", "names"),
     [
         ("space.name", SPACES),
-        ("condition.name", CONDITIONERS),
+        ("condition.name", [*CONDITIONERS, "lesion"]),
         ("diffusion.target", TARGETS),
         ("diffusion.schedule", SCHEDULES),
         ("diffusion.sampler", SAMPLERS),

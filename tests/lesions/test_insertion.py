@@ -135,15 +135,17 @@ def test_evaluation_sets_inserted_lesions_beside_real_ones(lesion_run, samples, 
     assert figures["contrast"]["real"]["value"] == pytest.approx(-40, abs=4)
 
 
-def test_an_export_inserts_the_same_lesion_and_says_what_it_holds(
+def test_an_export_inserts_lesions_and_holds_no_patients_outline(
     pipeline, lesion_run, limbs, tmp_path
 ):
     model = tmp_path / "model"
-    command("export", lesion_run, "--out", model, "--count=2").require(0, "outlines")
-    assert "outlines of 4 real lesions" in (model / "README.md").read_text()
+    command("export", lesion_run, "--out", model, "--count=2").require(0)
+    assert "4 real lesions" in (model / "README.md").read_text()
     assert not any(b"limb" in path.read_bytes() for path in model.rglob("*.json"))
-    pair = (pipeline, VolumePipeline.from_pretrained(model))
-    assert np.array_equal(*(each.insert(*files_of(limbs)).labels for each in pair))
+    index = (model / "model_index.json").read_text()
+    assert not any(lesion.outline.cube in index for lesion in pipeline.library.lesions)
+    sample = VolumePipeline.from_pretrained(model).insert(files_of(limbs)[0], volume=0.5)
+    assert np.count_nonzero(sample.labels) * np.prod(SPACING) / 1000 == pytest.approx(0.5, rel=0.05)
 
 
 def test_fine_tuning_and_evaluation_keep_to_one_device(lesion_run, limbs, tmp_path):

@@ -54,6 +54,11 @@ class BareExport(TrainedRun):
     def settings(self) -> Preprocessing:
         return self._pipeline.preprocessing
 
+    @property
+    def knows_every_case(self) -> bool:
+        """The user vouches for that."""
+        return True
+
     @cached_property
     def cohort(self) -> Cohort:
         assert self.root is not None

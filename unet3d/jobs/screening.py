@@ -25,7 +25,7 @@ _CONTROLS = 4
 def _remaining_cohort(run: TrainedRun) -> tuple[Cohort, bool]:
     """Return the run's scans as they are now, and whether they are all as they were."""
     try:
-        return run.cohort, not run.matched.lost
+        return run.cohort, run.knows_every_case
     except InputError:
         if not (run.folder / SPLIT).is_file():
             raise

@@ -193,6 +193,10 @@ class TrainedRun:
     def matched(self) -> MatchedSplit:
         return matched_split(self.folder, self.survey)
 
+    @property
+    def knows_every_case(self) -> bool:
+        return not self.matched.lost
+
     @cached_property
     def cohort(self) -> Cohort:
         split = self.matched.split

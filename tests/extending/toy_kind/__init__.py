@@ -28,6 +28,7 @@ class ToyPipeline(VolumePipeline):
 @dataclass(frozen=True)
 class ToyBlueprint(Blueprint):
     level: float | None = None
+    pipeline_class = ToyPipeline
 
     def fit(self, device, group, heartbeat):
         return replace(self, level=float(np.mean([case.load() for case in self.cases.training])))

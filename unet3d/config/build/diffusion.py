@@ -25,7 +25,6 @@ from unet3d.diffusion.process import Objective
 from unet3d.diffusion.schedules import make_scheduler, shift_for
 from unet3d.diffusion.spaces.base import Space
 from unet3d.evaluation.metrics.denoising import ErrorMeter
-from unet3d.model_kind import kind_of
 from unet3d.models.network import Network
 from unet3d.pipeline import VolumePipeline
 from unet3d.runtime.errors import InputError
@@ -52,6 +51,7 @@ class Blueprint:
     opened_space: Space | None = None  # Saves reading an autoencoder again.
 
     patch_key: ClassVar[str] = "data.patch"
+    pipeline_class: ClassVar[type[VolumePipeline]] = VolumePipeline
     samples: ClassVar[bool] = True
     # Whether the network trains on patches, and then takes any size in one pass.
     is_local: ClassVar[bool] = False
@@ -82,10 +82,6 @@ class Blueprint:
     @cached_property
     def space(self) -> Space:
         return self.opened_space or open_space(self.config, self.resumed_export)
-
-    @property
-    def pipeline_class(self) -> type[VolumePipeline]:
-        return kind_of(self.config).pipeline()
 
     @property
     def patch(self) -> list[int] | None:

@@ -21,6 +21,7 @@ _STIFFNESS = (0.003, 0.01, 0.03)  # Of the field, in each round of the choice of
 _SITE_SPACING = 4  # Of the local fits of a Lucas-Kanade step.
 _DAMPING, _GAIN = 0.05, 1.5  # Averaging the local fits shortens a step, and the gain makes up.
 _CORRELATION_WIDTH, _SOFTENING = 2.0, 0.02
+_LEAST_OVERLAP = 0.6
 
 
 def _gaussian(rows: Tensor, columns: Tensor, width: float) -> Tensor:
@@ -160,4 +161,6 @@ def distances(volume: Tensor, scans: Tensor, fields: Tensor) -> Tensor:
     contrast = (own * theirs + 1e-8).sqrt()
     logarithms = (1 + _SOFTENING - shared / contrast).log()
     mean = (logarithms * contrast).sum(dim=(1, 2, 3)) / contrast.sum(dim=(1, 2, 3))
-    return (mean.exp() - _SOFTENING).clamp(min=1e-6)
+    # A warp that moves most of a small volume out of view could match the rest by chance.
+    lacking = (1 - inside.float().mean(dim=(1, 2, 3)) / _LEAST_OVERLAP).clamp(min=0)
+    return (mean.exp() - _SOFTENING).clamp(min=1e-6) + lacking

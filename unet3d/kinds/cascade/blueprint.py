@@ -23,6 +23,7 @@ _SPACING_TOLERANCE = 0.1  # Scans that are resized whole give each cohort a spac
 class StageBlueprint(Blueprint):
     patch_key = "cascade.patch"
     width_key = "cascade.widths"
+    pipeline_class = CascadePipeline
     is_local = True
     patches_prefer = "body"
 

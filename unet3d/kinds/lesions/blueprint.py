@@ -11,6 +11,7 @@ from unet3d.config.data import intensity_scale
 from unet3d.data.vocabulary import show_labels
 from unet3d.diffusion.conditions.base import Conditioner
 from unet3d.kinds.lesions.library import LesionLibrary
+from unet3d.kinds.lesions.pipeline import LesionPipeline
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.group import Group
 from unet3d.runtime.heartbeat import Heartbeat
@@ -22,6 +23,7 @@ class LesionBlueprint(Blueprint):
 
     width_key = "model.widths"
     method = "inpainting of lesions, on patches"
+    pipeline_class = LesionPipeline
     is_local = True
     patches_prefer = "labels"
 
