@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from unet3d import Batch, StageNetwork, StretchedScale, Vocabulary
 from unet3d.diffusion.conditions import make_conditioner
 from unet3d.kinds.cascade.condition import (
+    COARSE,
+    COARSE_NOISE,
     MOST_NOISE,
     SuperResolution,
     smooth_labels,
@@ -17,8 +19,6 @@ from unet3d.kinds.cascade.condition import (
 from unet3d.kinds.cascade.grids import choose_factors
 from unet3d.kinds.cascade.parts import combined
 from unet3d.models import stage
-from unet3d.structs import 
-from unet3d.kinds.cascade.condition import COARSE, COARSE_NOISE
 
 WINDOW = (-1000, 2000)
 

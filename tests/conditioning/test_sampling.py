@@ -89,7 +89,7 @@ def test_an_unconditional_model_is_shown_the_scan_around_the_region(trained, lab
     region[18, 12, 5] = 1  # Smaller than one of the model's voxels.
     path = save(tmp_path / "region.nii", region, affine)
     first, second = (
-        pipeline.sample(scan=scan, region=path)[0].voxels[0, 5, 12, 18]
+        [each.voxels[0, 5, 12, 18] for each in pipeline.sample(8, scan=scan, region=path)]
         for scan in sorted(labelled.glob("imagesTr/*"))[:2]
     )
     assert first != second

@@ -9,8 +9,10 @@ from benchmarks.screen import disguised
 from unet3d.config.data import preprocessing, volume_cache
 from unet3d.config.load import load_config
 from unet3d.data.cohort.survey import survey
+from unet3d.data.phantom import draw_phantom
 from unet3d.evaluation.privacy import memorisation
 from unet3d.evaluation.privacy.calibration import STORED, Calibration
+from unet3d.evaluation.privacy.gallery import Gallery
 from unet3d.evaluation.privacy.memorisation import MemorisationCheck, Screening
 from unet3d.evaluation.scans import RealScans, Scan
 from unet3d.structs import Geometry
@@ -130,3 +132,13 @@ def test_the_calibration_is_stored_for_the_same_scans_alone(
     assert MemorisationCheck.of(screen.real, run=tmp_path).calibration == screen.calibration
     changed = replace(screen.real, held_out=scans(phantoms[5:6], "v"))
     assert MemorisationCheck.of(changed, run=tmp_path).calibration.unseen == [0.5]
+
+
+@pytest.mark.parametrize("shape", [(4, 4, 6), (4, 8, 8)])
+def test_noise_is_no_copy_even_on_a_grid_so_small_that_a_warp_can_match_anything(shape):
+    drawn = [draw_phantom(0, index, (8, 32, 48))[0].voxels for index in range(8)]
+    pooled = F.adaptive_avg_pool3d(torch.tensor(np.stack(drawn)).float(), shape)[:, 0].numpy()
+    scans = [Scan.held(str(index), each) for index, each in enumerate(pooled)]
+    gallery = Gallery(scans, [], Geometry(shape, (24, 32, 48), (-1000, 1000)), lambda: None)
+    noise = np.random.default_rng(0).normal(0, 800, (8, *shape)).astype(np.float32)
+    assert min(gallery.nearest(Scan.held("noise", each)).ratio for each in noise) > 0.6

@@ -200,4 +200,4 @@ def test_labels_whose_names_are_in_doubt_get_a_warning(lesion_run, limbs, tmp_pa
         given = ("--scans", scan, "--masks", path, "--overwrite", "--out", tmp_path / "out")
         command("sample", lesion_run, *given, "--volume=0.3").require(0, words)
     refused = command("sample", lesion_run, *given, "--volume=900")
-    refused.require(2, "keeps its earlier lesion", "nothing was written")
+    refused.require(2, "stays as it was", "nothing was written")

@@ -18,6 +18,7 @@ from unet3d.structs import Geometry, Shape
 
 _CANDIDATES, _FURTHER_CANDIDATES = 6, 2
 _PROBES, _PROBE_WARP = 9, 2.0
+_UNRELATED = 0.7  # Distances beyond this are chance, so being nearer than they are says nothing.
 
 
 @dataclass(frozen=True)
@@ -139,5 +140,6 @@ class Gallery:
             fields = alignment.refined(sketch[scale], candidates, fields, scale.windows)
         distances = alignment.distances(sketch[_FINE], candidates, fields).numpy()
         best, next_patients = int(distances.argmin()), np.sort(distances[: len(real)])[1:]
-        ratio = distances[best] / (next_patients.mean() if len(next_patients) else 1)
+        usual = min(next_patients.mean(), _UNRELATED) if len(next_patients) else 1
+        ratio = distances[best] / usual
         return Neighbour(self._scans[entries[best] // 2], float(distances[best]), float(ratio))
