@@ -142,3 +142,10 @@ def test_noise_is_no_copy_even_on_a_grid_so_small_that_a_warp_can_match_anything
     gallery = Gallery(scans, [], Geometry(shape, (24, 32, 48), (-1000, 1000)), lambda: None)
     noise = np.random.default_rng(0).normal(0, 800, (8, *shape)).astype(np.float32)
     assert min(gallery.nearest(Scan.held("noise", each)).ratio for each in noise) > 0.6
+
+
+def test_one_pair_of_look_alikes_does_not_blind_a_small_cohorts_screen():
+    usual = np.linspace(0.68, 0.84, 11).tolist()
+    plain, with_pair = Calibration.of([0.66, *usual]), Calibration.of([0.4, *usual])
+    assert (plain.threshold, with_pair.threshold) == (0.66, 0.68)
+    assert with_pair.rate > plain.rate  # The report owns up to the further false alarms.

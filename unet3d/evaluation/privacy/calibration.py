@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from scipy import stats
 
 from unet3d.runtime.errors import InputError
@@ -17,6 +18,7 @@ _RATE, _CONFIDENCE = 0.05, 0.95
 _SURE, _SURE_SHARE = 0.4, 0.6
 _SAME_PATIENT = 0.15  # Two real scans this near are one patient's, whatever their names.
 _MASK_MARGIN = 0.75
+_FEWEST_FOR_QUARTILES = 8
 
 
 @dataclass(frozen=True)
@@ -38,9 +40,17 @@ class Calibration:
         return float(stats.beta.ppf(_CONFIDENCE, rank, len(self.unseen) + 1 - rank))
 
     @property
+    def _has_outlier(self) -> bool:
+        """One pair of look-alikes, by Tukey's rule, would blind a small cohort's screen."""
+        if len(self.unseen) < _FEWEST_FOR_QUARTILES:
+            return False
+        lower, upper = np.percentile(self.unseen, (25, 75))
+        return self.unseen[0] < lower - 1.5 * (upper - lower)
+
+    @property
     def rank(self) -> int:
         """Which of the unseen ratios, counted from the lowest, is the threshold."""
-        rank = 1
+        rank = 2 if self._has_outlier else 1
         while rank < len(self.unseen) and self._rate_at(rank + 1) <= _RATE:
             rank += 1
         return rank
