@@ -111,6 +111,10 @@ condition:
   regions: random # inpaint: train on random regions, on labels, or on both
   label_head: false # joint: segment the scan while denoising it. Scans then need not have a mask.
 
+atlas: # shapes from a template of the cohort, which the network paints. See docs/atlas.md.
+  enabled: false
+  numbers: [] # the manifest's numeric columns that `sample --input` can steer, as in [age]
+
 cascade: # super-resolution stages above a base model on a coarser grid. See docs/cascade.md.
   factors: [] # each stage's [depth, height, width], coarsest first, as in [[2,2,2], [1,2,2]]
   steps: [6000] # of training: one number for all stages, or one for each

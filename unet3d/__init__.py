@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from unet3d.diffusion.loss import Loss, NoisedBatch, SquaredError
     from unet3d.diffusion.residual import Residual
     from unet3d.diffusion.spaces.base import Space
+    from unet3d.kinds.atlas.pipeline import AtlasPipeline
     from unet3d.kinds.cascade.pipeline import CascadePipeline
     from unet3d.kinds.lesions.pipeline import LesionPipeline
     from unet3d.kinds.lesions.transform import RandInsertLesiond
@@ -33,6 +34,7 @@ __version__ = "0.2.0"
 # The public names, by the module that holds each. docs/python.md describes them.
 _PUBLIC = {
     "pipeline": ["VolumePipeline"],
+    "kinds.atlas.pipeline": ["AtlasPipeline"],
     "kinds.cascade.pipeline": ["CascadePipeline"],
     "kinds.lesions.pipeline": ["LesionPipeline"],
     "pipeline.inputs.steps": ["NoRoomError"],

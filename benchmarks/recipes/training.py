@@ -42,7 +42,7 @@ def train(config: Config, folder: Path, marks: Sequence[float], head_start: floa
     heartbeat, placement = Heartbeat(), Placement()
     cohort = new_cohort(config, survey_data(config, heartbeat))
     blueprint, began = build.blueprint(config, cohort), time.thread_time()
-    blueprint = blueprint.fit(torch.device("cpu"), Group(placement, 0), heartbeat)
+    blueprint = blueprint.fit(folder, torch.device("cpu"), Group(placement, 0), heartbeat)
     spent = head_start + time.thread_time() - began
     state = build.train_state(blueprint, blueprint.network(), "fp32", Accelerator(cpu=True))
     rate = build.learning_rate(config.train, state.progress, len(cohort.training), 1)

@@ -115,6 +115,14 @@ def _with_architecture(keys: Keys, architecture: Keys, network: str) -> dict[str
     return result
 
 
+def _with_network(keys: Keys, network: str, chosen: UserKeys) -> Keys:
+    """Take one of the package's own network classes, and drop the arguments of any other."""
+    if not is_own(network) or network == keys[_NETWORK] or _NETWORK in chosen:
+        return keys
+    shared = {k: v for k, v in keys.items() if k in defaults() or not is_within(k, ["model"])}
+    return shared | {_NETWORK: network}
+
+
 def _fine_tuned(keys: Keys, source: SourceModel, chosen: UserKeys) -> dict[str, Any]:
     if keys["train.part"] == "autoencoder" and not source.is_autoencoder:
         return dict(keys)  # Its weights will be refused.
@@ -128,8 +136,8 @@ def _fine_tuned(keys: Keys, source: SourceModel, chosen: UserKeys) -> dict[str, 
             "outside unet3d. If you trust it, name it yourself: use its experiment file, or set "
             f"{_NETWORK}."
         )
-    result = _with_settings(keys, settings, chosen)
-    if not source.is_described_for(ours):
+    result = _with_settings(_with_network(keys, theirs, chosen), settings, chosen)
+    if not source.is_described_for(str(result[_NETWORK])):
         return result
     return _with_architecture(result, source.architecture(), theirs)
 
@@ -154,8 +162,9 @@ def inherit(keys: Keys, chosen: UserKeys, run: Path | None) -> dict[str, Any]:
     begun = stored or (read_first_part(run) if run else {})
     result = with_former_values(keys, begun, chosen.typed)
     if stored and stored["train.init_from"]:
-        result = _with_settings(result, stored, chosen)
-        result = _with_architecture(result, stored, stored.get(_NETWORK, UNET))
+        network = str(stored.get(_NETWORK, UNET))
+        result = _with_settings(_with_network(result, network, chosen), stored, chosen)
+        result = _with_architecture(result, stored, network)
         result["train.init_from"] = keys["train.init_from"] or stored["train.init_from"]
     elif stored is None and keys["train.init_from"]:
         source = SourceModel(Path(str(keys["train.init_from"])).expanduser())

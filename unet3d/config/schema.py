@@ -155,6 +155,12 @@ _Factors = Annotated[list[Annotated[Count, Field(le=4)]], THREE, _NOT_ALL_ONE]
 
 
 @dataclass
+class AtlasConfig(Section):
+    enabled: bool
+    numbers: list[Text]
+
+
+@dataclass
 class CascadeConfig(Section):
     """What a stage cannot change on resuming is fixed by the keys that these are turned into."""
 
@@ -251,6 +257,7 @@ class Config(Section):
     space: Annotated[SpaceConfig, Mark.FIXED]
     autoencoder: Annotated[AutoencoderConfig, Mark.FIXED]
     condition: Annotated[ConditionConfig, Mark.FIXED]
+    atlas: Annotated[AtlasConfig, Mark.FIXED]
     cascade: CascadeConfig
     train: TrainConfig
     hardware: HardwareConfig

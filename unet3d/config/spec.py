@@ -26,7 +26,7 @@ _MEANING = (
     *("data.modality", "data.channels", "data.source_modality", "data.window", "data.intensity"),
     *("data.shape", "data.spacing", "data.spacing_tolerance", "data.patch", "data.crop"),
     *("data.crop_margin", "data.labels", "data.label_names", "diffusion", "condition"),
-    *("data.pooling", "cascade.factors", "cascade.widths", "cascade.blocks"),
+    *("data.pooling", "atlas", "cascade.factors", "cascade.widths", "cascade.blocks"),
     *("space.name", "space.factors", "space.detail_gain", "space.autoencoder", "train.part"),
 )
 

@@ -15,7 +15,7 @@ from unet3d.config.keys import flatten, is_path_key
 # The packaged experiments that say how to train, and not what for. Their grid, scale and space are
 # only starting points. Those that name a task, as `translate` does, count as the user's choice.
 RECIPES = (
-    *("autoencoder", "demo", "full", "large", "overfit"),
+    *("atlas", "atlas-quick", "autoencoder", "demo", "full", "large", "overfit"),
     *("prostate", "prostate-fast", "quick", "smoke"),
 )
 _PACKAGED = (*RECIPES, "cascade", "denoise", "lesions", "thick-slices", "translate")

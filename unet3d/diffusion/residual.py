@@ -14,7 +14,7 @@ class Residual:
     """
 
     guess: Tensor | None = None  # The scan's channels, in the run's space.
-    gain: float = 1.0
+    gain: float | Tensor = 1.0
 
     def of(self, clean: Tensor) -> Tensor:
         """Return x_0 for a clean volume."""

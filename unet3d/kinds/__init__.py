@@ -4,6 +4,7 @@
 KINDS = [
     "unet3d.kinds.lesions",
     "unet3d.kinds.autoencoder",
+    "unet3d.kinds.atlas",
     "unet3d.kinds.cascade",
     "unet3d.kinds.translation",
     "unet3d.kinds.single",

@@ -1,4 +1,4 @@
-"""The network of a super-resolution stage: small, and with no normalisation over space.
+"""The network of a stage, an atlas or a lesion model: small, with no normalisation over space.
 
 Each output depends only on the inputs near it. So the network treats a training patch and a whole
 volume alike, and a large volume can be cut into tiles that need no blending.
@@ -143,9 +143,13 @@ class StageNetwork(Network):
     def forward(self, sample: Tensor, timestep: Tensor, vector: Tensor) -> NetworkOutput:
         time = get_timestep_embedding(timestep, _EMBEDDING).to(vector.dtype)
         embedding = self.embed(torch.cat([time, vector], dim=1))
-        if torch.is_grad_enabled() or math.prod(sample.shape[2:]) <= _TILE_VOXELS:
-            return NetworkOutput(self._predict(sample, embedding))
-        return NetworkOutput(self._predict_in_tiles(sample, embedding))
+        depth, height, width = grid = sample.shape[2:]
+        lacking = [-size % factor for size, factor in zip(grid, self.factors, strict=True)]
+        if any(lacking):  # The coarse level takes whole blocks of voxels.
+            sample = F.pad(sample, (0, lacking[2], 0, lacking[1], 0, lacking[0]), mode="replicate")
+        is_small = torch.is_grad_enabled() or math.prod(grid) <= _TILE_VOXELS
+        output = (self._predict if is_small else self._predict_in_tiles)(sample, embedding)
+        return NetworkOutput(output[:, :, :depth, :height, :width])
 
     def _predict(self, sample: Tensor, embedding: Tensor) -> Tensor:
         inputs = self.input_gain(sample, embedding)

@@ -238,6 +238,11 @@ class VolumePipeline(DiffusionPipeline):
         return [self]
 
     @property
+    def denoises_scans(self) -> bool:
+        """Whether its network needs nothing but a cached case, so that its error can be measured."""
+        return True
+
+    @property
     def copies(self) -> bool:
         """Whether it was seen to copy its scans. All that it draws is then patient data."""
         return any(each.config["copies"] for each in self.pipelines)
@@ -394,12 +399,17 @@ class VolumePipeline(DiffusionPipeline):
         """Return the inputs that a prompt like this one must have."""
         return self.denoiser.conditioner.needs
 
+    def steering(self, prompt: Prompt) -> tuple[Prompt, Tensors]:
+        """Take out of a prompt the values that steer a sample, and that its condition lacks."""
+        return prompt, {}
+
     def prepare(self, prompt: Prompt, settings: SamplingSettings, index: int) -> PlacedInputs:
         """Check that the model can follow a prompt, and place its inputs for one sample."""
         for kind in all_kinds():
             if flags := kind.flags.get("sample", {}).keys() & {f"--{n}" for n in prompt.options}:
                 raise InputError(f"{min(flags)} needs {kind.title}. This is another kind.")
         denoiser, reader = self.denoiser, self.reader
+        prompt, steered = self.steering(prompt)
         reader.require_crop_mask(prompt.inputs)
         given, needs = dict(prompt.inputs), self.needs(prompt)
         crops_to_mask = SCAN in given and reader.settings.crop_structures
@@ -411,7 +421,8 @@ class VolumePipeline(DiffusionPipeline):
             raise InputError(f"{problem}. The model was trained with {self._condition_in_words()}.")
         rng = numpy_generator(settings.seed, "deformation", index)
         read = reader.read(replace(prompt, inputs=given), rng)
-        return with_other_inputs(self.lay_grid(read), read)
+        placed = with_other_inputs(self.lay_grid(read), read)
+        return replace(placed, tensors=placed.tensors | steered)
 
     def lay_grid(self, given: GivenInputs) -> PlacedInputs:
         """Choose the grid that a sample is made on, and put the scan or the source on it."""

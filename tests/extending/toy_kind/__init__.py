@@ -30,7 +30,7 @@ class ToyBlueprint(Blueprint):
     level: float | None = None
     pipeline_class = ToyPipeline
 
-    def fit(self, device, group, heartbeat):
+    def fit(self, folder, device, group, heartbeat):
         return replace(self, level=float(np.mean([case.load() for case in self.cases.training])))
 
     @cached_property

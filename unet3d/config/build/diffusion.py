@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -65,10 +66,11 @@ class Blueprint:
     def with_cohort(self, cohort: Cohort) -> Self:
         return replace(self, cohort=cohort, opened_space=self.space)
 
-    def fit(self, device: torch.device, group: Group, heartbeat: Heartbeat) -> Self:
+    def fit(self, folder: Path, device: torch.device, group: Group, heartbeat: Heartbeat) -> Self:
         """Return one with all that is computed from the cohort before the first step.
 
-        Every rank calls it. Here that is a latent space's encodings, and their statistics.
+        Every rank calls it, and `folder` may keep the work. Here that is a latent space's encodings
+        and their statistics, which the cache and the export keep.
         """
         fitted_in = self.resumed_export or export_with_same_latents(self.config, self.space)
         space, cohort = prepare_space(self.space, self.cases, device, group, heartbeat, fitted_in)
@@ -116,6 +118,10 @@ class Blueprint:
     @property
     def extra_channels(self) -> list[str]:
         return (self.config.data.channels or [])[1:]
+
+    def streamed(self) -> Mapping[str, Kind]:
+        """Return what a training example holds besides its scan."""
+        return self.cases.vocabulary.reads
 
     def case_needs(self) -> dict[str, Any]:
         """What the condition reads of each case, and which of that a case may lack."""

@@ -22,7 +22,7 @@ from unet3d.runtime.console import say
 from unet3d.runtime.devices import DTYPES
 from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.runtime.placement import Placement
-from unet3d.structs import AUGMENTATION
+from unet3d.structs import AUGMENTATION, MASK
 from unet3d.training.compilation import compile_blocks
 from unet3d.training.finetuning import freeze
 from unet3d.training.optimizers import OptimizerSettings
@@ -38,11 +38,12 @@ def stream(blueprint: Blueprint) -> ExampleStream:
     augmentation = Augmentation(**asdict(config.data.augment))
     if cohort.one_sided:
         augmentation = replace(augmentation, flip_probability=0.0)
+    vocabulary = replace(cohort.vocabulary, reads=dict(blueprint.streamed()))
     return ExampleStream(
-        with_labelled_repeated(cohort.training) if cohort.vocabulary.labels else cohort.training,
+        with_labelled_repeated(cohort.training) if MASK in vocabulary.reads else cohort.training,
         augmentation,
         config.seed,
-        cohort.vocabulary,
+        vocabulary,
         blueprint.patch,
         reads_voxels=not is_cached or blueprint.conditioner.reads_voxels,
         mirror=Mirror.of(cohort.twins, cohort.label_names, cohort.vocabulary.classes),

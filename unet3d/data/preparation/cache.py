@@ -187,9 +187,9 @@ class Cache:
 
     def fill(self, case: Case, path: Path, settings: Preprocessing) -> tuple[CachedCase, Profile]:
         result = preprocess(case, settings)
-        arrays = {".npy": _quantised(result.image.voxels)}
+        arrays = {".npy": quantised(result.image.voxels)}
         for number, image in enumerate(result.other_images.values()):
-            arrays[f".{number}.npy"] = _quantised(image.voxels)
+            arrays[f".{number}.npy"] = quantised(image.voxels)
         if result.mask is not None:
             arrays[".mask.npy"] = result.mask.voxels
         if result.valid is not None:
@@ -206,7 +206,7 @@ class Cache:
         return _entry(case, path, record)
 
 
-def _quantised(voxels: np.ndarray) -> np.ndarray:
+def quantised(voxels: np.ndarray) -> np.ndarray:
     return np.rint(voxels * _FULL_SCALE).astype(np.int16)
 
 

@@ -148,7 +148,7 @@ class Contestant:
         )
         groups = Groups([scan.patient for scan in real.scans], count)
         metrics = {}
-        if self.is_one_network:
+        if self.is_one_network and pipeline.denoises_scans:
             title = f"Validation error ({geometry.modality.unit})"
             errors = Groups(groups.patients).mean_of_scans(self._errors())
             metrics["val_error"] = Metric.of_replicates(title, errors)

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from unet3d.config.keys import as_keys, comparable
 from unet3d.config.schema import Config
 from unet3d.config.user_keys import is_within
-from unet3d.model_kind import kind_of
 from unet3d.pipeline.export import CODE
 from unet3d.runtime.plugins import TARGET, is_own
 from unet3d.structs import MASK, SOURCE
@@ -56,8 +55,6 @@ class Usage:
     @property
     def fine_tune(self) -> str:
         words = ["unet3d", "train", "train.init_from=MODEL", "data.root=DIR", "run.dir=runs/tuned"]
-        if recipe := kind_of(self.config).recipe:
-            words.append(f"experiment={recipe}")
         keys = comparable(as_keys(self.config))
         classes = {
             key: value

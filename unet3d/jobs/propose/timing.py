@@ -109,7 +109,8 @@ class Trial:
         planner = Planner(capacity.measure_target(device, group, None), blueprint)
         capacity.require_fit(config, network.num_parameters(), planner)
 
-        blueprint = blueprint.fit(device, group, heartbeat)
+        with tempfile.TemporaryDirectory() as folder:
+            blueprint = blueprint.fit(Path(folder), device, group, heartbeat)
         accelerator = Accelerator(cpu=device.type == "cpu", mixed_precision="no")
         state = build.train_state(blueprint, network, precision, accelerator)
         stream, cases = build.stream(blueprint), len(blueprint.cases.training)

@@ -125,7 +125,7 @@ def _train_in(
     watchdog.memory_advice = lambda: capacity.advice_after_running_out(config, planner)
     accelerator = _start_accelerator(config, group, device)
 
-    blueprint = blueprint.fit(device, group, heartbeat)
+    blueprint = blueprint.fit(run.path / "fit", device, group, heartbeat)
     heartbeat.beat("load")
     stream = build.stream(blueprint)
     state = build.train_state(blueprint, model, precision, accelerator)

@@ -12,7 +12,7 @@ from unet3d.runtime.permissions import note_output
 
 _WRITTEN = (
     *("config.yaml", "split.json", "metrics.jsonl", "status.json"),
-    *("checkpoints", "model", "samples", "tensorboard"),
+    *("checkpoints", "fit", "model", "samples", "tensorboard"),
 )
 
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from unet3d.kinds.single import KIND as SINGLE
 from unet3d.kinds.single import Single
 from unet3d.model_kind import Part, kind_of
 
@@ -55,9 +56,9 @@ class Cascade(Single):
         from unet3d.config.schema import STAGE_NETWORK
         from unet3d.kinds.cascade.blueprint import StageBlueprint
 
-        if config.model.class_name == STAGE_NETWORK:
-            return StageBlueprint
         base = replace(config, cascade=replace(config.cascade, factors=[]))
+        if config.model.class_name == STAGE_NETWORK and kind_of(base) is SINGLE:
+            return StageBlueprint
         return kind_of(base).blueprint(base)
 
     def pipeline(self) -> type[VolumePipeline]:

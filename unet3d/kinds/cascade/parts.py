@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from unet3d.config.keys import defaults
-from unet3d.config.schema import STAGE_NETWORK, CascadeConfig, Config, DataConfig
+from unet3d.config.schema import STAGE_NETWORK, AtlasConfig, CascadeConfig, Config, DataConfig
 from unet3d.config.source_model import SourceModel
 from unet3d.config.stored import part_folder
 from unet3d.config.types import Plugin
@@ -83,6 +83,7 @@ def _stage(config: Config, number: int, coarse: str) -> Config:
         cascade=replace(cascade, factors=[factors], steps=[steps], minutes=None, coarse=coarse),
         data=replace(data, patch=[min(side * n, size) for side, n, size in sides], augment=augment),
         model=replace(config.model, class_name=STAGE_NETWORK, options=network),
+        atlas=AtlasConfig(enabled=False, numbers=[]),
         space=replace(config.space, name="voxel", autoencoder=None),
         loss=Plugin("unet3d.SquaredError", {}),
         condition=replace(config.condition, drop_probability=0.0, guidance=1.0),

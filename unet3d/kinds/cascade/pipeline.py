@@ -34,7 +34,7 @@ from unet3d.pipeline.settings import SamplingSettings
 from unet3d.runtime.console import OnProgress, no_progress
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.seeding import torch_generator
-from unet3d.structs import MASK, REGION, SCAN, SOURCE, Vocabulary, Window
+from unet3d.structs import MASK, REGION, SCAN, SOURCE, Tensors, Vocabulary, Window
 
 _COARSE_FOLDER = "coarse"  # Within an export.
 _NO_PRIOR = (
@@ -101,10 +101,13 @@ class CascadePipeline(VolumePipeline):
         if {SCAN, REGION} & set(prompt.inputs):
             raise InputError(f"It cannot inpaint, vary or extend a scan. {_NO_PRIOR}")
         if SOURCE not in prompt.inputs:
-            return self.stage.needs
+            return self.coarse.needs(prompt)
         # The base model is then left out, so the user must give the labels that it would have.
         labels = [MASK] if self.stage.gives_labels else []
         return list(dict.fromkeys([SOURCE, *self.stage.needs, *labels]))
+
+    def steering(self, prompt: Prompt) -> tuple[Prompt, Tensors]:
+        return (prompt, {}) if SOURCE in prompt.inputs else self.coarse.steering(prompt)
 
     def require_prior(self) -> None:
         raise InputError(_NO_PRIOR)

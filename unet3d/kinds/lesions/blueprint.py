@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -27,7 +28,7 @@ class LesionBlueprint(Blueprint):
     is_local = True
     patches_prefer = "labels"
 
-    def fit(self, device: torch.device, group: Group, heartbeat: Heartbeat) -> Self:
+    def fit(self, folder: Path, device: torch.device, group: Group, heartbeat: Heartbeat) -> Self:
         cohort = self.cases
         found = {name: value for name, value in cohort.vocabulary.labels.items() if value}
         if len(found) > 1:

@@ -98,7 +98,7 @@ def set_of_run(
         synthetic=samples,
         screen=screen_of(run, pipeline, settings, precision),
         files=files,
-        denoising=_denoising_of(run, pipeline, precision),
+        denoising=_denoising_of(run, pipeline, precision) if pipeline.denoises_scans else None,
         synthetic_labels=labels,
         reconstruction=None if space.autoencoder is None else reconstruction_of(run, space),
         follows_inputs=follows,

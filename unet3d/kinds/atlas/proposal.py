@@ -1,0 +1,2 @@
+def atlas_proposer(request):
+    return None
