@@ -27,9 +27,10 @@ _PLUGINS = ("network", "loss", "condition", "intensity")
 _NETWORK_OPTIONS = ("torch_dtype", "dtype", "variant", "use_safetensors")
 _HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
 _SCHEDULERS = ("DDPMScheduler", "DDIMScheduler", "DPMSolverMultistepScheduler")
+_NETWORK_CLASSES = [["unet3d", name] for name in ("UNet3DModel", "StageNetwork", "Network")]
 _PARTS: dict[str, list[list[Any]]] = {
-    "unet": [["unet3d", "UNet3DModel"], ["unet3d", "StageNetwork"], ["unet3d", "Network"]],
-    "guide": [[None, None], ["unet3d", "UNet3DModel"], ["unet3d", "Network"]],
+    "unet": [*_NETWORK_CLASSES],
+    "guide": [[None, None], *_NETWORK_CLASSES],
     "scheduler": [["diffusers", name] for name in _SCHEDULERS],
     "autoencoder": [[None, None], ["unet3d", "Autoencoder3D"], ["unet3d", "MonaiAutoencoder"]],
 }
