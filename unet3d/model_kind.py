@@ -37,7 +37,6 @@ class ModelKind(Protocol):
     """`kinds.single.Single` implements all of this. A new kind extends it, and overrides some."""
 
     title: str  # Such as "a cascade".
-    recipe: str | None  # The packaged experiment that it cannot be trained without.
     flags: Mapping[str, Mapping[str, dict[str, Any]]]  # By verb, with argparse's settings for each.
     refusals: Mapping[str, str]  # Why it cannot "sample" or "compare". `{path}` is the run's.
 

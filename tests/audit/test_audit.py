@@ -102,7 +102,10 @@ def test_a_grid_keeps_what_all_scans_have_and_adds_no_slice_of_air():
         spacing = rng.uniform(0.7, 4, 3).round(2)
         shapes = rng.integers(20, 200, 3) + rng.integers(0, 3, (8, 3))
         profiles = {at: Profile(s, spacing, s * spacing, [], "") for at, s in enumerate(shapes)}
-        for grid in (propose_grid(data, profiles, None), propose_final_grid(data, profiles, False)):
+        for grid in (
+            propose_grid(data, profiles, None),
+            propose_final_grid(data, profiles, False, 2**12),
+        ):
             kept = kept_spacing(spacing, np.array(grid.spacing), 0.05)
             assert (grid.shape * kept >= 0.998 * shapes.min(axis=0) * spacing).all()
             assert (grid.shape[0] - 1) * kept[0] < np.median(shapes[:, 0]) * spacing[0]

@@ -102,7 +102,7 @@ def test_enlarged_labels_follow_a_ball_better_than_repeated_voxels_do():
     ],
 )
 def test_the_finest_axes_are_split_and_thick_slices_are_not(shape, spacing, factors):
-    assert choose_factors(shape, spacing, on_a_card=False) == factors
+    assert choose_factors(shape, spacing, base_voxels=2**12) == factors
 
 
 def test_with_a_margin_a_small_error_leaves_air_flat_and_other_values_come_back():
@@ -116,5 +116,5 @@ def test_the_factors_always_divide_the_shape():
     for _ in range(200):
         shape = [rng.randrange(1, 40) * rng.choice([1, 2, 16]) for _ in range(3)]
         spacing = [rng.uniform(0.4, 6) for _ in range(3)]
-        total = combined(choose_factors(shape, spacing, rng.random() < 0.5))
+        total = combined(choose_factors(shape, spacing, rng.choice([2**12, 2**17])))
         assert not np.mod(shape, total).any()

@@ -49,7 +49,9 @@ def _space_problems(config: Config) -> Iterator[str]:
                 "latents cannot be clipped. Use diffusion.target=v."
             )
     factors = space.factors if space.name == "wavelet" else (1, 1, 1)
-    sides = zip(data.patch or data.shape, data.shape, factors, strict=True)
+    # An atlas's recipe has one patch for any grid, so there it is cut to fit.
+    patch = data.example_shape if config.atlas.enabled else data.patch or data.shape
+    sides = zip(patch, data.shape, factors, strict=True)
     if any(side > size or (side < size and side % factor) for side, size, factor in sides):
         yield (
             f"data.patch is {data.patch}. Use at most data.shape, {data.shape}, and in wavelet "

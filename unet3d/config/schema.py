@@ -94,6 +94,11 @@ class DataConfig(Section):
     augment: AugmentConfig
     intensity: Plugin
 
+    @property
+    def example_shape(self) -> list[int]:
+        """That of a training example: a patch, as far as it fits, or else the whole volume."""
+        return list(map(min, self.patch or self.shape, self.shape))
+
 
 @dataclass
 class ModelConfig(Plugin):

@@ -239,7 +239,7 @@ class VolumePipeline(DiffusionPipeline):
 
     @property
     def denoises_scans(self) -> bool:
-        """Whether its network needs nothing but a cached case, so that its error can be measured."""
+        """Whether its network needs only a cached case, so that its error can be measured."""
         return True
 
     @property

@@ -36,4 +36,9 @@ def render(audit: Audit) -> str:
     names = name_labels([*found.cached.values()], found.listing.labels)
     key = legend(names, 6 * _SIZE) if len(names) > 1 else None
     title = f"Audit of {audit.data.root}"
-    return render_page("audit", title, audit=audit, pictures=pictures, legend=key)
+    settings = audit.settings
+    window = display_window(Geometry(settings.shape, (1, 1, 1), settings.window, settings.modality))
+    exhibits = [(each, planes(each.volume, window, 2 * _SIZE)) for each in audit.exhibits]
+    return render_page(
+        "audit", title, audit=audit, pictures=pictures, legend=key, exhibits=exhibits
+    )

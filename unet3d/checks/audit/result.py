@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,12 +21,20 @@ from unet3d.data.preparation.profile import Profile
 from unet3d.data.vocabulary import show_labels
 from unet3d.evaluation.scans import evenly
 from unet3d.runtime.console import aligned
-from unet3d.structs import Finding, Kind, Modality
+from unet3d.structs import Finding, Kind, Modality, Volume
 
 FORMAT_VERSION = 1
 GridFitter = Callable[[DataConfig, Mapping[str, Profile]], DataConfig]
 ScaleFitter = Callable[[DataConfig, np.ndarray], DataConfig]  # From some of the scans' HU.
 _SAMPLED_CASES, _SAMPLED_VOXELS = 32, 10_000
+
+
+class Exhibit(NamedTuple):
+    """A volume that a kind of model adds to the page, in HU or RU."""
+
+    title: str
+    text: str
+    volume: Volume
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,7 @@ class Audit:
     findings: list[Finding]
     fingerprint: Fingerprint | None
     sides: dict[str, str]
+    exhibits: Sequence[Exhibit] = ()
 
     @property
     def settings(self) -> Preprocessing:

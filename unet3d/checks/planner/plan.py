@@ -183,7 +183,7 @@ class Planner:
         passes, size = self._passes(config), config.train.batch_size
         recompute = hardware.gradient_checkpointing, hardware.checkpoint_levels
         cost, precision = self._count(passes, Passes.training, size, recompute), passes.precision
-        beside = size * passes.condition_bytes(config.data.patch or config.data.shape)
+        beside = size * passes.condition_bytes(config.data.example_shape)
         if passes.blueprint.patch or passes.blueprint.space.autoencoder is not None:
             beside += self._count(passes, Passes.space_bytes)
             if config.train.preview_every or config.train.quality_samples:

@@ -76,6 +76,10 @@ class Blueprint:
         space, cohort = prepare_space(self.space, self.cases, device, group, heartbeat, fitted_in)
         return replace(self, cohort=cohort, opened_space=space)
 
+    def rehearsal(self) -> Self:
+        """Return one to time steps with. Where `fit` is slow, it has only some of the cases."""
+        return self
+
     @property
     def cases(self) -> Cohort:
         assert self.cohort is not None, "Only planning does without a cohort."
@@ -88,7 +92,7 @@ class Blueprint:
     @property
     def patch(self) -> list[int] | None:
         """The part of a volume that a step takes, if not all of it."""
-        return self.config.data.patch
+        return self.config.data.patch and self.config.data.example_shape
 
     @property
     def method(self) -> str:

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
 from difflib import SequenceMatcher
@@ -193,6 +194,17 @@ def _read_rows(
         list[str](),
     )
     return list(read_table(path, columns, synonyms, "image", unused.extend)), unused
+
+
+def number_columns(path: Path) -> dict[str, list[float]]:
+    """Return the columns without a usual meaning in which every row has a number."""
+    unused = _read_rows(path, {}, ())[1]
+    rows = [row for _, row in _read_rows(path, dict.fromkeys(unused, Kind.NUMBER), ())[0]]
+    columns = {}
+    for name in unused:
+        with suppress(UnusableError):
+            columns[name] = [parse_number(path, name, _text(row, name)) for row in rows]
+    return columns
 
 
 def list_manifest(

@@ -36,10 +36,10 @@ def counted_costs(config: Config, compute: float = 1.0, communication: float = 0
     """By counting the network's passes, if those of one step take `compute`."""
     train, data = config.train, config.data
     forward = compute / (_PASSES_A_STEP * train.batch_size * train.accumulation)
-    sides = zip(data.shape, data.patch or data.shape, strict=True)
+    sides = zip(data.shape, data.example_shape, strict=True)
     windows: float = math.prod(len(patch_spans(size, side)) for size, side in sides)
     if config.model.class_name == STAGE_NETWORK:  # It takes a whole volume in one pass.
-        windows = math.prod(data.shape) / math.prod(data.patch or data.shape)
+        windows = math.prod(data.shape) / math.prod(data.example_shape)
     return Costs(compute + communication, _PASSES_A_CASE * forward, windows * forward)
 
 
@@ -55,7 +55,7 @@ def whole_tenths(seconds: float) -> float:
 def epoch_steps(config: Config, patients: int, processes: int) -> float:
     """Return the steps that show the model each patient once, or as many voxels in patches."""
     train, data = config.train, config.data
-    patches = math.prod(data.shape) / math.prod(data.patch or data.shape)
+    patches = math.prod(data.shape) / math.prod(data.example_shape)
     return patients * patches / (train.batch_size * train.accumulation * processes)
 
 

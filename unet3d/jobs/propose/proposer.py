@@ -14,7 +14,7 @@ from unet3d.data.preparation.profile import Profile
 from unet3d.jobs.propose.data import SPACING_TOLERANCE, has_masks, propose_scale, propose_window
 from unet3d.jobs.propose.experiment_file import experiment_yaml
 from unet3d.jobs.propose.request import Request, case_needs
-from unet3d.model_kind import all_kinds, kind_of
+from unet3d.model_kind import all_kinds
 from unet3d.runtime.console import say
 
 if TYPE_CHECKING:  # It takes seconds to import, and an audit alone has no use for it.
@@ -79,7 +79,7 @@ class Proposer(ABC):
 
     def experiment_file(self, proposal: "Proposal") -> str:
         request, card = self.request, self.request.budget.card
-        recipe = kind_of(proposal.config).recipe or request.usual_recipe
+        recipe = request.task or request.usual_recipe
         if request.experiment in choices("experiment"):
             recipe = str(request.experiment)
         machine = f"{card.processes} x {card.name}" if card else "a CPU. For a card, pass --gpu"

@@ -96,6 +96,10 @@ def _time_validation(
     return _seconds(validator.validate), sampling / _SAMPLING_STEPS
 
 
+def _case_count(blueprint: Blueprint) -> int:
+    return len(blueprint.cases.training) + len(blueprint.cases.validation)
+
+
 class Trial:
     """Takes training steps for about `seconds` in one process, and keeps nothing of them."""
 
@@ -109,8 +113,11 @@ class Trial:
         planner = Planner(capacity.measure_target(device, group, None), blueprint)
         capacity.require_fit(config, network.num_parameters(), planner)
 
+        fit_began, whole = time.perf_counter(), blueprint
         with tempfile.TemporaryDirectory() as folder:
-            blueprint = blueprint.fit(Path(folder), device, group, heartbeat)
+            blueprint = whole.rehearsal().fit(Path(folder), device, group, heartbeat)
+        self._cohort_ratio = _case_count(whole) / _case_count(blueprint)
+        rest_of_fit = (self._cohort_ratio - 1) * (time.perf_counter() - fit_began)
         accelerator = Accelerator(cpu=device.type == "cpu", mixed_precision="no")
         state = build.train_state(blueprint, network, precision, accelerator)
         stream, cases = build.stream(blueprint), len(blueprint.cases.training)
@@ -124,7 +131,7 @@ class Trial:
         with closing(batches):
             for _ in range(_WARM_STEPS):
                 train_step(state, batches, settings)
-            self.start = IMPORT_SECONDS + time.perf_counter() - began
+            self.start = IMPORT_SECONDS + time.perf_counter() - began + rest_of_fit
             self.step = _time_steps(lambda: train_step(state, batches, settings), seconds)
         self._blueprint, self._state, self._stream = blueprint, state, stream
         self._precision, self._group = precision, group
@@ -137,5 +144,6 @@ class Trial:
                 blueprint, state, self._stream, self._precision, group
             )
         scoring, scoring_setup = _time_scoring(blueprint, state)
+        scoring_setup *= self._cohort_ratio
         checkpoint = _time_checkpoint(state, group)
         return Costs(self.step, case, sampling, scoring, scoring_setup, checkpoint, self.start)

@@ -21,16 +21,6 @@ if TYPE_CHECKING:
 _NETWORK = "unet3d.StageNetwork"
 
 
-def atlas_obstacles(config: Config) -> Iterator[str]:
-    """Yield the reasons for which this job cannot have an atlas, whatever its network."""
-    if len(config.data.channels or ()) > 1:
-        yield "An atlas makes one image of each case. Name only one in data.channels."
-    if config.condition.name not in ("none", "joint") or config.condition.class_name:
-        yield "An atlas takes condition=none, or joint for labels. A joint one follows --masks too."
-    if config.trains_autoencoder:
-        yield "An autoencoder has no atlas. Use atlas.enabled=false with train.part=autoencoder."
-
-
 class AtlasKind(Single):
     title = "an atlas"
     flags = {
@@ -46,6 +36,8 @@ class AtlasKind(Single):
         return config.atlas.enabled and not config.cascade.factors
 
     def problems(self, config: Config) -> Iterator[str]:
+        from unet3d.kinds.atlas.limits import atlas_obstacles
+
         if not config.atlas.enabled:
             if config.atlas.numbers:
                 yield "atlas.numbers needs an atlas. Use experiment=atlas-quick, or leave it out."

@@ -62,7 +62,7 @@ class Atlas:
         return Patient(*(each.to(self.mean.device) for each in draws))
 
     def values(self, patient: Patient) -> list[Tensor]:
-        """Return the affine map, the scores of shape and of appearance, the style and the numbers."""
+        """Return the affine map, the scores of shape and appearance, the style and the numbers."""
         sizes = [AFFINE, len(self.shapes), len(self.appearances), STYLES, len(self.numbers)]
         return list((self.mean + self.root @ patient.scores).split(sizes))
 

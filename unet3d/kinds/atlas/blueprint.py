@@ -16,12 +16,12 @@ from unet3d.data.preparation.cache import CachedCase, load_entry, quantised, sto
 from unet3d.kinds.atlas.atlas import Atlas
 from unet3d.kinds.atlas.cases import CaseReader
 from unet3d.kinds.atlas.condition import GUIDE, STYLE
-from unet3d.kinds.atlas.fitting import ATLAS, FEWEST_PATIENTS, CaseFit, Fitting
+from unet3d.kinds.atlas.fitting import ATLAS, CaseFit, Fitting
+from unet3d.kinds.atlas.limits import FEWEST_PATIENTS, require_enough
 from unet3d.kinds.atlas.pipeline import AtlasPipeline
 from unet3d.kinds.atlas.warps import Domain
 from unet3d.models.network import Network
 from unet3d.pipeline import VolumePipeline
-from unet3d.runtime.errors import InputError
 from unet3d.runtime.group import Group
 from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.runtime.integrity import crc32
@@ -64,14 +64,16 @@ class AtlasBlueprint(Blueprint):
     def condition_settings(self) -> dict[str, Any]:
         return super().condition_settings() | {"numbers": self.config.atlas.numbers}
 
+    def rehearsal(self) -> Self:
+        cohort = self.cases
+        one_each = {cohort.patients.get(case.name, case.name): case for case in cohort.training}
+        few = replace(cohort, training=list(one_each.values())[:FEWEST_PATIENTS], validation=[])
+        return replace(self, cohort=few)
+
     def fit(self, folder: Path, device: torch.device, group: Group, heartbeat: Heartbeat) -> Self:
         cohort, settings = self.cases, preprocessing(self.config.data)
         patients = {cohort.patients.get(case.name, case.name) for case in cohort.training}
-        if len(patients) < FEWEST_PATIENTS:
-            raise InputError(
-                f"An atlas of {len(patients)} training patients would show them. It needs "
-                f"{FEWEST_PATIENTS}. Add scans, or use `unet3d audit --no-atlas`."
-            )
+        require_enough(len(patients))
         geometry, beat = cohort.geometry(settings), partial(heartbeat.beat, "data", "the atlas")
         reader = CaseReader(settings.scale, cohort.vocabulary, device)
         may_mirror = self.config.data.augment.flip_probability > 0 and not cohort.one_sided

@@ -23,7 +23,6 @@ from unet3d.runtime.errors import InputError
 from unet3d.runtime.integrity import require_whole_weights, seal_weights
 
 FORMAT_VERSION = 1
-FEWEST_PATIENTS = 10  # With fewer, the template and the modes would show single patients.
 _MOST_SCANS = 200  # A template gains little from more. The others are registered to it.
 _MOST_ASYMMETRY = 0.12
 ATLAS, _ROUNDS, _FITS = "atlas.safetensors", "rounds.safetensors", "cases.safetensors"

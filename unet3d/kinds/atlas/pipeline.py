@@ -110,9 +110,10 @@ class AtlasPipeline(VolumePipeline):
         atlas = self.atlas
         ranges = [f"{name} {low:.3g} to {high:.3g}" for name, (low, high) in atlas.ranges.items()]
         return [
-            f"It draws each shape from an atlas: a template of its cohort, with {len(atlas.shapes)} "
-            f"modes of shape and {len(atlas.appearances)} of appearance. It holds no patient's own "
-            f"deformation. `--input` steers these, with volumes in ml: {', '.join(ranges)}."
+            f"It draws each shape from an atlas: a template of its cohort, with "
+            f"{len(atlas.shapes)} modes of shape and {len(atlas.appearances)} of appearance. It "
+            "holds no patient's own deformation. `--input` steers these, with volumes in ml: "
+            f"{', '.join(ranges)}."
         ]
 
     def save_pretrained(self, save_directory: File, *positional: Any, **options: Any) -> None:

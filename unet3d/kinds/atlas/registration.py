@@ -43,7 +43,7 @@ class Targets:
     values: Tensor  # (scan, channel, depth, height, width)
     weights: Tensor  # (scan, channel, depth, 1, 1): 0 for a missing mask, or a slice of padding.
 
-    def part(self, scans: slice) -> "Targets":
+    def part(self, scans: slice | list[int]) -> "Targets":
         return Targets(self.values[scans], self.weights[scans])
 
     def at(self, shape: list[int]) -> "Targets":

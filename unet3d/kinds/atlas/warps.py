@@ -23,7 +23,7 @@ class Warps(NamedTuple):
     affine: Tensor  # (scan, 3, 4), less the identity. Each column is a displacement in mm.
     velocity: Tensor  # (scan, 3, depth, height, width), on a lattice of knots.
 
-    def part(self, scans: slice) -> "Warps":
+    def part(self, scans: slice | list[int]) -> "Warps":
         return Warps(self.affine[scans], self.velocity[scans])
 
     def mirrored(self) -> "Warps":

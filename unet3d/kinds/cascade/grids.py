@@ -15,7 +15,7 @@ from unet3d.kinds.cascade.parts import combined
 
 _FINAL_VOXELS_ON_A_CPU = 2**21  # Such as 32x256x256. A sample of that size takes about a minute.
 # On a CPU, a stage learns every grid above this size faster than a base model does.
-_BASE_VOXELS_ON_A_CPU, _BASE_VOXELS_ON_A_CARD = 2**12, 2**17
+BASE_VOXELS_ON_A_CPU, BASE_VOXELS_ON_A_CARD = 2**12, 2**17
 _SMALLEST_SIDE = 4
 _MOST_ADDED = 0.07  # The share by which a side may grow, so that it can be halved once more.
 _FLATTEST_BASE = 4  # A base model's pixels may be this many times as wide as its slices are thick.
@@ -34,18 +34,18 @@ def _halvable(size: int, fewest_halvings: int = 1) -> int:
 
 
 def propose_final_grid(
-    data: DataConfig, profiles: Mapping[str, Profile], on_a_card: bool
+    data: DataConfig, profiles: Mapping[str, Profile], on_a_card: bool, base_voxels: int
 ) -> DataConfig:
     """Keep the scans' own spacing, unless that makes a volume too large to sample in good time."""
     proposed = propose_data(
         data, profiles, CLINICAL_VOXELS if on_a_card else _FINAL_VOXELS_ON_A_CPU
     )
-    if math.prod(proposed.shape) <= CPU_VOXELS:  # It needs no stage.
+    if math.prod(proposed.shape) <= max(CPU_VOXELS, base_voxels):  # It needs no stage.
         return proposed
     assert proposed.spacing is not None
     (depth, height, width), spacing = proposed.shape, proposed.spacing
     shape = [depth, _halvable(height), _halvable(width)]
-    factors = combined(choose_factors(shape, spacing, on_a_card))
+    factors = combined(choose_factors(shape, spacing, base_voxels))
     thickness, *pixel = (side * factor for side, factor in zip(spacing, factors, strict=True))
     if max(pixel) <= _FLATTEST_BASE * thickness or depth < 4 * _SMALLEST_SIDE:
         return replace(proposed, shape=shape)
@@ -60,14 +60,13 @@ def propose_final_grid(
 
 
 def choose_factors(
-    shape: Sequence[int], spacing: Sequence[float], on_a_card: bool
+    shape: Sequence[int], spacing: Sequence[float], base_voxels: int
 ) -> list[list[int]]:
     """Halve the finest axes until a base model can learn the grid. The coarsest stage is first."""
     if math.prod(shape) <= CPU_VOXELS:
         return []
-    budget = _BASE_VOXELS_ON_A_CARD if on_a_card else _BASE_VOXELS_ON_A_CPU
     sizes, sides, stages = list(shape), list(spacing), list[list[int]]()
-    while math.prod(sizes) > budget:
+    while math.prod(sizes) > base_voxels:
         even = [at for at in range(3) if sizes[at] % 2 == 0 and sizes[at] >= 2 * _SMALLEST_SIDE]
         if not even:
             break

@@ -22,7 +22,12 @@ from unet3d.jobs.propose.length import (
     whole_tenths,
 )
 from unet3d.jobs.propose.request import Request, case_needs
-from unet3d.kinds.cascade.grids import choose_factors, propose_final_grid
+from unet3d.kinds.cascade.grids import (
+    BASE_VOXELS_ON_A_CARD,
+    BASE_VOXELS_ON_A_CPU,
+    choose_factors,
+    propose_final_grid,
+)
 from unet3d.kinds.cascade.parts import cascade_obstacles, combined, pooled, stage_configs
 from unet3d.kinds.single.proposal import SingleProposer
 from unet3d.runtime.errors import InputError
@@ -30,16 +35,14 @@ from unet3d.runtime.errors import InputError
 if TYPE_CHECKING:
     from unet3d.jobs.propose.sizing import Proposal
 
-_STRATEGY = ("experiment", "space", "model", "data.patch")
+STRATEGY = ("experiment", "space", "model", "data.patch")
 _LEAST_SECONDS = 10 * 60  # With less, a single model on a coarser grid is the better use of them.
-_BASE_SHARE_ON_A_CPU, _BASE_SHARE_ON_A_CARD = 0.2, 0.4  # Of the time.
 _START_SECONDS = 3 * IMPORT_SECONDS  # A part starts afresh, and ends by sampling the coarser ones.
 _LEEWAY = 1.5  # A base that its cohort limits may take this many times as long as was timed.
 
 
-def wants_cascade(request: Request) -> bool:
-    """Before the scans are read, this also refuses what no cascade can do."""
-    config, budget = request.config, request.budget
+def _obstacles(request: Request) -> list[str]:
+    config = request.config
     obstacles = list(cascade_obstacles(config))
     if config.train.init_from and request.writes:
         obstacles.append(
@@ -48,25 +51,46 @@ def wants_cascade(request: Request) -> bool:
         )
     if config.cascade.coarse and request.writes:
         obstacles.append("The audit proposes a base model too. Set cascade.coarse when you train.")
+    return obstacles
+
+
+def refuse_impossible_cascade(request: Request) -> None:
+    if obstacles := _obstacles(request):
+        raise InputError(" ".join(obstacles))
+
+
+def wants_cascade(request: Request) -> bool:
+    """Before the scans are read, this also refuses what no cascade can do."""
+    config, budget = request.config, request.budget
     if request.flags.get("cascade") or config.cascade.factors:
-        if obstacles:
-            raise InputError(" ".join(obstacles))
+        refuse_impossible_cascade(request)
         return True
     # It has been measured on CT and on a CPU alone.
     is_measured = config.data.modality == "ct" and budget.card is None
-    names_a_strategy = any(is_within(key, _STRATEGY) for key in request.typed_keys)
-    is_open = "cascade" not in request.flags and not (obstacles or names_a_strategy)
+    names_a_strategy = any(is_within(key, STRATEGY) for key in request.typed_keys)
+    is_open = "cascade" not in request.flags and not (_obstacles(request) or names_a_strategy)
     return is_open and is_measured and (budget.seconds or 0) >= _LEAST_SECONDS
 
 
 class CascadeProposer(SingleProposer):
+    base_share_on_a_cpu, base_share_on_a_card = 0.2, 0.4  # Of the time.
+
+    @property
+    def base_voxels(self) -> int:
+        """The largest grid for the base model."""
+        return BASE_VOXELS_ON_A_CARD if self.request.budget.card else BASE_VOXELS_ON_A_CPU
+
     def grid(self, data: DataConfig, profiles: Mapping[str, Profile]) -> DataConfig:
-        return propose_final_grid(data, profiles, self.request.budget.card is not None)
+        on_a_card = self.request.budget.card is not None
+        return propose_final_grid(data, profiles, on_a_card, self.base_voxels)
+
+    def factors(self) -> list[list[int]]:
+        audit, given = self.audit, self.request.config.cascade
+        return given.factors or choose_factors(audit.data.shape, audit.spacing, self.base_voxels)
 
     def _stages(self) -> CascadeConfig:
         """Return the stages' settings, which for a card are those of `experiment=cascade`."""
-        audit, card, given = self.audit, self.request.budget.card, self.request.config.cascade
-        factors = given.factors or choose_factors(audit.data.shape, audit.spacing, card is not None)
+        card, given, factors = self.request.budget.card, self.request.config.cascade, self.factors()
         if card is None or self.request.experiment:
             return replace(given, factors=factors)
         asked = {key: value for key, value in self.asked.items() if is_within(key, ["cascade"])}
@@ -105,13 +129,14 @@ class CascadeProposer(SingleProposer):
         """The audit is on the final grid. Scans that are small enough get a single model."""
         audit, given, budget = self.audit, self.request.config, self.request.budget
         if not (cascade := self._stages()).factors:
-            single = super().proposal()
-            return replace(single, notes=[*single.notes, "These scans need no cascade."])
+            without = replace(given, cascade=replace(given.cascade, factors=[]))
+            single = self.one_model(audit, without, self.asked, budget)
+            return replace(single, notes=[*single.notes, "These scans need no super-resolution."])
         check_conflicts(replace(given, data=audit.data, cascade=cascade))
 
         # Training will find the base model's volumes cached.
         base_data = pooled(audit.data, combined(cascade.factors))
-        share = _BASE_SHARE_ON_A_CARD if budget.card else _BASE_SHARE_ON_A_CPU
+        share = self.base_share_on_a_card if budget.card else self.base_share_on_a_cpu
         base_seconds = budget.seconds and share * budget.seconds
         base = self.one_model(
             run_audit(base_data, given.split_seed, **case_needs(given)),

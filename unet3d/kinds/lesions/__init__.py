@@ -39,7 +39,6 @@ def _volumes(text: str) -> tuple[float, float]:
 
 class Lesions(Single):
     title = "a model that inserts lesions, from `unet3d audit --insert`"
-    recipe = "lesions"
     flags = {
         "audit": {"--insert": {"metavar": "LABEL", "help": "propose one for the lesions so named"}},
         "sample": {

@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 class Single(ModelKind):
     title = "a single model"
-    recipe: str | None = None
     flags: Mapping[str, Mapping[str, dict[str, Any]]] = {}
     refusals: Mapping[str, str] = {}
 

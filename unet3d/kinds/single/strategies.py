@@ -56,7 +56,7 @@ def _with_model(
     config: Config, spacing: Sequence[float], factors: Sequence[int], levels: int
 ) -> Config:
     """The experiment's first widths, on as many levels as the network's input can use."""
-    shape = encoded_shape(config.data.patch or config.data.shape, factors)
+    shape = encoded_shape(config.data.example_shape, factors)
     axes = block_axes(shape, [a * b for a, b in zip(spacing, factors, strict=True)], levels)
     attends = any(name.startswith("Attn") for name in config.model.down_block_types)
     attention = (
