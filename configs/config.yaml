@@ -1,4 +1,4 @@
-# Every key and its default. The groups below state only what they change. See docs/configs.md.
+# Every key and its default. The groups below state only what they change. See docs/training.md.
 # When a value in configs/ changes, its old one goes into unet3d/config/former_values.py.
 defaults:
   - _self_
@@ -20,7 +20,7 @@ run:
 data:
   root: null # a folder of scans, or a CSV manifest. See docs/data.md.
   phantoms: 0 # without a root, train on this many procedural phantoms
-  modality: ct # ct, mr, pet. See docs/modalities.md.
+  modality: ct # ct, mr, pet. See docs/data.md.
   channels: null # several images a case, by their columns or nnU-Net's names, as in [T2, ADC]
   source_modality: null # of the source images of condition=image. null: the scans' own.
   shape: [32, 64, 64] # depth, height, width
@@ -55,7 +55,7 @@ data:
     _target_: unet3d.IntensityScale # from HU to the model's range. The default is linear.
 
 # A section with a _target_ can name a class of your own, and then takes that class's arguments
-# as further keys. See docs/extending.md.
+# as further keys. See docs/python.md.
 model:
   _target_: unet3d.UNet3DModel
   block_out_channels: ???
@@ -94,7 +94,7 @@ space:
   monai_range: [0.0, 1.0] # the values that a MONAI autoencoder takes for the window's ends
   tile: 32 # latent: the side of the tiles that are encoded and decoded, in latent positions
 
-autoencoder: # what train.part=autoencoder trains. See docs/large-volumes.md.
+autoencoder: # what train.part=autoencoder trains. See docs/training.md.
   factors: [4, 4, 4] # compression of depth, height and width: 1, 2, 4, 8 or 16
   widths: [64, 128] # one for each halving of the largest factor
   latent_channels: 4
@@ -105,17 +105,17 @@ autoencoder: # what train.part=autoencoder trains. See docs/large-volumes.md.
 
 condition:
   _target_: null # null: the class that the name below stands for
-  name: none # none, mask, joint, class, inpaint: see docs/conditioning.md. lesion: docs/lesions.md.
+  name: none # none, mask, joint, class, inpaint: see docs/training.md. lesion: docs/editing.md.
   drop_probability: 0.1 # how often training hides the condition, which guidance needs
   guidance: 1.0 # the exported model's default. 1: none.
   regions: random # inpaint: train on random regions, on labels, or on both
   label_head: false # joint: segment the scan while denoising it. Scans then need not have a mask.
 
-atlas: # shapes from a template of the cohort, which the network paints. See docs/atlas.md.
+atlas: # shapes from a template of the cohort, which the network paints. See docs/training.md.
   enabled: false
   numbers: [] # the manifest's numeric columns that `sample --input` can steer, as in [age]
 
-cascade: # super-resolution stages above a base model on a coarser grid. See docs/cascade.md.
+cascade: # super-resolution stages above a base model on a coarser grid. See docs/training.md.
   factors: [] # each stage's [depth, height, width], coarsest first, as in [[2,2,2], [1,2,2]]
   steps: [6000] # of training: one number for all stages, or one for each
   minutes: null # as train.minutes, which is the base's: one number for all stages, or one for each
@@ -169,7 +169,7 @@ hardware:
   check_memory: true # ask the planner before the first step
   workers: null # data workers for each process. null: sized to the machine.
   threads: null # CPU threads, shared by a machine's processes. null: as the launcher sets them.
-  transport: auto # auto, p2p, shm, socket. See docs/hangs.md.
+  transport: auto # auto, p2p, shm, socket. See docs/machine.md.
   preflight: true # test the transport before a multi-process run
 
 watchdog:

@@ -1,4 +1,4 @@
-"""Train a MONAI segmenter that sees fresh lesions in every epoch. See docs/lesions.md.
+"""Train a MONAI segmenter that sees fresh lesions in every epoch. See docs/editing.md.
 
 python examples/lesions.py runs/lesions Dataset001_Sarcoma --epochs 100
 """

@@ -19,11 +19,18 @@ PAGES = [*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/*.md"), CHECKOUT / "data" 
 CONDITIONS = (unet3d.ByImage, unet3d.ThickSlices, unet3d.NoisyScan)  # Their arguments are keys.
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(CHECKOUT)))
 def test_links_and_config_keys_exist(page):
     text = page.read_text(encoding="utf-8")
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        assert not anchor or anchor in anchors(linked), anchor
     sections = "|".join({key.split(".")[0] for key in defaults() if "." in key})
     keys = re.findall(
         rf"[` ']((?:{sections})\.\w+)[=`]",
@@ -67,10 +74,10 @@ def test_a_page_names_functions_that_are_in_the_files_it_links(name):
         assert callable(attrgetter(name)(import_module(file.replace("/", "."))))
 
 
-def test_the_condition_the_scale_and_the_writer_of_the_extending_page_work(tmp_path, monkeypatch):
+def test_the_condition_the_scale_and_the_writer_of_the_python_page_work(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = (CHECKOUT / "docs" / "extending.md").read_text(encoding="utf-8")
-    blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    page = (CHECKOUT / "docs" / "python.md").read_text(encoding="utf-8")
+    blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[1:]
     for name, block in zip(("blur.py", "root.py", "arrays.py"), blocks, strict=True):
         (tmp_path / name).write_text(block)
     (tmp_path / "arrays.yaml").write_text("_target_: arrays.Arrays")
@@ -85,23 +92,20 @@ def test_the_condition_the_scale_and_the_writer_of_the_extending_page_work(tmp_p
 
 
 @pytest.mark.slow
-def test_the_conditioning_pages_commands_run(tmp_path):
-    page = (CHECKOUT / "docs" / "conditioning.md").read_text(encoding="utf-8")
-    lines = re.findall(r"^unet3d (.*)", page, re.MULTILINE)
+def test_the_commands_that_inpaint_vary_and_extend_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = (CHECKOUT / "docs" / "editing.md").read_text(encoding="utf-8")
+    section = page.split("## Inpaint")[1].split("\n## ")[0]
     quick = {
         "phantom": ["--count=4"],
         "train": ["train.steps=1", "train.preview_every=0", "train.validate_every=0", "model=tiny"],
         "sample": ["--steps=1"],
     }
-    paths = r"(?<=[ =])(labelled|runs/|synthetic|regions|filled|varied|pairs|cases)(?=\S*( |$))"
     (tmp_path / "regions").symlink_to(tmp_path / "labelled" / "labelsTr")
-    for line in lines:
-        words = shlex.split(re.sub(paths, rf"{tmp_path}/\1", line))
+    for words in map(shlex.split, re.findall(r"^unet3d (.*)", section, re.MULTILINE)):
         command(*words, *quick.get(words[0], [])).require(0)
-    assert [len(list(tmp_path.glob(f"{each}/*Tr/*"))) for each in ("synthetic", "pairs")] == [
-        16,
-        16,
-    ]
+    for folder in ("filled", "varied", "longer"):
+        assert len(list(tmp_path.glob(f"{folder}/*.nii.gz"))) == 4
 
 
 def test_the_tutorials_commands_run(tmp_path, monkeypatch):

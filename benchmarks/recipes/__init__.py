@@ -1,1 +1,1 @@
-"""Quality against training time. See docs/recipes.md."""
+"""Quality against training time. See docs/results.md."""

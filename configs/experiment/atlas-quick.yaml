@@ -1,5 +1,5 @@
 # @package _global_
-# An atlas and its network, for up to about 32x64x64 voxels on a CPU. See docs/atlas.md.
+# An atlas and its network, for up to about 32x64x64 voxels on a CPU. See docs/training.md.
 defaults:
   - override /diffusion: v
 

@@ -1,5 +1,5 @@
 # @package _global_
-# A clean scan from a noisy one, learnt from a plain folder. See docs/translation.md.
+# A clean scan from a noisy one, learnt from a plain folder. See docs/editing.md.
 defaults: [translate, _self_]
 
 data:

@@ -1,5 +1,5 @@
 # @package _global_
-# The recipe of docs/recipes.md at 26x256x256, for two 24 GB cards. Set data.root.
+# A single model at 26x256x256, for two 24 GB cards. Set data.root.
 defaults:
   - quick
   - _self_

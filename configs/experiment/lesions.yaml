@@ -1,5 +1,5 @@
 # @package _global_
-# Learn to draw one kind of lesion into scans. `unet3d audit --insert` fits it. See docs/lesions.md.
+# Learn to draw one kind of lesion into scans. `unet3d audit --insert` fits it. See docs/editing.md.
 defaults:
   - override /data: folder
   - override /diffusion: v

@@ -1,5 +1,5 @@
 # @package _global_
-# The reference job on wavelets (docs/recipes.md), for a 24 GB card. Set data.root.
+# The reference job on wavelets (docs/training.md), for a 24 GB card. Set data.root.
 defaults:
   - override /data: prostate
   - override /model: reference-wavelet

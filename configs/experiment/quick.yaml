@@ -1,5 +1,5 @@
 # @package _global_
-# The recipe of docs/recipes.md for small volumes, in minutes on a CPU.
+# A single model for small volumes, in minutes on a CPU.
 defaults:
   - override /model: small-3d
   - override /diffusion: v

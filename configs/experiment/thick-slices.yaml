@@ -1,5 +1,5 @@
 # @package _global_
-# Thin slices from thick ones, learnt from a plain folder. See docs/translation.md.
+# Thin slices from thick ones, learnt from a plain folder. See docs/editing.md.
 defaults: [translate, _self_]
 
 data:

@@ -1,5 +1,5 @@
 # @package _global_
-# One image into another, such as MR into CT, in minutes on a CPU. See docs/translation.md.
+# One image into another, such as MR into CT, in minutes on a CPU. See docs/editing.md.
 defaults:
   - quick
   - _self_

@@ -1,4 +1,4 @@
-"""The three examples, as docs/extending.md runs them."""
+"""The three examples, as docs/python.md runs them."""
 
 import json
 import shutil

@@ -73,5 +73,5 @@ class History:
                 "give better samples.",
             )
         text = f"Stop: the score has hardly fallen since step {before['step']}."
-        fix = "For better samples, try a larger model or more scans (docs/recipes.md)."
+        fix = "For better samples, try a larger model or more scans (docs/training.md)."
         return Verdict("stop-no-gain", f"{text} {use} {fix}")

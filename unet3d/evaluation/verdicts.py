@@ -74,7 +74,7 @@ def training_verdicts(
         yield Verdict(
             "undertrained",
             "Undertrained: it has not learnt every tissue of its training scans. Train for longer, "
-            "or use a faster recipe (docs/recipes.md).",
+            "or use a faster recipe (docs/training.md).",
         )
     elif gap > _OVERFIT_GAP:
         fewer = f"try --checkpoint {earlier_steps[-1]}" if earlier_steps else "for fewer steps"
@@ -87,7 +87,7 @@ def training_verdicts(
         yield Verdict(
             "undertrained",
             f"Undertrained: its error is {behind_filter:.1f} times that of a linear filter. Train "
-            "for longer, or use a faster recipe (docs/recipes.md).",
+            "for longer, or use a faster recipe (docs/training.md).",
         )
     elif beyond > BY_CHANCE:
         yield Verdict(
