@@ -14,7 +14,7 @@ data:
 model:
   _target_: unet3d.StageNetwork
   factors: [2, 2, 2]
-  widths: [16, 48]
+  widths: [16, 32]
   coarse_blocks: 2
 diffusion:
   shift: 0.4 # The guide has the layout already, so training spends its time at low noise.
@@ -26,15 +26,15 @@ condition:
   label_head: true # A stage above it then takes scans without a mask too.
   drop_probability: 0.0
 train:
-  steps: 6000
+  steps: 8000
   batch_size: 4
   optimizer: muon
   lr: 8.0e-3
   warmup_steps: 100
   betas: [0.9, 0.99]
-  checkpoint_every: 1500
-  validate_every: 1500
+  checkpoint_every: 2000
+  validate_every: 2000
   validation_cases: 8
-  preview_every: 6000
+  preview_every: 8000
   preview_count: 2
   preview_steps: 10

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from unet3d.kinds.atlas.fitting import is_symmetric
+from unet3d.kinds.atlas.noise import anatomical_noise
 from unet3d.kinds.atlas.registration import Targets, at_rest, registered
 from unet3d.kinds.atlas.warps import Domain, Warps, identity, look_up, smoothed, splat
 
@@ -42,7 +43,7 @@ def test_splatting_is_the_transpose_of_looking_up():
     shape, points = THICK.template_shape(), THICK.points(random_warps(THICK, 2))
     volume, values = noise(1, 1, *shape), noise(1, 1, *THICK.shape, seed=1)
     there, back = look_up(volume, points) * values, volume * splat(values, points, shape)
-    assert there.sum() == pytest.approx(back.sum(), rel=1e-3)
+    assert there.sum().item() == pytest.approx(back.sum().item(), rel=1e-3)
 
 
 def test_mirrored_warps_give_the_mirror_image():
@@ -69,3 +70,15 @@ def test_one_organ_on_one_side_makes_a_template_asymmetric():
     assert is_symmetric(template)
     template[..., 4:10, 10:18, 4:12] += 0.3
     assert not is_symmetric(template)
+
+
+def test_noise_is_alike_on_both_sides_only_where_their_places_are():
+    places = identity((12, 16, 16), CPU).movedim(-1, 1)
+    mirrored = torch.cat([places[:, :1].abs(), places[:, 1:]], dim=1)
+    likeness = []
+    for each in (places, mirrored):
+        drawn = anatomical_noise(each, (12, 16, 16), [torch.Generator().manual_seed(0)])
+        assert 0.8 < drawn.std() < 1
+        broad = smoothed(drawn).flatten(), smoothed(drawn).flip(-1).flatten()
+        likeness.append(torch.cosine_similarity(*broad, dim=0))
+    assert likeness[0] < 0.3 and likeness[1] > 0.7

@@ -76,7 +76,13 @@ def test_an_export_holds_the_chosen_step_and_nothing_of_the_patients(ward, expor
 def test_the_card_is_in_the_hubs_form_and_keeps_the_users_text_as_text(exported):
     card = ModelCard.load(exported / "README.md")
     assert card.data.license == "cc-by-4.0"
-    for phrase in ("8 scans for training", "6 × 12 × 16", "step 2", "KID, axial", "of 4 samples"):  # noqa: RUF001
+    for phrase in (
+        "8 scans for training",
+        "6 × 12 × 16",
+        "step 2",
+        "Histogram distance",
+        "of 4 samples",
+    ):
         assert phrase in card.text
     assert "| Anatomy | neck \\| \\<script\\>\\[x\\](https\\://y) \\# z |" in card.text
     assert "| condition.name | joint |" in card.text

@@ -94,6 +94,8 @@ class _Placement(TorchFunctionMode):
 
         if name in ("to", "cpu") and first is not None:
             wanted = False if name == "cpu" else _destination(arguments[1:], options)
+        elif name == "new_tensor" and "device" not in options:
+            wanted = on_card
         else:
             wanted = _destination((), {"device": options.get("device")})
         if wanted:

@@ -17,8 +17,10 @@ from unet3d.cli.arguments import (
     positive,
     user_path,
 )
+from unet3d.config.load import load_config
 from unet3d.runtime.console import printable, say
 from unet3d.runtime.errors import ExitStatus, InputError
+from unet3d.runtime.limits import require_holdable
 from unet3d.runtime.memory import GIB
 from unet3d.runtime.outputs import claim_files
 from unet3d.runtime.ownership import Ledger, is_page_of, require_writable
@@ -127,6 +129,8 @@ def _write_config(path: Path, proposer: "Proposer") -> None:
 def run(options: argparse.Namespace) -> int:
     _check_paths(options)
     card = _card(options)
+    if shapes := [each for each in options.overrides if each.startswith("data.shape=")]:
+        require_holdable("data.shape", load_config(shapes).data.shape)  # Before the slow imports.
     from unet3d.checks.audit import page
     from unet3d.jobs.propose.proposer import proposer_for
     from unet3d.jobs.propose.request import Budget, Request

@@ -458,7 +458,7 @@ class VolumePipeline(DiffusionPipeline):
 
         # Start from noise. The generators are the CPU's, so a seed means the same on any device.
         generators = generators or [torch_generator(settings.seed, "sample", at) for at in indices]
-        x_t = draw_noise(denoiser.latent_shape(shape), generators) if noise is None else noise
+        x_t = self.starting_noise(shape, inputs, generators) if noise is None else noise
         x_t = x_t.to(device)
         if settings.strength < 1:  # Or from the scan with some noise: SDEdit (Meng et al., 2021).
             x_0 = denoiser.conditioning(inputs).residual.of(denoiser.space.encode(inputs[SCAN]))
@@ -482,6 +482,11 @@ class VolumePipeline(DiffusionPipeline):
             mark = origin.as_sample(settings.seed, index, note).mark
             samples.append(Sample(voxels, affine, labels, mark))
         return samples
+
+    def starting_noise(
+        self, shape: Shape, inputs: Tensors, generators: Sequence[torch.Generator]
+    ) -> Tensor:
+        return draw_noise(self.denoiser.latent_shape(shape), generators)
 
     def _decode_samples(
         self, clean: Tensor, inputs: Tensors, shape: Shape

@@ -12,7 +12,7 @@ from unet3d.runtime.permissions import note_output
 
 _WRITTEN = (
     *("config.yaml", "split.json", "metrics.jsonl", "status.json"),
-    *("checkpoints", "fit", "model", "samples", "tensorboard"),
+    *("checkpoints", "model", "samples", "tensorboard"),
 )
 
 
@@ -52,7 +52,7 @@ def require_run_or_room(folder: Path) -> None:
 def note_run_files(folder: Path) -> None:
     """What an earlier job wrote becomes as private as the scans too."""
     if _holds_a_run(folder):
-        note_output(folder, *map(folder.joinpath, _WRITTEN))
+        note_output(folder, folder / "fit", *map(folder.joinpath, _WRITTEN))
 
 
 def write_run_file(path: Path, text: str) -> None:

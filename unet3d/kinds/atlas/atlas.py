@@ -22,14 +22,15 @@ FORMAT_VERSION = 1
 BODY = "body"
 AFFINE, STYLES = 12, 3  # How many numbers each takes.
 GUIDE_CHANNELS = ("guide", "deviation", "template x", "template y", "template z")
-_SHARPNESS = 20.0  # Of the soft count of a structure's voxels.
+_SHARPNESS = 5.0  # Of the soft edges of a structure's mask.
+_SPREAD = 1.12  # The modes hold only part of how patients differ, and wider draws make up for it.
 
 
 class Patient(NamedTuple):
     """A new patient, as standard normal numbers."""
 
     scores: Tensor
-    detail: Tensor  # On the lattice of knots, for what the modes of shape leave out.
+    detail: Tensor  # On the lattice of knots: a local change of shape, which only steering makes.
 
 
 @dataclass(frozen=True)
@@ -51,15 +52,15 @@ class Atlas:
     # Of the affine map, the scores of both kinds of mode, the style and the numbers, in that order.
     mean: Tensor
     root: Tensor  # The square root of their covariance.
+    least_volumes: Tensor  # In ml. With less, a structure has left the field of view.
 
     @property
     def structure_names(self) -> list[str]:
         return list(self.ranges)[: len(self.structures)]
 
     def draw(self, generator: torch.Generator) -> Patient:
-        sizes = (self.mean.shape, self.detail_size.shape)
-        draws = (torch.randn(size, generator=generator, device=generator.device) for size in sizes)
-        return Patient(*(each.to(self.mean.device) for each in draws))
+        scores = torch.randn(self.mean.shape, generator=generator, device=generator.device)
+        return Patient(_SPREAD * scores.to(self.mean.device), torch.zeros_like(self.detail_size))
 
     def values(self, patient: Patient) -> list[Tensor]:
         """Return the affine map, the scores of shape and appearance, the style and the numbers."""
@@ -91,7 +92,7 @@ class Atlas:
 
     def shares(self, points: Tensor) -> Tensor:
         """Return each structure's mask with soft edges, through which gradients can flow."""
-        return (_SHARPNESS * look_up(self.structures[None], points)[0]).sigmoid()
+        return (_SHARPNESS * look_up(self.structures[None], points)[0] + 0.5).clamp(0, 1)
 
     def volumes(self, points: Tensor) -> Tensor:
         """Return each structure's volume in ml."""

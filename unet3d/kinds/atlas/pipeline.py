@@ -15,6 +15,7 @@ from unet3d.diffusion.sampling import Edit
 from unet3d.kinds.atlas.atlas import Atlas, Patient
 from unet3d.kinds.atlas.condition import GUIDE, LABELS, STYLE, AtlasGuide
 from unet3d.kinds.atlas.fitting import ATLAS
+from unet3d.kinds.atlas.noise import anatomical_noise
 from unet3d.kinds.atlas.steering import fitted_to_mask, steered, wanted_values
 from unet3d.pipeline import VolumePipeline
 from unet3d.pipeline.inputs.prompt import Prompt
@@ -23,11 +24,10 @@ from unet3d.pipeline.settings import SamplingSettings
 from unet3d.runtime.console import OnProgress, no_progress
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.seeding import torch_generator
-from unet3d.structs import MASK, REGION, SCAN, SOURCE, Tensors, Vocabulary, Window
+from unet3d.structs import MASK, REGION, SCAN, SOURCE, Shape, Tensors, Vocabulary, Window
 
 _WANTED = "wanted values"
 _DRAWS = 20
-_LEAST_SHARE = 0.5  # Of the cohort's smallest volume. With less, a structure has left the view.
 _STYLE_LIMIT = 2.5
 _NO_PRIOR = (
     "An atlas's network paints new patients, and is no model of a given scan. For that, train "
@@ -70,11 +70,10 @@ class AtlasPipeline(VolumePipeline):
         return replace(prompt, inputs=rest), wanted
 
     def _whole_patient(self, atlas: Atlas, generator: torch.Generator) -> Patient:
-        """Draw again while a structure that every training scan shows has left the view."""
-        least = atlas.mean.new_tensor([atlas.ranges[name][0] for name in atlas.structure_names])
+        """Draw again while a structure that most training scans show has left the view."""
         for _ in range(_DRAWS):
             patient = atlas.draw(generator)
-            if (atlas.volumes(atlas.points(patient)) >= _LEAST_SHARE * least).all():
+            if (atlas.volumes(atlas.points(patient)) >= atlas.least_volumes).all():
                 break
         return patient
 
@@ -105,6 +104,11 @@ class AtlasPipeline(VolumePipeline):
         sources = generators or [torch_generator(settings.seed, "patient", at) for at in indices]
         placed = [self._with_guide(*pair) for pair in zip(placed, sources, strict=True)]
         return super().generate(settings, placed, indices, model, on_step, generators, noise, edit)
+
+    def starting_noise(
+        self, shape: Shape, inputs: Tensors, generators: Sequence[torch.Generator]
+    ) -> Tensor:
+        return anatomical_noise(inputs[GUIDE][:, 2:], self.atlas.template.shape[1:], generators)
 
     def card_lines(self) -> list[str]:
         atlas = self.atlas

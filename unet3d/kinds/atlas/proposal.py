@@ -174,6 +174,8 @@ def _starting_from_atlas(request: Request) -> Request:
 
 def atlas_proposer(request: Request) -> AtlasProposer | None:
     flags, typed = request.flags, request.typed_keys
+    if flags.keys() - {"atlas", "cascade"}:  # They ask for another kind of model.
+        return None
     if flags.get("atlas") or any(is_within(key, ["atlas"]) for key in typed - {"atlas.enabled"}):
         request = replace(request, task=_RECIPE)
     config = request.config

@@ -12,7 +12,8 @@ from unet3d.runtime.errors import InputError
 
 _ITERATIONS = 30
 # These weigh a miss against a change of the patient, in standard deviations.
-_ASKED, _HELD, _MASK = 4000.0, 400.0, 1.0
+_ASKED, _HELD, _MASK = 20_000.0, 1000.0, 1.0
+_MOVED = 300.0  # Of the mean square distance, in voxels, by which the patient's voxels move.
 
 
 def wanted_values(atlas: Atlas, inputs: Mapping[str, Any]) -> Tensor:
@@ -24,8 +25,9 @@ def wanted_values(atlas: Atlas, inputs: Mapping[str, Any]) -> Tensor:
         at = names.index(name.casefold())
         unit = " ml" if at < len(atlas.structures) else ""
         value = parse_number("--input", name, str(text).removesuffix("ml") if unit else text)
-        low, high = (float(f"{each:.4g}") for each in list(atlas.ranges.values())[at])
-        if not low <= value <= high:
+        exact = list(atlas.ranges.values())[at]
+        low, high = (float(f"{each:.4g}") for each in exact)
+        if not min(low, *exact) <= value <= max(high, *exact):
             raise InputError(
                 f"--input {name} is {value:g}{unit}, which no training scan is near. Ask for "
                 f"{low:g} to {high:g}{unit}."
@@ -61,18 +63,22 @@ def _nearest(patient: Patient, cost: Callable[[Patient], Tensor]) -> Patient:
 
 
 def steered(atlas: Atlas, patient: Patient, wanted: Tensor) -> Patient:
-    """Structures that are not asked for keep their volumes, unless the whole body changes."""
+    """Unless the whole body changes, the rest of it keeps its place and its volumes."""
     volumes, numbers = wanted.tensor_split([len(atlas.structures)])
     if not numbers.isnan().all():
         patient = _with_numbers(atlas, patient, numbers)
     if (is_free := volumes.isnan()).all():
         return patient
-    targets = torch.where(is_free, atlas.volumes(atlas.points(patient)), volumes).clamp(min=1e-3)
+    before = atlas.points(patient)
+    targets = torch.where(is_free, atlas.volumes(before), volumes).clamp(min=1e-3)
+    half_sides = before.new_tensor(atlas.template.shape[:0:-1]) / 2
     weights = torch.where(is_free, _HELD * is_free[0], _ASKED)
 
     def cost(changed: Patient) -> Tensor:
-        found = atlas.volumes(atlas.points(changed)).clamp(min=1e-3)
-        return (weights * (found / targets).log().square()).sum()
+        points = atlas.points(changed)
+        misses = (atlas.volumes(points).clamp(min=1e-3) / targets).log()
+        moved = ((points - before) * half_sides).square().sum(-1).mean()
+        return (weights * misses.square()).sum() + _MOVED * is_free[0] * moved
 
     return _nearest(patient, cost)
 
