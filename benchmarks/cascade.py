@@ -37,7 +37,7 @@ def train_and_sample(out: Path, sizing: Sequence[object], count: int, seed: int)
 
     if not config.exists():
         files = ("--write-config", config, "--html", out / "audit.html")
-        cpu_seconds("audit", out / "training", "condition=none", *sizing, *files)
+        cpu_seconds("audit", out / "training", *sizing, *files)
     training = cpu_seconds("train", f"experiment={config}", f"run.dir={run}", f"seed={seed}")
     sampling = cpu_seconds("sample", run, "--count", count, "--out", out / "samples")
     return {"training_cpu_seconds": training, "cpu_seconds_a_sample": sampling / count}
@@ -92,7 +92,7 @@ def main() -> None:
 
     out = options.out.absolute()
     split(options.scans, out, options.training, options.seed)
-    sizing = ("--cascade", "--minutes", options.minutes)
+    sizing = ("condition=none", "--cascade", "--minutes", options.minutes)
     results = train_and_sample(out, sizing, options.count, options.seed)
 
     judge, pipeline = runpy.run_path(str(JUDGE)), VolumePipeline.from_pretrained(out / "run")

@@ -78,7 +78,7 @@ def test_the_card_is_in_the_hubs_form_and_keeps_the_users_text_as_text(exported)
     assert card.data.license == "cc-by-4.0"
     for phrase in (
         "8 scans for training",
-        "6 × 12 × 16",
+        "6 × 12 × 16",  # noqa: RUF001
         "step 2",
         "Histogram distance",
         "of 4 samples",

@@ -31,7 +31,7 @@ ATLAS, _ROUNDS, _FITS = "atlas.safetensors", "rounds.safetensors", "cases.safete
 def is_symmetric(template: Tensor) -> bool:
     """Whether no part of the template differs much from its mirror image."""
     differences = smoothed(template[0, 0] - template[0, 0].flip(-1), 2).abs()
-    return bool(differences.flatten().quantile(0.99) < _MOST_ASYMMETRY)
+    return bool(differences.cpu().flatten().quantile(0.99) < _MOST_ASYMMETRY)
 
 
 def _store(path: Path, tensors: dict[str, Tensor]) -> None:

@@ -161,7 +161,7 @@ class Population:
             detail_spectrum=spectra.abs().square().mean(0).sqrt(),
             mean=values.mean(0),
             root=_root_of_covariance(values),
-            least_volumes=volumes.quantile(0.25, dim=0) / 2,
+            least_volumes=volumes.cpu().quantile(0.25, dim=0).to(volumes.device) / 2,
         )
         return replace(atlas, deviation=self.deviation(atlas, look_scores))
 
