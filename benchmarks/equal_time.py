@@ -62,7 +62,7 @@ def main() -> None:
         else:
             kind = "--cascade" if name == "cascade" else "--no-cascade"
             sizing = (kind, f"data.shape={list(seen.shape[1:])}", "--minutes", options.minutes)
-            results = train_and_sample(out, sizing, options.count, seed=0)
+            results = train_and_sample(out, ("condition=none", *sizing), options.count, seed=0)
             made = judge["load"](out / "samples")
         spacing = spacing_of(read_nifti(next(out.glob("unseen/imagesTr/*"))).affine)
         draw(out / "samples.png", [unseen, made], spacing)

@@ -1,7 +1,7 @@
 """Train a generator on a few labelled scans, and ask `unet3d utility` whether its samples help.
 
-With --insert, the generator inserts lesions into the labelled scans. Otherwise it is a cascade that
-also learns from the unlabelled scans. Run it again to go on after a stop.
+With --insert, the generator inserts lesions into the labelled scans. Otherwise it is the audit's
+choice, and also learns from the unlabelled scans. Run it again to go on after a stop.
 """
 
 import argparse
@@ -48,7 +48,7 @@ def main() -> None:
     if headroom < LEAST_HEADROOM and not options.go_on:
         return
 
-    kind: tuple[object, ...] = ("--cascade", "condition=joint")
+    kind: tuple[object, ...] = ()
     asked: tuple[object, ...] = ("--count", options.count)
     if options.insert:
         kind = ("--insert", options.insert)

@@ -11,6 +11,8 @@ from tests.support import pretend_card
 from tests.support.forked import command
 from unet3d import AtlasPipeline, InputError, VolumePipeline
 from unet3d.config.load import load_config
+from unet3d.data.formats.nifti import read_nifti
+from unet3d.evaluation.utility.segmenter import dice
 from unet3d.kinds.atlas import fitting
 from unet3d.kinds.atlas.proposal import is_measurement
 
@@ -216,3 +218,14 @@ def test_large_scans_get_a_coarser_atlas_and_stages_for_a_card(cohort, tmp_path)
 )
 def test_no_number_that_names_a_patient_is_steered(heading, values, expected):
     assert is_measurement(heading, list(map(float, values))) == expected
+
+
+def test_labels_are_carried_to_an_unseen_scan_by_registration(pipeline, cohort):
+    scan, truth = (
+        read_nifti(cohort.parent / part / "phantom_0013.nii.gz")
+        for part in ("imagesTr", "labelsTr")
+    )
+    truth = truth.voxels[0] * np.isin(truth.voxels[0], (BONE, BLADDER))
+    assert (
+        dice(pipeline.transferred_labels(scan), truth) > dice(pipeline()[0].labels[0], truth) + 10
+    )

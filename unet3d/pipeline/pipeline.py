@@ -66,6 +66,7 @@ from unet3d.structs import (
     Shape,
     Tensors,
     Vocabulary,
+    Volume,
     Window,
 )
 
@@ -654,6 +655,10 @@ class VolumePipeline(DiffusionPipeline):
     @property
     def inserted_label(self) -> str | None:
         """The one structure that it draws, if it inserts that into real scans."""
+        return None
+
+    def transferred_labels(self, scan: Volume) -> np.ndarray | None:
+        """Label a RAS scan in HU or RU by registration alone, if this kind of model can."""
         return None
 
     def load_parts(self, folder: Path, trust_remote_code: bool, options: dict[str, Any]) -> None:

@@ -9,7 +9,7 @@ from unet3d.evaluation.metrics.statistics import Estimate, crossed_mean
 from unet3d.evaluation.report.report import Section, Table
 
 BASELINE, CEILING = "classic augmentation", "all labels"
-COPY_PASTE, SAMPLES = "copy-paste", "samples"
+COPY_PASTE, TRANSFER, SAMPLES = "copy-paste", "label transfer", "samples"
 LEAST_HEADROOM = 5  # In Dice points. With less, a gain could hardly be told from chance.
 
 Scores = Mapping[str, np.ndarray]  # Each arm's Dice, as (seed, patient).
@@ -54,7 +54,8 @@ def utility_section(scores: Scores) -> Section:
             "the samples all the same, leave --ceiling out."
         )
     if SAMPLES in scores:
-        findings += [_against(scores, other) for other in (BASELINE, COPY_PASTE) if other in scores]
+        rivals = [arm for arm in (BASELINE, COPY_PASTE, TRANSFER) if arm in scores]
+        findings += [_against(scores, rival) for rival in rivals]
     table = Table(["Trained with", "Dice", "By seed", "Gain"], rows, is_summary=True)
     record = {"gains": {arm: asdict(gain) for arm, gain in gains.items()}}
     return Section("Utility", findings, tables=[table], record=record)

@@ -77,7 +77,7 @@ class ScanReader:
         """The labels as the segmenter numbers them."""
         return {name: number for number, name in enumerate(self.values, start=1)}
 
-    def _renumbered(self, mask: np.ndarray, names: Mapping[str, int]) -> np.ndarray:
+    def renumbered(self, mask: np.ndarray, names: Mapping[str, int]) -> np.ndarray:
         """Labels are matched by name. Where either side has none, they are matched by value."""
         labels = np.zeros(mask.shape, np.uint8)
         for name, value in self.values.items():
@@ -101,7 +101,7 @@ class ScanReader:
         mask, _ = read_masks(case, stored, settings, [])
         assert mask is not None
         labels = resample_labels(mask, affine, settings.shape).voxels[0]
-        return LabelledScan(patient, values, self._renumbered(labels, names))
+        return LabelledScan(patient, values, self.renumbered(labels, names))
 
     def read(
         self, cases: Sequence[Case], names: Mapping[str, int], patients: Mapping[str, str]

@@ -1,7 +1,7 @@
 """Train segmenters with and without samples. The same command again finishes what is missing."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from unet3d.config.data import volume_cache
 from unet3d.config.schema import DataConfig
 from unet3d.data.cohort.stored import read_split
 from unet3d.data.cohort.survey import Survey
+from unet3d.data.geometry.grid import centred_affine
 from unet3d.evaluation.report.report import Report
 from unet3d.evaluation.utility.scans import CopyPaste, LabelledScan
 from unet3d.evaluation.utility.segmenter import Plan, Segmenter, Source, dice, one_of
@@ -20,6 +21,7 @@ from unet3d.evaluation.utility.verdict import (
     CEILING,
     COPY_PASTE,
     SAMPLES,
+    TRANSFER,
     has_headroom,
     utility_section,
 )
@@ -34,6 +36,7 @@ from unet3d.runtime.formats import read_record, record_text
 from unet3d.runtime.outputs import claim_folder
 from unet3d.runtime.ownership import Ledger
 from unet3d.runtime.upgrades import upgrade_utility_settings
+from unet3d.structs import Volume
 
 _SIDES = ("twins", "one_sided")
 FORMAT_VERSION = 1
@@ -128,10 +131,28 @@ def _arms(
     return arms
 
 
-def _dice_by_patient(segmenter: Segmenter, test: Sequence[LabelledScan]) -> dict[str, float]:
-    scores: dict[str, list[float]] = {}
+def _transfer(
+    options: UtilityOptions, reader: ScanReader, test: Sequence[LabelledScan]
+) -> dict[str, float] | None:
+    """Return the Dice of labels that the run's model carries over with no segmenter, if it can."""
+    assert options.run is not None
+    run = TrainedRun(options.run, trust_remote_code=options.trust_remote_code)
+    model = run.pipeline().pipelines[0]
+
+    names, (depth, height, width) = model.denoiser.conditioner.vocabulary.labels, reader.spacing
+    found = []
     for scan in test:
-        scores.setdefault(scan.patient, []).append(dice(segmenter.segment(scan), scan.labels))
+        affine = centred_affine(scan.values.shape, (depth, height, width))
+        if (labels := model.transferred_labels(Volume(scan.values[None], affine))) is None:
+            return None
+        found.append(reader.renumbered(labels, names))
+    return _dice_by_patient(found, test)
+
+
+def _dice_by_patient(found: Iterable[np.ndarray], test: Sequence[LabelledScan]) -> dict[str, float]:
+    scores: dict[str, list[float]] = {}
+    for labels, scan in zip(found, test, strict=True):
+        scores.setdefault(scan.patient, []).append(dice(labels, scan.labels))
     return {patient: float(np.mean(each)) for patient, each in scores.items()}
 
 
@@ -191,11 +212,14 @@ def measure_utility(options: UtilityOptions, data: DataConfig) -> Report:
                 segmenter = Segmenter(plan, seed, device, precision)
                 with progress_bar(f"{name.capitalize()}, seed {seed}", plan.steps, "step") as bar:
                     segmenter.train(arm.sources, bar.update)
-                by_seed.append(_dice_by_patient(segmenter, test))
+                by_seed.append(_dice_by_patient(map(segmenter.segment, test), test))
                 ledger.write_text(path, record_text(FORMAT_VERSION, record))
             scores[name] = np.array([list(each.values()) for each in by_seed[: options.seeds]])
             if name == CEILING and not has_headroom(scores):
                 break
+        if SAMPLES in scores and (carried := _transfer(options, reader, test)):
+            scores[TRANSFER] = np.tile(list(carried.values()), (options.seeds, 1))
+            record["label_transfer"] = carried
         section = utility_section(scores)
         ledger.write_text(path, record_text(FORMAT_VERSION, record | dict(section.record)))
     return Report("Utility", [section])

@@ -60,7 +60,7 @@ class Atlas:
 
     def draw(self, generator: torch.Generator) -> Patient:
         scores = torch.randn(self.mean.shape, generator=generator, device=generator.device)
-        return Patient(_SPREAD * scores.to(self.mean.device), torch.zeros_like(self.detail_size))
+        return Patient(_SPREAD * scores.cpu(), torch.zeros_like(self.detail_size))
 
     def values(self, patient: Patient) -> list[Tensor]:
         """Return the affine map, the scores of shape and appearance, the style and the numbers."""

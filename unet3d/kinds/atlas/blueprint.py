@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import torch
 
 from unet3d.config.build import Blueprint
@@ -47,7 +46,7 @@ def _cache_guide(
 def _with_guide(case: CachedCase, fit: CaseFit, key: str) -> CachedCase:
     files = {GUIDE: ".npy", VALID: ".valid.npy"}  # The loss leaves out what is only padding.
     images = {name: str(_entry(case, key).with_suffix(suffix)) for name, suffix in files.items()}
-    style = dict(zip(STYLE, np.float32(fit.style.tolist()).tolist(), strict=True))
+    style = dict(zip(STYLE, fit.style.tolist(), strict=True))
     return replace(case, images=case.images | images, metadata=case.metadata | style)
 
 
@@ -99,7 +98,7 @@ class AtlasBlueprint(Blueprint):
             for side in (cohort.training, held_out)
         )
         guided = replace(cohort, training=training, validation=validation)
-        return replace(self, cohort=guided, atlas=atlas)
+        return replace(self, cohort=guided, atlas=atlas.to(torch.device("cpu")))
 
     def streamed(self) -> Mapping[str, Kind]:
         return {GUIDE: Kind.IMAGE} | dict.fromkeys(STYLE, Kind.NUMBER)

@@ -5,9 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from unet3d.data.geometry.resample import resample_labels
+from unet3d.data.preparation.preprocess import frame, place_scan
 from unet3d.data.sample import File, Sample
 from unet3d.diffusion.conditions import make_conditioner
 from unet3d.diffusion.conditions.base import Conditioner, Normalise
@@ -16,6 +19,7 @@ from unet3d.kinds.atlas.atlas import Atlas, Patient
 from unet3d.kinds.atlas.condition import GUIDE, LABELS, STYLE, AtlasGuide
 from unet3d.kinds.atlas.fitting import ATLAS
 from unet3d.kinds.atlas.noise import anatomical_noise
+from unet3d.kinds.atlas.registration import Targets, registered
 from unet3d.kinds.atlas.steering import fitted_to_mask, steered, wanted_values
 from unet3d.pipeline import VolumePipeline
 from unet3d.pipeline.inputs.prompt import Prompt
@@ -24,7 +28,7 @@ from unet3d.pipeline.settings import SamplingSettings
 from unet3d.runtime.console import OnProgress, no_progress
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.seeding import torch_generator
-from unet3d.structs import MASK, REGION, SCAN, SOURCE, Shape, Tensors, Vocabulary, Window
+from unet3d.structs import MASK, REGION, SCAN, SOURCE, Shape, Tensors, Vocabulary, Volume, Window
 
 _WANTED = "wanted values"
 _DRAWS = 20
@@ -78,13 +82,14 @@ class AtlasPipeline(VolumePipeline):
         return patient
 
     def _with_guide(self, placed: PlacedInputs, generator: torch.Generator) -> PlacedInputs:
-        atlas, given = self.atlas.to(self.device), placed.tensors
-        with torch.autocast(self.device.type, enabled=False):  # Positions need all their digits.
+        """This runs on the CPU, so that a seed gives the same patient on any device."""
+        atlas, given = self.atlas, placed.tensors
+        with torch.autocast("cpu", enabled=False):  # Positions need all their digits.
             patient = self._whole_patient(atlas, generator)
             if _WANTED in given:
-                patient = steered(atlas, patient, given[_WANTED][0].to(self.device))
+                patient = steered(atlas, patient, given[_WANTED][0].cpu())
             if MASK in given:
-                patient = fitted_to_mask(atlas, patient, given[MASK][0].to(self.device))
+                patient = fitted_to_mask(atlas, patient, given[MASK][0].cpu())
             points, (_, _, appearance, style, _) = atlas.points(patient), atlas.values(patient)
             tensors = {GUIDE: atlas.guide(points, appearance), LABELS: atlas.labels(points)}
         tensors |= dict(zip(STYLE, style.clamp(-_STYLE_LIMIT, _STYLE_LIMIT)[:, None], strict=True))
@@ -109,6 +114,18 @@ class AtlasPipeline(VolumePipeline):
         self, shape: Shape, inputs: Tensors, generators: Sequence[torch.Generator]
     ) -> Tensor:
         return anatomical_noise(inputs[GUIDE][:, 2:], self.atlas.template.shape[1:], generators)
+
+    def transferred_labels(self, scan: Volume) -> np.ndarray | None:
+        settings, atlas = self.preprocessing, self.atlas
+        if len(atlas.structures) == 1 or settings.crop_structures:
+            return None
+        affine, _ = frame("The scan", scan, None, settings)
+        voxels = torch.from_numpy(place_scan(scan, affine, settings).voxels).float()[None]
+        targets = Targets(voxels, torch.ones(1, 1, voxels.shape[2], 1, 1))
+        warps = registered(targets, atlas.domain, atlas.template[None], no_progress)
+        values = np.array(list(self.denoiser.conditioner.vocabulary.labels.values()), np.uint16)
+        labels = values[atlas.labels(atlas.domain.points(warps))[0].numpy()]
+        return resample_labels(Volume(labels, affine), scan.affine, scan.shape).voxels[0]
 
     def card_lines(self) -> list[str]:
         atlas = self.atlas

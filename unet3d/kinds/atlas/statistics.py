@@ -88,14 +88,15 @@ class Population:
 
         A mean of masks is blurred, so each surface lies where it keeps the cohort's mean volume.
         """
-        shape, sums, counts = self.template.shape[2:], 0.0, 0.0
+        shape = self.template.shape[2:]
+        sums = counts = self.template.new_zeros(())
         for at, case in enumerate(self.cases):
             points, scanned = self._points(at), self.reader.scanned_slices(case)
             weights = scanned.expand(1, 1, *self.domain.shape)
             both = splat(torch.cat([weights, self._masks(case) * weights], 1), points, shape)[0]
             counted = self._counted(case).view(-1, 1, 1, 1)
             sums, counts = sums + both[1:] * counted, counts + both[:1] * counted
-        shares = _spread_out(torch.as_tensor(sums), torch.as_tensor(counts))
+        shares = _spread_out(sums, counts)
 
         true, warped = [], []
         for at, case in enumerate(self.cases):

@@ -41,7 +41,7 @@ def _with_numbers(atlas: Atlas, patient: Patient, wanted: Tensor) -> Patient:
     is_asked = ~wanted.isnan()
     rows = atlas.root[len(atlas.root) - len(wanted) :][is_asked]
     misses = (wanted - atlas.values(patient)[-1])[is_asked]
-    change = torch.linalg.pinv(rows.cpu(), rtol=1e-4).to(rows.device) @ misses
+    change = torch.linalg.pinv(rows, rtol=1e-4) @ misses
     return patient._replace(scores=patient.scores + change)
 
 
@@ -85,7 +85,7 @@ def steered(atlas: Atlas, patient: Patient, wanted: Tensor) -> Patient:
 
 def fitted_to_mask(atlas: Atlas, patient: Patient, mask: Tensor) -> Patient:
     """`mask` holds indices into the labels, as (1, depth, height, width). It may lack some."""
-    indices = torch.arange(1, len(atlas.structures), device=mask.device)
+    indices = torch.arange(1, len(atlas.structures))
     masks = (mask == indices.view(-1, 1, 1, 1)).float()
     is_given = masks.flatten(1).any(dim=1)
 

@@ -50,8 +50,8 @@ class TrialFit:
 
 def _likeness(targets: Targets, warped: Tensor) -> Tensor:
     """Only edges count, since any two bodies are alike in being denser than air."""
-    edges = [(each - smoothed(each, 2)) * targets.weights for each in (targets.values, warped)]
-    return torch.cosine_similarity(*(each.flatten(1) for each in edges))
+    own, guessed = ((x - smoothed(x, 2)) * targets.weights for x in (targets.values, warped))
+    return torch.cosine_similarity(own.flatten(1), guessed.flatten(1))
 
 
 def _joined(parts: Sequence[Targets]) -> Targets:
