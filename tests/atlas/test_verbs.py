@@ -1,3 +1,4 @@
+import math
 import shutil
 
 import nibabel as nib
@@ -196,7 +197,7 @@ def test_scans_that_share_no_anatomy_get_an_atlas_only_on_request(tmp_path):
 def test_large_scans_get_a_coarser_atlas_and_stages_for_a_card(cohort, tmp_path):
     card = ("--gpu=titan-rtx", "--gpus=2", "--hours=2", "--atlas", "data.shape=[12,128,128]")
     _, config = audit(cohort.parent, tmp_path, *card)
-    assert config.atlas.enabled and config.cascade.factors == [[1, 2, 2]]
+    assert config.atlas.enabled and [math.prod(each) for each in config.cascade.factors] == [2]
     assert (
         config.model.options["widths"] == load_config(["experiment=atlas"]).model.options["widths"]
     )

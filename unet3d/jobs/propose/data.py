@@ -14,6 +14,7 @@ from unet3d.config.schema import STRETCHED_SCALE, DataConfig
 from unet3d.config.types import Plugin
 from unet3d.data.geometry.framing import kept_spacing
 from unet3d.data.layouts import list_cohort
+from unet3d.data.layouts.listing import Listing
 from unet3d.data.modality import modality_named
 from unet3d.data.preparation.profile import Profile
 from unet3d.structs import Kind, Modality
@@ -38,10 +39,9 @@ def propose_modality(data: DataConfig, reads: Mapping[str, Kind]) -> DataConfig:
     return with_modality(data, next(filter(None, found), data.modality))
 
 
-def has_masks(data: DataConfig) -> bool:
+def listed(data: DataConfig) -> Listing:
     root, cache, modality = Path(data.root or ""), volume_cache(data), Modality(data.modality)
-    listing = list_cohort(root, cache, modality=modality, channels=data.channels or ())
-    return any(case.mask is not None for case in listing.cases)
+    return list_cohort(root, cache, modality=modality, channels=data.channels or ())
 
 
 def propose_data(data: DataConfig, profiles: Mapping[str, Profile], budget: int) -> DataConfig:

@@ -11,7 +11,7 @@ from unet3d.config.files import choices
 from unet3d.config.schema import DataConfig
 from unet3d.config.user_keys import is_within, user_keys_of
 from unet3d.data.preparation.profile import Profile
-from unet3d.jobs.propose.data import SPACING_TOLERANCE, has_masks, propose_scale, propose_window
+from unet3d.jobs.propose.data import SPACING_TOLERANCE, listed, propose_scale, propose_window
 from unet3d.jobs.propose.experiment_file import experiment_yaml
 from unet3d.jobs.propose.request import Request, case_needs
 from unet3d.model_kind import all_kinds
@@ -26,6 +26,7 @@ _PRESETS = {"experiment", "data", "train.init_from"}
 
 class Proposer(ABC):
     fits_scale = True
+    adds_labels = False  # Though the user did not ask for them.
     spacing_tolerance: float | None = SPACING_TOLERANCE  # None keeps the recipe's.
 
     def __init__(self, request: Request) -> None:
@@ -45,13 +46,10 @@ class Proposer(ABC):
         config = request.config
         has_condition = request.asked().keys() & {"condition.name", "condition._target_"}
         is_settled = request.experiment or config.train.init_from or has_condition
-        if request.writes and not is_settled and has_masks(config.data):
+        if request.writes and not is_settled and any(c.mask for c in listed(config.data).cases):
             labelled = cls(replace(request, overrides=[*request.overrides, "condition=joint"]))
             if any(any(case.label_values) for case in labelled.audit.survey.cached.values()):
-                say(
-                    "The scans have masks, so the model draws labels too. For none, add "
-                    "condition=none."
-                )
+                labelled.adds_labels = True
                 return labelled
         return cls(request)
 
@@ -90,4 +88,7 @@ class Proposer(ABC):
 
 
 def proposer_for(request: Request) -> Proposer:
-    return next(filter(None, (kind.propose(request) for kind in all_kinds())))
+    proposer = next(filter(None, (kind.propose(request) for kind in all_kinds())))
+    if proposer.adds_labels:
+        say("The scans have masks, so the model draws labels too. For none, add condition=none.")
+    return proposer

@@ -8,6 +8,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from unet3d.checks.audit.result import Audit, Exhibit
 from unet3d.config.load import load_config
 from unet3d.config.schema import Config, DataConfig
@@ -15,10 +17,11 @@ from unet3d.config.user_keys import is_within
 from unet3d.data.geometry.grid import centred_affine
 from unet3d.data.layouts.manifest import number_columns
 from unet3d.data.preparation.profile import Profile
-from unet3d.jobs.propose.data import propose_data
+from unet3d.jobs.propose.data import listed, propose_data
 from unet3d.jobs.propose.request import Budget, Request
 from unet3d.kinds.atlas.limits import FEWEST_PATIENTS, atlas_obstacles, require_enough
 from unet3d.kinds.cascade.grids import BASE_VOXELS_ON_A_CARD, choose_factors
+from unet3d.kinds.cascade.parts import combined
 from unet3d.kinds.cascade.proposal import STRATEGY, CascadeProposer, refuse_impossible_cascade
 from unet3d.runtime.console import say
 from unet3d.runtime.errors import InputError
@@ -65,7 +68,13 @@ class AtlasProposer(CascadeProposer):
             return self.request.config.cascade.factors
         if self.request.flags.get("cascade") is False:
             return []
-        return choose_factors(self.audit.data.shape, self.audit.spacing, self.base_voxels)
+        shape, spacing = self.survey.data.shape, self.survey.spacing
+        stages = choose_factors(shape, spacing, self.base_voxels)
+        # The labels are drawn on the atlas's grid, so it halves no more axes than it must.
+        for axis in np.argsort(np.multiply(spacing, combined(stages)))[::-1] if stages else ():
+            if 2 * math.prod(shape) / math.prod(combined(stages)) <= self.base_voxels:
+                stages[0][axis] = 1
+        return stages
 
     @cached_property
     def survey(self) -> Audit:
@@ -197,10 +206,11 @@ def atlas_proposer(request: Request) -> AtlasProposer | None:
     is_open = not (obstacles or flags or any(is_within(key, chosen) for key in typed))
     if not (is_open and request.writes):
         return None
-    candidate = AtlasProposer(_starting_from_atlas(request))
-    if objection := candidate.objection():
+    if len(listed(config.data).cases) < FEWEST_PATIENTS:  # This spares reading them on its grid.
+        say(f"No atlas: It needs {FEWEST_PATIENTS} training patients.")
+        return None
+    proposer = AtlasProposer.with_any_labels(_starting_from_atlas(request))
+    if objection := proposer.objection():
         say(f"No atlas: {objection}")
         return None
-    proposer = AtlasProposer.with_any_labels(candidate.request)
-    proposer.trial = candidate.trial  # Labels play no part in it.
     return proposer

@@ -20,7 +20,7 @@ _SMALLEST_SIDE = 4
 _MOST_ADDED = 0.07  # The share by which a side may grow, so that it can be halved once more.
 _FLATTEST_BASE = 4  # A base model's pixels may be this many times as wide as its slices are thick.
 _MOST_HALVINGS = 4
-_THICK = 1.5  # An axis whose spacing is this many times the finest one's is not split.
+_THICK = 1.5  # An axis whose spacing is over this many times the finest one's is not split.
 
 
 def _halvable(size: int, fewest_halvings: int = 1) -> int:
@@ -71,7 +71,7 @@ def choose_factors(
         if not even:
             break
         finest = min(sides[axis] for axis in even)
-        factors = [2 if at in even and sides[at] < _THICK * finest else 1 for at in range(3)]
+        factors = [2 if at in even and sides[at] <= _THICK * finest else 1 for at in range(3)]
         sizes = [size // factor for size, factor in zip(sizes, factors, strict=True)]
         sides = [side * factor for side, factor in zip(sides, factors, strict=True)]
         stages.insert(0, factors)
