@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import diffusers.utils.logging
+import torch
 from safetensors import SafetensorError
 from torch import nn
 
@@ -27,6 +28,7 @@ from unet3d.model_kind import kind_of, require_able
 from unet3d.models.network import Network, with_weights
 from unet3d.pipeline import VolumePipeline
 from unet3d.pipeline.export import CODE, INDEX, find_export, read_index
+from unet3d.runtime.devices import cpu_has_bf16
 from unet3d.runtime.digests import weights_digest
 from unet3d.runtime.errors import InputError, JobError, bullet_list
 from unet3d.runtime.folders import checkpoint_steps
@@ -88,6 +90,14 @@ class TrainedRun:
         """Whether this run trained the first of its model's parts, and did not take another's."""
         first = part_folder(whole_folder(self.config, self.folder.absolute()), 0)
         return (first / "split.json").is_file()
+
+    def precision(self, requested: str) -> str:
+        """A run that trained in bf16 also samples so on a CPU that has it, several times faster."""
+        if requested != "auto" or torch.cuda.is_available() or not cpu_has_bf16():
+            return requested
+        folder = run_folder_of(self.path)
+        is_bf16 = folder and stored_config(folder / "config.yaml").hardware.precision == "bf16"
+        return "bf16" if is_bf16 else requested
 
     @property
     def settings(self) -> Preprocessing:

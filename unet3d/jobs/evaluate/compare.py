@@ -182,7 +182,7 @@ class Contestant:
 
 def _judged(run: TrainedRun, cases: _Cases, reference: Reference) -> ComparedRun:
     pipeline = run.pipeline()
-    settings, precision = reference.options.prepare(pipeline)
+    settings, precision = reference.options.prepare(run, pipeline)
     contestant = kind_of_model(pipeline).contestant()
     return contestant(run, pipeline, cases, settings, precision, reference).result()
 

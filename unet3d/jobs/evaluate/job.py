@@ -1,6 +1,6 @@
 """Evaluate one run, one exported model or one folder of samples."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -51,9 +51,10 @@ class EvaluationOptions(ModelOptions):
     def count_for(self, pipeline: VolumePipeline) -> int:
         return self.count or (4 if pipeline.denoiser.conditioner.translates_images else 32)
 
-    def prepare(self, pipeline: VolumePipeline) -> tuple[SamplingSettings, str]:
+    def prepare(self, run: TrainedRun, pipeline: VolumePipeline) -> tuple[SamplingSettings, str]:
         """Move a model to the device. Return how to sample from it, and in which precision."""
-        device, precision = self.checked_hardware(pipeline.unet)
+        chosen = replace(self, precision=run.precision(self.precision))
+        device, precision = chosen.checked_hardware(pipeline.unet)
         return pipeline.to(device).sampling_settings(self.seed, self.steps), precision
 
     def open(self, path: Path) -> TrainedRun:

@@ -169,7 +169,8 @@ def run_sampling(
     device = choose_device(options.device, group.placement)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    precision = choose_precision(options.precision, group.gather(capability_of(device)))
+    requested = trained.precision(options.precision)
+    precision = choose_precision(requested, group.gather(capability_of(device)))
     made = []  # A job cannot travel between ranks, but a failure to make one must.
 
     @explained()

@@ -142,7 +142,7 @@ def written_lesions(run: TrainedRun, pipeline: LesionPipeline, folder: Path) -> 
 
 def report_on(run: TrainedRun, pipeline: VolumePipeline, options: EvaluationOptions) -> Report:
     assert isinstance(pipeline, LesionPipeline)
-    settings, precision = options.prepare(pipeline)
+    settings, precision = options.prepare(run, pipeline)
     measured = run.measured(pipeline.unet)
     if options.synthetic:
         inserted = written_lesions(run, pipeline, options.synthetic)

@@ -111,7 +111,7 @@ def set_of_run(
 
 
 def report_on(run: TrainedRun, pipeline: VolumePipeline, options: EvaluationOptions) -> Report:
-    settings, precision = options.prepare(pipeline)
+    settings, precision = options.prepare(run, pipeline)
     count = options.count_for(pipeline)
     evaluated = set_of_run(run, pipeline, options.synthetic, count, settings, precision)
     report = report_on_samples(evaluated, options)

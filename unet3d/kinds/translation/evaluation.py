@@ -116,7 +116,7 @@ def samples_for_each_pair(pipeline: VolumePipeline, count: int) -> int:
 def report_on(run: TrainedRun, pipeline: VolumePipeline, options: EvaluationOptions) -> Report:
     if options.synthetic:
         raise InputError("This model is judged on its held-out pairs. Drop --synthetic.")
-    settings, precision = options.prepare(pipeline)
+    settings, precision = options.prepare(run, pipeline)
     count = samples_for_each_pair(pipeline, options.count_for(pipeline))
     sampled = {key: getattr(settings, key) for key in ("seed", "sampler", "steps", "guidance")}
     measured = run.measured(pipeline.unet) | {"samples": sampled | {"count": count}}
