@@ -7,7 +7,6 @@ atlas:
   enabled: true
 data:
   patch: [16, 16, 16]
-  validation_fraction: 0.1 # With so few scans, each one improves the template.
   augment:
     zoom_probability: 0.0 # Resampling blurs the texture that the model should learn.
   intensity:

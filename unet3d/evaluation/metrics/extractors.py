@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from unet3d.evaluation.metrics.descriptors import Descriptors, ct_like
 from unet3d.evaluation.scans import evenly, shrunk
+from unet3d.runtime.devices import autocast, cpu_has_bf16
 from unet3d.runtime.errors import InputError
 from unet3d.structs import Geometry
 
@@ -111,7 +112,9 @@ class HubNetwork(SliceNetwork):
 
     def _features(self, pictures: Tensor) -> Tensor:
         mean, deviation = _IMAGENET[:, :, None, None].to(pictures.device)
-        return self._model(pixel_values=(pictures - mean) / deviation).pooler_output
+        is_quicker = pictures.is_cpu and cpu_has_bf16()
+        with autocast(pictures.device, "bf16" if is_quicker else "fp32"):
+            return self._model(pixel_values=(pictures - mean) / deviation).pooler_output.float()
 
 
 class RadImageNet(SliceNetwork):
