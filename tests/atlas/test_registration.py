@@ -68,7 +68,7 @@ def test_one_organ_on_one_side_makes_a_template_asymmetric():
     template = 0.2 * noise(1, 1, 16, 32, 32)
     template = template + template.flip(-1)
     assert is_symmetric(template)
-    template[..., 4:10, 10:18, 4:12] += 0.3
+    template[..., 4:10, 10:18, 4:12] += 0.5
     assert not is_symmetric(template)
 
 

@@ -24,7 +24,7 @@ from unet3d.runtime.integrity import require_whole_weights, seal_weights
 
 FORMAT_VERSION = 1
 _MOST_SCANS = 200  # A template gains little from more. The others are registered to it.
-_MOST_ASYMMETRY = 0.12
+_MOST_ASYMMETRY = 0.22  # Ten necks reach 0.17 by chance, and a planted one-sided organ gives 0.35.
 ATLAS, _ROUNDS, _FITS = "atlas.safetensors", "rounds.safetensors", "cases.safetensors"
 
 
