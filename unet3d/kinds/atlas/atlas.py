@@ -9,12 +9,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from unet3d.kinds.atlas.warps import Domain, Warps, look_up
+from unet3d.kinds.atlas.warps import Domain, Warps, blur_gains, filtered, look_up
 from unet3d.runtime.formats import check_version
 from unet3d.runtime.integrity import require_whole_weights
 
@@ -23,13 +24,15 @@ BODY = "body"
 AFFINE, STYLES = 12, 3  # How many numbers each takes.
 GUIDE_CHANNELS = ("guide", "deviation", "template x", "template y", "template z")
 _SHARPNESS = 5.0  # Of the soft edges of a structure's mask.
+_BEND_WIDTH, _BEND_SIZE = 0.2, 0.8  # As shares of the field of view, and of the usual deformation.
 _SPREAD = 1.12  # The modes hold only part of how patients differ, and wider draws make up for it.
 
 
 class Patient(NamedTuple):
-    """A new patient, as standard normal numbers."""
+    """A new patient."""
 
-    scores: Tensor
+    scores: Tensor  # Standard normal numbers, which `Atlas.root` mixes.
+    bend: Tensor  # A broad velocity field in mm, for the shapes that so few modes cannot make.
     detail: Tensor  # On the lattice of knots: a local change of shape, which only steering makes.
 
 
@@ -60,7 +63,22 @@ class Atlas:
 
     def draw(self, generator: torch.Generator) -> Patient:
         scores = torch.randn(self.mean.shape, generator=generator, device=generator.device)
-        return Patient(_SPREAD * scores.cpu(), torch.zeros_like(self.detail_size))
+        return Patient(
+            _SPREAD * scores.cpu(), self._bend(generator), torch.zeros_like(self.detail_size)
+        )
+
+    def _bend(self, generator: torch.Generator) -> Tensor:
+        """Draw a smooth Gaussian field, which widens a shape model."""
+        depth, height, width = knots = self.shapes.shape[2:]
+        doubled = [2 * count for count in knots]  # So that opposite sides do not meet.
+        sides = np.multiply(self.domain.shape, self.domain.spacing)
+        gains = blur_gains(doubled, _BEND_WIDTH * np.cbrt(sides.prod()) * np.divide(knots, sides))
+        white = torch.randn(1, 3, *doubled, generator=generator, device=generator.device).cpu()
+        field = filtered(white, gains)[..., :depth, :height, :width]
+        if self.is_symmetric:
+            field = field + Warps(torch.zeros(1, 3, 4), field).mirrored().velocity
+        usual = self.root[AFFINE : AFFINE + len(self.shapes)].norm()  # Of the cohort's own fields.
+        return _BEND_SIZE * usual * field[0] / field.norm()
 
     def values(self, patient: Patient) -> list[Tensor]:
         """Return the affine map, the scores of shape and appearance, the style and the numbers."""
@@ -72,7 +90,9 @@ class Atlas:
         affine, scores, *_ = self.values(patient)
         spectrum = torch.fft.rfftn(patient.detail, dim=(1, 2, 3)) * self.detail_spectrum
         detail = torch.fft.irfftn(spectrum, patient.detail.shape[1:], dim=(1, 2, 3))
-        velocity = torch.tensordot(scores, self.shapes, 1) + self.detail_size * detail
+        velocity = (
+            torch.tensordot(scores, self.shapes, 1) + patient.bend + self.detail_size * detail
+        )
         return self.domain.points(Warps(affine.view(1, 3, 4), velocity[None]))
 
     def guide(self, points: Tensor, appearance: Tensor) -> Tensor:

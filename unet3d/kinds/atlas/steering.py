@@ -46,11 +46,14 @@ def _with_numbers(atlas: Atlas, patient: Patient, wanted: Tensor) -> Patient:
 
 
 def _nearest(patient: Patient, cost: Callable[[Patient], Tensor]) -> Patient:
-    changes = [torch.zeros_like(each, requires_grad=True) for each in patient]
+    changes = [
+        torch.zeros_like(each, requires_grad=True) for each in (patient.scores, patient.detail)
+    ]
     optimizer = torch.optim.LBFGS(changes, max_iter=_ITERATIONS, line_search_fn="strong_wolfe")
 
     def changed() -> Patient:
-        return Patient(*(own + change for own, change in zip(patient, changes, strict=True)))
+        scores, detail = changes
+        return patient._replace(scores=patient.scores + scores, detail=patient.detail + detail)
 
     def total() -> Tensor:
         optimizer.zero_grad()

@@ -65,6 +65,18 @@ def smoothed(volumes: Tensor, passes: int = 1) -> Tensor:
     return volumes
 
 
+def blur_gains(shape: Sequence[int], widths: Sequence[float]) -> Tensor:
+    """Return the gain at each frequency of a Gaussian blur, whose `widths` are in voxels."""
+    axes = [width * torch.fft.fftfreq(size) for size, width in zip(shape, widths, strict=True)]
+    return torch.exp(
+        -2 * math.pi**2 * torch.stack(torch.meshgrid(axes, indexing="ij")).square().sum(0)
+    )
+
+
+def filtered(volumes: Tensor, gains: Tensor) -> Tensor:
+    return torch.fft.ifftn(torch.fft.fftn(volumes, dim=(-3, -2, -1)) * gains, dim=(-3, -2, -1)).real
+
+
 def resized(volumes: Tensor, shape: Sequence[int]) -> Tensor:
     if list(volumes.shape[2:]) == list(shape):
         return volumes
