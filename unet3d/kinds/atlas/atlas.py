@@ -25,7 +25,6 @@ AFFINE, STYLES = 12, 3  # How many numbers each takes.
 GUIDE_CHANNELS = ("guide", "deviation", "template x", "template y", "template z")
 _SHARPNESS = 5.0  # Of the soft edges of a structure's mask.
 _BEND_WIDTH, _BEND_SIZE = 0.2, 0.8  # As shares of the field of view, and of the usual deformation.
-_SPREAD = 1.12  # The modes hold only part of how patients differ, and wider draws make up for it.
 
 
 class Patient(NamedTuple):
@@ -63,9 +62,7 @@ class Atlas:
 
     def draw(self, generator: torch.Generator) -> Patient:
         scores = torch.randn(self.mean.shape, generator=generator, device=generator.device)
-        return Patient(
-            _SPREAD * scores.cpu(), self._bend(generator), torch.zeros_like(self.detail_size)
-        )
+        return Patient(scores.cpu(), self._bend(generator), torch.zeros_like(self.detail_size))
 
     def _bend(self, generator: torch.Generator) -> Tensor:
         """Draw a smooth Gaussian field, which widens a shape model."""
