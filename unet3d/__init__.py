@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from unet3d.runtime.errors import InputError
     from unet3d.structs import Batch, Channels, Geometry, Kind, Vocabulary, Volume
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # The public names, by the module that holds each. docs/python.md describes them.
 _PUBLIC = {

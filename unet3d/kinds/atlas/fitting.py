@@ -112,31 +112,27 @@ class Fitting:
         style = normal_scores(atlas.mean.new_tensor(styles), population.styles)
         return joined(warps)._asdict() | {"appearance": torch.cat(looks), "style": style}
 
+    def _is_done(self) -> bool:
+        with suppress(OSError, SafetensorError, InputError):
+            Atlas.load(self.folder / ATLAS)
+            return bool(_stored(self.folder / _FITS, torch.device("cpu")))
+        return False
+
     def run(self, numbers: Sequence[str]) -> None:
         """Do whatever `folder` does not hold yet."""
-        with suppress(OSError, SafetensorError, InputError):
-            if _stored(self.folder / _FITS, torch.device("cpu")) and Atlas.load(
-                self.folder / ATLAS
-            ):
-                return
+        if self._is_done():
+            return
         self.folder.mkdir(parents=True, exist_ok=True)
         population = self._population()
         atlas = population.atlas(numbers)
         with atomic_file(self.folder / ATLAS) as partial:
             atlas.save(partial)
             seal_weights(partial)
-        fits, names = (
-            self._fits(population, atlas),
-            [c.name for c in (*self.training, *self.held_out)],
-        )
-        _store(
-            self.folder / _FITS,
-            {
-                f"{key}/{name}": rows[at].clone()
-                for key, rows in fits.items()
-                for at, name in enumerate(names)
-            },
-        )
+        by_case = {}
+        for key, rows in self._fits(population, atlas).items():
+            for case, row in zip((*self.training, *self.held_out), rows, strict=True):
+                by_case[f"{key}/{case.name}"] = row.clone()
+        _store(self.folder / _FITS, by_case)
 
     def result(self) -> tuple[Atlas, dict[str, CaseFit]]:
         stored, fits = _stored(self.folder / _FITS, self.reader.device), {}

@@ -36,7 +36,7 @@ _MOST_PATIENTS = 150  # It has been compared with a cascade up to about here.
 _FIT_SECONDS_A_VOXEL = 1e-5  # Of each scan, on one core.
 _FIT_SHARE = 0.4  # Of the time, at most, or else the audit does not choose an atlas.
 _IDENTIFIER = re.compile(
-    r"(id|\b(no|nr|number|index|mrn|accession|code|zip|fold|date|year|dob|yob))$|birth|^unnamed"
+    r"((case|study|exam|series|scan|hospital|record|u)id|\b(id|no|nr|number|index|mrn|accession|code|zip|fold|date|year|dob|yob))$|birth|^unnamed"
 )
 _LEAST_IDENTIFIER = 1900  # Whole numbers from here on are years, dates or serial numbers.
 
@@ -47,11 +47,8 @@ def is_measurement(heading: str, values: list[float]) -> bool:
     is_whole = all(value.is_integer() for value in values)
     counts_rows = sorted(values) == [min(values) + row for row in range(len(values))]
     is_serial = is_whole and (max(values) >= _LEAST_IDENTIFIER or (counts_rows and min(values) < 2))
-    return (
-        len(set(values)) > 1
-        and words not in ("", "body")
-        and not (is_serial or _IDENTIFIER.search(words))
-    )
+    is_identifier = is_serial or _IDENTIFIER.search(words)
+    return len(set(values)) > 1 and words not in ("", "body") and not is_identifier
 
 
 class AtlasProposer(CascadeProposer):

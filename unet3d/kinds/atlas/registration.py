@@ -68,17 +68,13 @@ def averaged(
     """Correct the template by the mean of what it misses. That is sharper than the scans' mean."""
     sums, weights = torch.zeros_like(template), torch.zeros_like(template)
     for scans in targets.chunks():
-        own, points = (
-            targets.part(scans),
-            domain.points(warps.part(scans), targets.values.shape[2:]),
-        )
+        own = targets.part(scans)
+        points = domain.points(warps.part(scans), own.values.shape[2:])
         counted = own.weights.expand_as(own.values)
         missed = (own.values - look_up(template, points)) * counted
         both = splat(torch.cat([missed, counted], dim=1), points, template.shape[2:])
-        sums, weights = (
-            sums + both[:, : sums.shape[1]].sum(0),
-            weights + both[:, sums.shape[1] :].sum(0),
-        )
+        own_sums, own_weights = both.sum(0).chunk(2)
+        sums, weights = sums + own_sums, weights + own_weights
     if is_symmetric:  # Labels are left alone, since a flip would swap the sides' codes.
         for each in (sums, weights):
             each[:, 0] += each[:, 0].flip(-1)

@@ -32,9 +32,8 @@ def principal_modes(rows: Tensor, count: int) -> Tensor:
 def pulled_back(values: Tensor, weights: Tensor, points: Tensor, shape: Sequence[int]) -> Tensor:
     """Move a scan's values to the template's grid. They fade to 0 where the scan has none."""
     weights = weights.expand_as(values)
-    sums, counts = smoothed(splat(torch.cat([values * weights, weights], 1), points, shape)).chunk(
-        2, 1
-    )
+    both = splat(torch.cat([values * weights, weights], dim=1), points, shape)
+    sums, counts = smoothed(both).chunk(2, dim=1)
     return sums / (counts + 0.2)
 
 

@@ -141,6 +141,5 @@ class Domain:
         """Return the mean square of each field's derivatives."""
         steps = 2 * self._half_sides(velocity) / velocity.new_tensor(velocity.shape[2:])
         slopes = (velocity.diff(dim=2 + axis) / steps[axis] for axis in range(3))
-        return torch.stack([each.square().flatten(1).mean(1).nan_to_num() for each in slopes]).sum(
-            0
-        )
+        squares = [each.square().flatten(1).mean(1).nan_to_num() for each in slopes]
+        return torch.stack(squares).sum(0)
