@@ -69,8 +69,16 @@ RUNS = {
         *TINY,
         "train.preview_every=0",
     ),
+    # The rest are newer than the third release.
+    "atlas": (
+        *("experiment=atlas-quick", "hardware=cpu", "data=folder", "data.root=crowd"),
+        *("data.shape=[4,8,8]", "data.validation_fraction=0", "condition=joint"),
+        *("model.widths=[2,2]", "model.coarse_blocks=1", "diffusion.sampling_steps=2"),
+        *("train.quality_samples=4", "train.preview_steps=2", "train.preview_every=0"),
+    ),
 }
 SAMPLES = {
+    "atlas": ("--count=1", "--checkpoint=latest", "--real=crowd"),
     "latent": ("--count=1",),
     "patches": ("--masks=scans/labelsTr/phantom_0000.nii.gz",),
     "guided": ("--count=1",),
@@ -91,7 +99,7 @@ WORKPLACE, MODIFIED_NS = Path("/tmp/release"), 10**18
 
 
 def job_of(name, steps):
-    common = () if name in ("lesions", "proposed") else COMMON
+    common = () if name in ("lesions", "proposed", "atlas") else COMMON
     length = [f"train.steps={steps}"]
     if name == "cascade":
         length = [f"train.steps={STEPS}", f"cascade.steps=[{steps}]"]
@@ -126,6 +134,8 @@ def store(names):
     limbs.write_limbs(Path("unseen"), (7, 8))
     if "scored" in names:
         main(["phantom", "--out=cohort", "--count=8", "--shape", "4", "8", "8"])
+    if "atlas" in names:
+        main(["phantom", "--out=crowd", "--count=10", "--shape", "4", "8", "8"])
     if "proposed" in names:
         command("audit", "cohort", "--write-config=proposed.yaml", "--html=audit.html").require(0)
         Path("audit.html").unlink()
