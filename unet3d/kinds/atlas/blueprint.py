@@ -74,7 +74,7 @@ class AtlasBlueprint(Blueprint):
         patients = {cohort.patients.get(case.name, case.name) for case in cohort.training}
         require_enough(len(patients))
         geometry, beat = cohort.geometry(settings), partial(heartbeat.beat, "data", "the atlas")
-        reader = CaseReader(settings.scale, cohort.vocabulary, device)
+        reader = CaseReader(settings.scale, cohort.vocabulary, device, cohort.twins)
         may_mirror = self.config.data.augment.flip_probability > 0 and not cohort.one_sided
         held_out, numbers = cohort.validation, self.config.atlas.numbers
         domain = Domain(geometry.shape, geometry.spacing)

@@ -26,6 +26,13 @@ class CaseReader:
     scale: IntensityScale
     vocabulary: Vocabulary
     device: torch.device
+    twins: Sequence[Sequence[str]] = ()  # The names of labels that are each other's mirror image.
+
+    def mirrored_order(self) -> list[int]:
+        """Return, for each index into the labels, that of its mirror image."""
+        names = list(self.vocabulary.labels) or [""]
+        other = {a: b for pair in self.twins for a, b in (pair, pair[::-1]) if b in names}
+        return [names.index(other.get(name, name)) for name in names]
 
     def scan(self, case: CachedCase) -> Tensor:
         return torch.from_numpy(case.load())[None].to(self.device)

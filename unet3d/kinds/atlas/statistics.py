@@ -20,6 +20,9 @@ _MOST_SHAPES, _MOST_APPEARANCES = 64, 16
 _LEAST_DEVIATION = 0.02
 _LEVELS = torch.linspace(0.2, 0.6, 17)  # Those that are tried for each structure's surface.
 
+# The volumes of so few masks say little. A generous surface then overlaps new patients' best.
+_FEWEST_FOR_VOLUMES, _GENEROUS = 6, 4  # The second is an index into those levels.
+
 
 def principal_modes(rows: Tensor, count: int) -> Tensor:
     """Return the orthonormal modes that hold most of the rows' energy."""
@@ -95,6 +98,9 @@ class Population:
             both = splat(torch.cat([weights, self._masks(case) * weights], 1), points, shape)[0]
             counted = self._counted(case).view(-1, 1, 1, 1)
             sums, counts = sums + both[1:] * counted, counts + both[:1] * counted
+        if self.is_symmetric:  # With only a few masks, their mirror images help much.
+            order = self.reader.mirrored_order()
+            sums, counts = (each + each[order].flip(-1) for each in (sums, counts))
         shares = _spread_out(sums, counts)
 
         true, warped = [], []
@@ -106,6 +112,7 @@ class Population:
         counted = torch.stack([self._counted(case) for case in self.cases])
         real, sizes = torch.stack(true), torch.stack(warped).float()
         best = ((sizes - real[..., None]) * counted[..., None]).sum(0).abs().argmin(dim=1)
+        best[counted.sum(0) < _FEWEST_FOR_VOLUMES] = _GENEROUS
         carried = sizes.gather(2, best.expand(len(sizes), -1)[..., None])[..., 0]
         voxels = torch.where(counted > 0, real, carried)
         levels = _LEVELS.to(shares.device)[best].view(-1, 1, 1, 1)
