@@ -41,6 +41,7 @@ def test_links_and_config_keys_exist(page):
         "train.slurm",
         "model.pt",
         "data.intensity",
+        "data.augment",
         *(f"condition.{name}" for each in CONDITIONS for name in signature(each).parameters),
         *(f"space.{method}" for method in vars(Space) if method != "autoencoder"),
     }

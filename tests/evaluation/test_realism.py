@@ -10,6 +10,7 @@ from unet3d.evaluation.history import History
 from unet3d.evaluation.metrics.classifier import two_sample_test
 from unet3d.evaluation.metrics.descriptors import texture_features
 from unet3d.evaluation.metrics.score import scores
+from unet3d.evaluation.privacy.memorisation import Match, MemorisationCheck
 from unet3d.evaluation.scans import RealScans, Scan
 from unet3d.evaluation.scorecard import Scorecard
 from unet3d.evaluation.verdicts import Verdict, with_advice
@@ -91,6 +92,22 @@ def test_new_scans_beat_blurred_and_collapsed_ones_and_copies_come_last(phantoms
     assert (collapsed["variety"], copied["copies"]) == (0, 1)
     assert copied["distance"] < blurry["distance"]
     assert copied["score"] > max(blurry["score"], collapsed["score"])
+
+
+def test_one_flag_that_chance_explains_does_not_move_the_score(phantoms, monkeypatch):
+    training = [Scan.held(str(at), volume) for at, volume in enumerate(phantoms[:4])]
+    scorecard = Scorecard(RealScans(Geometry((10, 32, 48), (1, 1, 1), WINDOW), training), 4)
+    samples = [Scan.held(str(at), each) for at, each in enumerate(phantoms[20:24])]
+
+    def score(flagged, is_sure=False):
+        def match(_, scan):
+            is_flagged = int(scan.name) < flagged
+            return Match(scan.name, "", 0.9, 0.7, is_flagged, is_flagged and is_sure)
+
+        monkeypatch.setattr(MemorisationCheck, "match", match)
+        return scorecard(samples, [], lambda: None)["score"]
+
+    assert score(0) == score(1) < score(2) < score(1, is_sure=True)
 
 
 @pytest.mark.parametrize(

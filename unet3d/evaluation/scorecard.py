@@ -1,5 +1,6 @@
 """Score a few samples at each validation, so that training can keep its best checkpoint."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -58,5 +59,8 @@ class Scorecard:
             matches.append(screen.match(sample))
         screening, found = Screening(screen, matches), self._realism([*samples, *controls], on_scan)
         copies, is_copying = len(screening.flagged) / len(samples), screening.model_copies
-        score = found["score"] + copies + _COPYING_PENALTY * is_copying
+        # A flag that chance explains must not outweigh all that a checkpoint has learnt.
+        by_chance = math.ceil((screen.expected_rate or 0) * len(samples))
+        suspects = max(len(screening.flagged) - by_chance, len(screening.sure))
+        score = found["score"] + suspects / len(samples) + _COPYING_PENALTY * is_copying
         return found | {"score": score, "copies": copies, "copying": float(is_copying)}
