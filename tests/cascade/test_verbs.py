@@ -55,6 +55,7 @@ def test_samples_and_their_labels_are_on_the_final_grid(joint, scans, tmp_path):
     np.testing.assert_allclose(alone.voxels[0].T, written[1].get_fdata(), atol=1)
 
 
+@pytest.mark.slow
 def test_a_sample_follows_the_full_resolution_mask_in_bf16_too(scans, tmp_path):
     words = (*SMALL, "cascade.factors=[[2,2,2]]", f"data.root={scans}", "condition=mask")
     train(tmp_path / "run", *words, "hardware.precision=bf16").require(0)

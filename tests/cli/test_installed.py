@@ -23,6 +23,7 @@ def test_help_imports_nothing_heavy(verb):
     assert not imported & {"torch", "monai", "diffusers", "numpy"}
 
 
+@pytest.mark.slow
 def test_the_wheel_trains_and_samples_outside_the_checkout(tmp_path):
     pip, site = (sys.executable, "-m", "pip"), tmp_path / "site"
     run(*pip, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path, CHECKOUT)

@@ -115,6 +115,7 @@ def publish(index, name, version, requires=()):
     (folder / "index.html").write_text(f'<!DOCTYPE html><a href="{file}" {listed}>{file}</a>')
 
 
+@pytest.mark.slow
 def test_an_old_pip_can_install_the_build_for_cuda_12(tmp_path):
     """Python 3.11.7 and Debian 12 bring a pip that takes `typing_extensions` for another name."""
     publish(tmp_path / "pytorch", "torch", f"{builds.TESTED_TORCH}+cu126", ["typing-extensions"])

@@ -110,6 +110,7 @@ def node(port):
     return (*TORCHRUN, "--nnodes=2", "--nproc-per-node=1", "--local-addr=127.0.0.1", *rendezvous)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("caches", [slow("aa"), "ab"], ids=["shared cache", "a cache each"])
 def test_two_nodes_train_as_two_local_ranks_do(tmp_path, caches):
     launcher, run = node(free_port()), tmp_path / "run"

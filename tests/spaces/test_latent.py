@@ -117,6 +117,7 @@ def test_an_autoencoder_resumes_exactly_is_evaluated_and_does_not_sample(autoenc
     command("sample", cut, "--out", tmp_path).require(2, "space.autoencoder=")
 
 
+@pytest.mark.slow
 def test_latent_diffusion_is_scaled_frozen_self_contained_and_resumes(autoencoder_run, tmp_path):
     source, whole = shutil.copytree(autoencoder_run, tmp_path / "source"), tmp_path / "whole"
     options = ("space=latent", f"space.autoencoder={source}", "space.tile=4", "train.steps=4")

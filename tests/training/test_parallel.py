@@ -50,6 +50,7 @@ def test_a_sharded_run_learns_the_same_resumes_exactly_and_exports(replicated, t
     command("sample", tmp_path / "whole", "--out", tmp_path / "out").require(0)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_moves_between_shardings_and_process_counts(replicated, tmp_path):
     train(tmp_path, *COMMON, *SHARDINGS["full"], ranks=2, fault="term:0:12").require(5)
     train(tmp_path, *COMMON, *SHARDINGS["optimizer"], ranks=2, fault="term:0:24").require(5)

@@ -30,6 +30,7 @@ def kill_the_sweep_in_its_third_job():
     ExampleStream.__getitem__ = fetch
 
 
+@pytest.mark.slow
 def test_a_sweep_that_is_killed_in_its_third_job_ends_with_the_same_weights(tmp_path):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     train(whole, *SWEEP).require(0, "Job 4 of 4", "unet3d evaluate")
