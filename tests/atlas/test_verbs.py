@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from tests.atlas.conftest import SHAPE
 from tests.support import pretend_card
 from tests.support.forked import command
+from tests.support.runs import metrics
 from unet3d import AtlasPipeline, InputError, VolumePipeline
 from unet3d.config.load import load_config
 from unet3d.data.formats.nifti import read_nifti
@@ -230,3 +231,11 @@ def test_labels_are_carried_to_an_unseen_scan_by_registration(pipeline, cohort):
     assert (
         dice(pipeline.transferred_labels(scan), truth) > dice(pipeline()[0].labels[0], truth) + 10
     )
+
+
+def test_the_model_is_the_latest_checkpoint_that_does_not_copy(run, train_atlas, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run")
+    watched = ("train.steps=6", "train.validate_every=1", "train.preview_steps=1")
+    train_atlas(copy, *watched).require(0, "samples of step 6 do not copy")
+    scored = [line for line in metrics(copy) if "score" in line]
+    assert len(scored) == 2 and not any("distance" in line for line in scored)

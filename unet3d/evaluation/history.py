@@ -38,7 +38,7 @@ class History:
 
     @property
     def best(self) -> dict[str, float]:
-        return min(self.points, key=lambda point: point["score"])
+        return min(reversed(self.points), key=lambda point: point["score"])
 
     def verdict(self) -> Verdict | None:
         if not self.points:

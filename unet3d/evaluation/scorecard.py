@@ -23,6 +23,7 @@ class Scorecard:
     real: RealScans
     samples: int
     run: Path | None = None
+    ranks: bool = True  # Without ranks, the best checkpoint is the latest that does not copy.
     _described: Descriptors = field(default_factory=dict)
     _screen: MemorisationCheck | None = None
 
@@ -35,9 +36,9 @@ class Scorecard:
         return stack(rows)
 
     def _realism(self, samples: Sequence[Scan], on_scan: OnProgress) -> dict[str, float]:
-        """Return the distance, the variety and their score, or a score of 0 with too few scans."""
+        """Return the distance, the variety and their score, or a score of 0 if nothing ranks."""
         scans = [*self.real.training, *self.real.held_out]
-        if len(scans) < FEWEST_SCANS:
+        if len(scans) < FEWEST_SCANS or not self.ranks:
             return {"score": 0.0}
         if not self._described:
             chosen = [scans[at] for at in evenly(len(scans), _MOST_REAL)]

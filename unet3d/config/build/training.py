@@ -135,4 +135,5 @@ def scorecard(blueprint: Blueprint, run: Path | None = None) -> Scorecard | None
     if not (config.train.quality_samples and can_score):
         return None
     real = RealScans.of(cohort, preprocessing(config.data))
-    return Scorecard(real, config.train.quality_samples, run)
+    # A local network does not decide the layout that the score mostly sees, so it would rank noise.
+    return Scorecard(real, config.train.quality_samples, run, ranks=not blueprint.is_local)

@@ -27,6 +27,8 @@ def closing_words(
     yield f"Done at step {progress.step}. The model is in {run / 'model'}."
     if verdict := History.read(run).verdict():
         yield verdict.text
+    elif progress.best_score is not None:
+        yield f"The samples of step {progress.best_step} do not copy, so that step is the model."
     if "sample" in kind_of(config).refusals or whole_folder(config, run) != run:
         return
     folder = shlex.quote(str(run))
