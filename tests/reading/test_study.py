@@ -1,6 +1,7 @@
 """Making a study: nothing but the voxels may give an answer away."""
 
 import base64
+import shutil
 
 import numpy as np
 import pytest
@@ -8,14 +9,13 @@ import pytest
 from tests.support.forked import command
 from tests.support.runs import contents
 from tests.support.studies import SHAPE, VOXELS, cases_of, volumes_in, write_sides
-from unet3d.data.formats.nifti import read_nifti
+from unet3d.data.formats.nifti import read_nifti, write_nifti
 from unet3d.data.phantom import draw_phantom
 from unet3d.evaluation.reading.cues import cues_of, telling_cues
-from unet3d.evaluation.scans import Scan
-from unet3d.jobs.reading.sides import Sides
+from unet3d.jobs.reading.sides import Sides, sides_as_sampled
 from unet3d.jobs.reading.study import write_study
 from unet3d.runtime.errors import InputError
-from unet3d.structs import Geometry, Modality
+from unet3d.structs import Geometry, Modality, Volume
 
 
 def folders(study):
@@ -74,8 +74,22 @@ def test_bad_requests_are_refused_and_a_key_is_never_replaced(study, tmp_path):
     assert (contents(study), contents(tmp_path)) == (before, {})
 
 
+def test_no_sample_is_shown_twice(study, tmp_path, capsys):
+    made = shutil.copytree(study.parent / "made", tmp_path / "made")
+    first = read_nifti(made / "secret1.nii.gz")
+    as_floats = Volume(first.voxels.astype(np.float32) + 0.6, first.affine)
+    write_nifti(made / "secret3.nii.gz", as_floats, "")
+    sides = sides_as_sampled(study.parent / "patients", made, None, "ct")
+    with pytest.raises(InputError, match=r"5 and 4\. Add some, or give --count 8"):
+        write_study(sides, 10, 0, tmp_path)
+    write_study(sides, None, 0, tmp_path)
+    assert "is the same volume as secret" in capsys.readouterr().err
+    names = {case["name"] for case in cases_of(tmp_path)}
+    assert (len(names), len(names & {"secret1.nii.gz", "secret3.nii.gz"})) == (8, 1)
+
+
 def test_a_study_that_is_too_large_for_a_page_is_refused_before_any_work(tmp_path):
-    scans = [Scan("unread", pytest.fail)] * 40
+    scans = [pytest.fail] * 40
     sides = Sides(scans, scans, Geometry((26, 256, 256), (3, 1, 1), (-1000, 1000)))
     with pytest.raises(InputError, match="several studies of --count 58"):
         write_study(sides, 60, 0, tmp_path)

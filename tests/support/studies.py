@@ -30,9 +30,15 @@ def cases_of(study):
     return json.loads((study / "key.json").read_text())["cases"]
 
 
+def grid_of(page):
+    return json.loads(re.search(r"const GRID = (.*);", page.read_text(encoding="utf-8"))[1])
+
+
 def volumes_in(page):
+    shape = grid_of(page)["shape"]
+
     def unpacked(text):
         planes = np.frombuffer(gzip.decompress(base64.b64decode(text)), np.uint8).reshape(2, -1)
-        return planes.T.copy().view("<i2").reshape(SHAPE)
+        return planes.T.copy().view("<i2").reshape(shape)
 
     return [unpacked(text) for text in VOXELS.findall(page.read_text(encoding="utf-8"))]
