@@ -4,6 +4,7 @@ A sample counts as positive: sensitivity is the share of samples that were calle
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import optimize, stats
@@ -12,14 +13,15 @@ from unet3d.evaluation.metrics.statistics import Estimate, bootstrap
 from unet3d.evaluation.reading.answers import Responses
 from unet3d.evaluation.reading.key import Key
 
+LEVEL = 0.05
 _Z = stats.norm.ppf(0.975)
 
 
 def share(hits: Sequence[bool]) -> Estimate | None:
-    """Return the share with Wilson's interval, or None if there is nothing to count."""
+    """Return the share with its exact interval, or None if there is nothing to count."""
     if not hits:
         return None
-    low, high = stats.binomtest(sum(hits), len(hits)).proportion_ci(method="wilson")
+    low, high = stats.binomtest(sum(hits), len(hits)).proportion_ci(method="exact")
     return Estimate(sum(hits) / len(hits), float(low), float(high))
 
 
@@ -42,7 +44,20 @@ def auc(positive: Sequence[float], negative: Sequence[float]) -> Estimate | None
     return Estimate(area, low, high)
 
 
-def reader_figures(responses: Responses, key: Key) -> dict[str, Estimate | None]:
+@dataclass(frozen=True)
+class Performance:
+    answered: int
+    right: int
+    figures: dict[str, Estimate | None]
+    p_value: float  # Of the exact binomial test. Being nearly always wrong counts too.
+    p_value_of_auc: float
+
+    @property
+    def is_beyond_chance(self) -> bool:
+        return self.p_value < LEVEL
+
+
+def performance_of(responses: Responses, key: Key) -> Performance:
     right: dict[str, list[bool]] = {"real": [], "synthetic": []}
     ratings: dict[str, list[float]] = {"real": [], "synthetic": []}
     for case in key.cases:
@@ -51,12 +66,17 @@ def reader_figures(responses: Responses, key: Key) -> dict[str, Estimate | None]
             if response.confidence:  # From -5, certainly real, to 5, certainly synthetic.
                 sign = 1 if response.answer == "synthetic" else -1
                 ratings[case.truth].append(sign * response.confidence)
-    return {
-        "accuracy": share(right["real"] + right["synthetic"]),
+    hits = right["real"] + right["synthetic"]
+    figures = {
+        "accuracy": share(hits),
         "sensitivity": share(right["synthetic"]),
         "specificity": share(right["real"]),
         "auc": auc(ratings["synthetic"], ratings["real"]),
     }
+    p_value = stats.binomtest(sum(hits), len(hits)).pvalue if hits else 1
+    # Ties make this test err toward chance.
+    of_auc = stats.mannwhitneyu(*ratings.values(), method="exact").pvalue if figures["auc"] else 1
+    return Performance(len(hits), sum(hits), figures, float(p_value), float(of_auc))
 
 
 def fleiss_kappa(called_synthetic: np.ndarray) -> float:

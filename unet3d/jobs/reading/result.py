@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from unet3d.evaluation.reading import KEY, PAGE
-from unet3d.evaluation.reading.answers import read_answers
 from unet3d.evaluation.reading.key import Key
+from unet3d.evaluation.reading.panel import read_panel
 from unet3d.evaluation.report.reading import reading_report
 from unet3d.evaluation.report.report import Report
 from unet3d.reports.pages import render_page
@@ -19,7 +19,7 @@ from unet3d.runtime.permissions import note_input
 def write_result(study: Path, answers: Sequence[Path]) -> Report:
     note_input(study / KEY, study / PAGE)
     key = Key.read(study / KEY)
-    report, ledger = reading_report(read_answers(answers, key), key), Ledger(study, "reading")
+    report, ledger = reading_report(read_panel(answers, key), key), Ledger(study, "reading")
     texts = {
         "result.json": json.dumps(report.as_json(), indent=1) + "\n",
         "result.html": render_page("reading", report.title, "reading-result", report=report),
