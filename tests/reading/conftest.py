@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.browser import IS_INSTALLED, start_browser
 from tests.support.forked import command
 from tests.support.studies import write_sides
 
@@ -13,3 +14,17 @@ def study(once):
         command("reading", *sides, "--seed", 0, "--out", folder / "study").require(0)
 
     return once("study", make) / "study"
+
+
+@pytest.fixture(scope="session")
+def downloads(tmp_path_factory):
+    return tmp_path_factory.mktemp("downloads")
+
+
+@pytest.fixture(scope="session")
+def browser(downloads):
+    if not IS_INSTALLED:
+        pytest.skip("needs chromium and chromedriver")
+    with start_browser(downloads) as started:
+        yield started
+        assert started.get_log("browser") == []

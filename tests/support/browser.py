@@ -4,6 +4,7 @@ import os
 import shutil
 
 from selenium import webdriver
+from selenium.webdriver import ActionChains
 from selenium.webdriver.support.wait import WebDriverWait
 
 _FLAGS = (
@@ -30,6 +31,14 @@ def start_browser(downloads, size=(1366, 768), preferences=None):
     options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
     # With its driver named, Selenium downloads none.
     return webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver")))
+
+
+def press(browser, *keys):
+    ActionChains(browser, duration=0).send_keys(*keys).perform()
+
+
+def text(browser, name):
+    return browser.find_element("id", name).text
 
 
 def wait_for(browser, condition):

@@ -30,21 +30,26 @@ async function unpack(text) {
 }
 
 class Viewer {
-  // It shows `count` volumes at a time, and takes the keys that reach `keyboard`.
+  // It shows `count` volumes at a time, and takes the keys that reach `keyboard`. If that is not the
+  // whole document, the page around it scrolls, and keeps the wheel until a picture is clicked.
   constructor(element, grid, count, keyboard) {
     Object.assign(this, { element, grid, volumes: [], active: 0, request: 0, wheel: 0 });
+    this.fillsPage = this.hasWheel = keyboard === document;
     this.position = grid.shape.map((size) => size >> 1);
     element.classList.add("viewer");
+    element.classList.toggle("in-page", !this.fillsPage);
     element.classList.toggle("single", count === 1);
     element.tabIndex = 0;
+    element.onpointerleave = () => (this.hasWheel = this.fillsPage);
 
     const tools = add(element, "div", { className: "tools" });
     this.presets = grid.windows.map(([name], index) =>
       add(tools, "button", { textContent: name, onclick: () => this.usePreset(index) }),
     );
     this.status = add(tools, "span");
+    const keys = "Wheel or ↑ ↓: slice · Click: locate · P: plane · Z: enlarge · W or right drag: window";
     add(tools, "span", {
-      textContent: "Wheel or ↑ ↓: slice · Click: locate · P: plane · Z: enlarge · W or right drag: window",
+      textContent: this.fillsPage ? keys : `Click a picture first. ${keys} · Esc: back to the page`,
     });
     const planes = add(element, "div", { className: "planes" });
     this.panes = PLANES.map((_, axis) => this.addPane(planes, axis, count));
@@ -60,6 +65,7 @@ class Viewer {
     const title = add(label, "span");
     const slider = add(label, "input", { type: "range", max: this.grid.shape[axis] - 1 });
     slider.oninput = () => this.scroll(axis, slider.valueAsNumber - this.position[axis]);
+    slider.onfocus = () => this.scroll(axis, 0);
     for (const canvas of canvases) {
       canvas.addEventListener("wheel", (event) => this.onWheel(event, axis), { passive: false });
       canvas.onpointerdown = canvas.onpointermove = (event) => this.onPointer(event, axis);
@@ -101,13 +107,24 @@ class Viewer {
     this.draw();
   }
 
+  release() {
+    this.hasWheel = this.fillsPage;
+    if (this.element.contains(document.activeElement)) document.activeElement.blur();
+  }
+
   scroll(axis, slices) {
     this.active = axis;
     this.position[axis] = clamp(this.position[axis] + slices, 0, this.grid.shape[axis] - 1);
     this.draw();
   }
 
+  // Past the last slice, the wheel and the keys move the page again.
+  leavesToPage(axis, direction) {
+    return !this.fillsPage && this.position[axis] === (direction > 0 ? this.grid.shape[axis] - 1 : 0);
+  }
+
   onWheel(event, axis) {
+    if (!this.hasWheel || event.ctrlKey || this.leavesToPage(axis, -event.deltaY)) return;
     event.preventDefault();
     this.wheel += event.deltaMode === event.DOM_DELTA_PIXEL ? event.deltaY : event.deltaY * WHEEL_NOTCH;
     if (Math.abs(this.wheel) >= WHEEL_NOTCH) {
@@ -117,6 +134,7 @@ class Viewer {
   }
 
   onPointer(event, axis) {
+    if (event.type === "pointerdown") this.hasWheel = true;
     if (!event.buttons) return;
     this.active = axis;
     if (event.buttons === 2) {
@@ -138,16 +156,19 @@ class Viewer {
   }
 
   onKey(event) {
-    if (event.ctrlKey || event.metaKey || event.altKey || isTyping(event)) return;
+    const key = shortcutOf(event);
+    if (!key || !this.element.clientWidth) return;
+    const slices = { arrowup: 1, arrowdown: -1, pageup: 10, pagedown: -10 }[key];
+    if (slices && !this.leavesToPage(this.active, slices)) {
+      event.preventDefault();
+      this.scroll(this.active, slices);
+    }
     const action = {
-      arrowup: () => this.scroll(this.active, 1),
-      arrowdown: () => this.scroll(this.active, -1),
-      pageup: () => this.scroll(this.active, 10),
-      pagedown: () => this.scroll(this.active, -10),
+      escape: () => this.release(),
       p: () => this.scroll((this.active + 1) % PLANES.length, 0),
       w: () => this.usePreset((this.preset + 1) % this.presets.length),
       z: () => this.enlarge(),
-    }[event.key.toLowerCase()];
+    }[key];
     if (action) {
       event.preventDefault();
       action();
@@ -221,6 +242,14 @@ class Viewer {
   }
 }
 
-function isTyping(event) {
-  return event.target.matches("textarea, input[type=text]");
+// Names the shortcut that a key stands for, or nothing if the browser or a control needs the key.
+// A Latin letter or a digit counts wherever the layout puts it. Any other sign counts by its place,
+// as on a Cyrillic keyboard, or in the top row of a French one.
+function shortcutOf({ key, code, target, ctrlKey, metaKey, altKey }) {
+  if (ctrlKey || metaKey || altKey || target.matches("textarea, input[type=text]")) return "";
+  if (target.matches("input[type=range]") && /^Arrow(Left|Right)$/.test(key)) return "";
+  if (/^\d$/.test(key)) return key;
+  if (code.startsWith("Digit")) return code.slice(-1);
+  if (code.startsWith("Key") && !/^\p{Script=Latin}$/u.test(key)) return code.slice(-1).toLowerCase();
+  return key.toLowerCase();
 }
