@@ -8,6 +8,7 @@ import torch
 
 from tests.support import pretend_card
 from tests.support.forked import command, train
+from tests.support.limbs import write_limbs
 from unet3d.diffusion import denoiser, samplers
 from unet3d.pipeline import pipeline
 
@@ -91,6 +92,26 @@ def test_a_cascade_keeps_to_one_device(files, tmp_path):
     data = (f"data.root={files['root']}", "data.validation_fraction=0.25", "condition=joint")
     on_card(train, tmp_path / "run", *BRIEF, *ONE_LEVEL, *CASCADE, *data, "train.preview_every=0")
     on_card(command, "evaluate", tmp_path / "run", "--steps=2", "--count=2")
+
+
+def test_the_segmenter_keeps_to_one_device(tmp_path):
+    folders = write_limbs(tmp_path / "few", (0,)), "--test", write_limbs(tmp_path / "test", (1, 2))
+    small = ("--steps=1", "--seeds=2", "--voxel=9", "--patch=8")
+    on_card(command, "utility", *folders, *small, "--out", tmp_path / "out")
+
+
+@pytest.mark.slow
+def test_the_other_verbs_that_run_a_model_keep_to_one_device(files, tmp_path):
+    runs, out = [tmp_path / "a", tmp_path / "b"], ("--out", tmp_path / "samples")
+    for run in runs:
+        on_card(train, run, *BRIEF, *ONE_LEVEL, f"data.root={files['root']}")
+    on_card(command, "anomaly", runs[0], "--scans", files["scan"], "--out", tmp_path / "maps")
+    on_card(command, "export", runs[0], "--steps=2", "--out", tmp_path / "export")
+    on_card(
+        command, "sample", tmp_path / "export", "--steps=2", "--count=2", "--format=dicom", *out
+    )
+    on_card(command, "evaluate", runs[0], "--synthetic", out[1], "--out", tmp_path / "judged")
+    on_card(command, "evaluate", *runs, "--steps=2", "--count=2", "--out", tmp_path / "compared")
 
 
 def _noise_stays_on_the_host():

@@ -14,7 +14,6 @@ import SimpleITK as sitk
 from tests.support import scans
 from tests.support.forked import train
 from tests.support.scans import SETTINGS, codes, edit_header, save, save_scan, surveyed, tensor
-from unet3d.runtime.errors import InputError
 
 VALUES, LABELS, AFFINE = scans.scan()
 MIRRORED = AFFINE @ np.diag([-1, 1, 1, 1])
@@ -48,7 +47,7 @@ def flip_a_bit(content):
 PROBLEMS = {
     "qform against sform": ("orientation-conflict", "data.trust", with_conflict),
     "no orientation": ("no-orientation", "left and right", with_header(qform_code=0, sform_code=0)),
-    "Analyze": ("no-orientation", "left and right", with_header(magic=b"")),
+    "Analyze": ("no-orientation", "Analyze format", with_header(magic=b"")),
     "offset": ("not-hu", "data.hu_intercept=-1024", with_values(VALUES + 1024)),
     "offset and padding": (
         *("not-hu", "data.hu_intercept=-1024"),
@@ -116,11 +115,6 @@ def test_trusting_the_other_form_mirrors_the_scan(tmp_path):
     with_conflict(path := tmp_path / "ct.nii")
     by_sform, by_qform = (tensor(path, replace(SETTINGS, trust=f)) for f in ("sform", "qform"))
     np.testing.assert_allclose(by_qform, by_sform[..., ::-1], atol=1e-4)
-
-
-def test_a_declaration_is_not_applied_to_scans_that_are_already_in_hu(tmp_path):
-    with pytest.raises(InputError, match="already in HU"):
-        tensor(save_scan(tmp_path / "ct.nii"), replace(SETTINGS, hu_intercept=-1024))
 
 
 def test_ct_without_air_and_unchecked_values_are_accepted(tmp_path):

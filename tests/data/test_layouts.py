@@ -164,6 +164,14 @@ def test_a_bad_row_is_a_finding(manifest, old, new, code):
     assert codes(surveyed(manifest)) == [code]
 
 
+@pytest.mark.parametrize(
+    ("cell", "cause"), [("7", "007 for a number"), ("2-Jan", "a date"), ("?.nii", "accents")]
+)
+def test_a_path_that_a_spreadsheet_has_changed_is_named_with_that_cause(manifest, cell, cause):
+    manifest.write_text(f"image\n{cell}\n")
+    assert cause in surveyed(manifest).errors[0].fix
+
+
 def test_fuzzed_manifests_give_findings_or_a_message(manifest):
     rng, outcomes = random.Random(0), set()
     pieces = [b'"', b"\0", b",", b";", b"\n", b"\xff\xfe", b"..", b"/", b"~", b"x" * 5000, b"sub"]

@@ -42,6 +42,20 @@ def test_twins_and_lone_organs_are_found_by_where_they_lie():
     assert one_sided == ["liver", "spleen"]
 
 
+@pytest.mark.parametrize(("probability", "sides"), [(0, {True}), (1, {False})])
+def test_the_segmenter_flips_as_often_as_it_is_told(probability, sides):
+    scans = scans_with({"liver": 1, "spleen": 2}, count=3)
+    plan = Plan.of(scans, {"liver": 1, "spleen": 2}, (1, 1, 1), 48, 1, probability)
+    segmenter = Segmenter(plan, 0, torch.device("cpu"), "fp32")
+    masks = [segmenter._example(scan)[1][0] for scan in scans]
+    places = [
+        [(mask == value).nonzero()[:, 2].float().mean() for value in (1, 2)] for mask in masks
+    ]
+    assert {
+        bool(liver > spleen) for liver, spleen in places if (liver + spleen).isfinite()
+    } == sides
+
+
 def test_hemispheres_are_sides():
     labels, classes = {"lh-cortex": 1, "rh-cortex": 2, "Lung_L": 3, "Lung_R": 4}, ["left knee"]
     both = [["lh-cortex", "rh-cortex"], ["Lung_L", "Lung_R"]]

@@ -5,6 +5,7 @@ import shutil
 from argparse import Namespace
 from dataclasses import replace
 
+import nibabel as nib
 import numpy as np
 import pytest
 import torch
@@ -16,7 +17,7 @@ from unet3d.config.data import volume_cache
 from unet3d.config.load import load_config
 from unet3d.evaluation.metrics.statistics import crossed_mean
 from unet3d.evaluation.utility.scans import CopyPaste, LabelledScan
-from unet3d.evaluation.utility.segmenter import Plan, Segmenter, dice, one_of
+from unet3d.evaluation.utility.segmenter import Plan, Segmenter, annotated_only, dice, one_of
 from unet3d.evaluation.utility.verdict import BASELINE, CEILING, SAMPLES, utility_section
 from unet3d.jobs.evaluate.samples import list_samples
 from unet3d.jobs.utility.folders import ScanReader, surveyed
@@ -131,6 +132,44 @@ def test_samples_of_other_files_than_the_baselines_are_refused(options, tmp_path
     listing = list_samples(tmp_path / "leaky", reader.settings, volume_cache(data))
     scans = reader.read(listing.cases, listing.labels, {})
     assert [scan.labels.sum() for scan in scans] == [59, 59]  # The voxels in 0.4 ml.
+
+
+def test_unannotated_voxels_are_neither_learnt_nor_scored(tmp_path, monkeypatch):
+    folders = write_limbs(tmp_path / "few", (0,)), write_limbs(tmp_path / "test", (1, 2))
+    for path in tmp_path.glob("*/labelsTr/*"):
+        mask = nib.load(path)
+        sparse = np.where(np.arange(12) % 2, 3, mask.dataobj).astype(np.uint8)
+        nib.save(nib.Nifti1Image(sparse, mask.affine), path)
+    for folder in folders:
+        (folder / "dataset.json").write_text('{"labels": {"vessel": 1, "tumour": 2, "ignore": 3}}')
+
+    def train(segmenter, sources, on_step):
+        mask = segmenter._example(sources[0](segmenter._rng))[1][None]
+        logits = torch.zeros(1, 3, *mask.shape[2:], requires_grad=True)
+        scores, labels = annotated_only(logits, mask)
+        torch.nn.functional.cross_entropy(scores, labels[:, 0].long()).backward()
+        assert 0.2 < (mask < 0).float().mean() < 0.8
+        assert torch.equal(logits.grad.any(1, keepdim=True), mask >= 0)
+
+    monkeypatch.setattr(Segmenter, "train", train)
+    monkeypatch.setattr(Segmenter, "segment", lambda _, scan: scan.labels + scan.unknown)
+    given = {"labelled": folders[0], "test": folders[1], "out": tmp_path / "out", "seeds": 2}
+    unset = dict.fromkeys(["ceiling", "synthetic", "run"])
+    measure_utility(UtilityOptions(**given, **unset, voxel=0, patch=8), load_config().data)
+    record = json.loads((tmp_path / "out" / "utility.json").read_text())
+    assert record["settings"]["labels"] == ["vessel", "tumour"]
+    assert set(record["arms"][BASELINE]["dice"][0].values()) == {100}
+
+
+def test_the_users_flip_probability_holds_and_other_augmentation_is_refused(options, monkeypatch):
+    plans = []
+    monkeypatch.setattr(Segmenter, "train", lambda segmenter, *_: plans.append(segmenter._plan))
+    overrides = ["data.augment.flip_probability=0.25"]
+    options = replace(options, synthetic=None, run=None, overrides=overrides)
+    measure_utility(options, load_config(overrides).data)
+    assert plans[0].flip_probability == 0.25
+    with pytest.raises(InputError, match="zoom_probability does not apply"):
+        measure(options, overrides=["data.augment.zoom_probability=0"])
 
 
 def test_copy_paste_puts_a_lungs_nodules_into_lung():

@@ -11,11 +11,13 @@ from matplotlib.path import Path as Polygon
 from tests.support import runs, scans
 from tests.support.forked import command
 from unet3d import DicomWriter, Sample, Vocabulary
+from unet3d.data.formats.dicom.contours import fill
 from unet3d.data.formats.volumes import read_origin
 from unet3d.data.geometry.grid import to_ras
 from unet3d.data.layouts import list_cohort
 from unet3d.data.preparation.cache import Cache
 from unet3d.data.preparation.masks import mask_origin
+from unet3d.data.writers.structure_set import _outlines
 from unet3d.jobs.sample.views import read_back
 from unet3d.origin import DERIVED, SYNTHETIC
 from unet3d.structs import Modality, Volume
@@ -58,7 +60,7 @@ def test_it_is_marked_where_a_viewer_looks_and_has_fresh_uids(tmp_path):
         assert read_origin(paths["scan"]).index == read_origin(paths["labels"]).index == 3
         for file in (paths["scan"] / "slice_0002.dcm", paths["labels"]):
             data = pydicom.dcmread(file)
-            assert data.ImageType[0] == "DERIVED"
+            assert (data.ImageType[0], data.SyntheticData) == ("DERIVED", "YES")
             for shown in (data.PatientName, data.PatientID, data.SeriesDescription):
                 assert str(shown).startswith(mark.split()[0])
             seen |= {data.StudyInstanceUID, data.SeriesInstanceUID, data.SOPInstanceUID}
@@ -71,7 +73,8 @@ def test_the_validator_finds_no_error(tmp_path):
     for file in (paths["scan"] / "slice_0001.dcm", paths["labels"], paths["structure set"]):
         said = subprocess.run(["dciodvfy", file], capture_output=True, text=True).stderr
         assert any(kind in said for kind in ("CTImage", "Segmentation", "RTStructureSet"))
-        assert "Error" not in said, said
+        # Its older builds do not know Synthetic Data.
+        assert not [line for line in said.splitlines() if "Error" in line and "0x001c" not in line]
 
 
 def test_a_series_is_resumed_evaluated_and_never_replaced_once_changed(smoke_run, tmp_path):
@@ -99,6 +102,7 @@ def test_the_structure_set_outlines_the_labels_and_is_read_back_without_a_note(t
     sample, paths = written(tmp_path / "out", scans.ORIENTATIONS[13])
     files = sitk.ImageSeriesReader.GetGDCMSeriesFileNames(paths["scan"])
     image, data = sitk.ReadImage(files), pydicom.dcmread(paths["structure set"])
+    assert data.SyntheticData == "YES"
     assert [roi.ROIName for roi in data.StructureSetROISequence][::2] == ["Blase ü", "absent"]
     drawn = np.zeros(image.GetSize()[::-1], int)
     centres = np.indices(drawn.shape[1:])[::-1].reshape(2, -1).T
@@ -107,12 +111,21 @@ def test_the_structure_set_outlines_the_labels_and_is_read_back_without_a_note(t
             points = np.reshape(contour.ContourData, (-1, 3)).tolist()
             indices = np.array([*map(image.TransformPhysicalPointToContinuousIndex, points)])
             inside = Polygon(indices[:, :2]).contains_points(centres).reshape(drawn.shape[1:])
-            drawn[round(indices[0, 2])] ^= value * inside
+            drawn[round(indices[0, 2])] |= value * inside
     labels = to_ras(Volume(sample.labels, sample.affine)).voxels[0]
     np.testing.assert_array_equal(drawn[:, ::-1, ::-1], labels)
     listing = list_cohort(tmp_path / "out", Cache(tmp_path / "cache"))
     assert "several-masks" not in [finding.code for finding in listing.findings]
     assert mask_origin(listing.cases[0]).is_sample
+
+
+@pytest.mark.parametrize("share", [0.5, 0.7, 0.9])
+def test_holes_are_keyholes_so_that_no_outline_need_be_subtracted(share):
+    inside = np.random.default_rng(0).random((24, 30)) < share
+    outlines, centres = list(_outlines(inside)), np.indices(inside.shape)[::-1].reshape(2, -1).T
+    np.testing.assert_array_equal(sum(fill([each], inside.shape) for each in outlines), inside)
+    theirs = sum(Polygon(each).contains_points(centres) for each in outlines)
+    np.testing.assert_array_equal(theirs.reshape(inside.shape), inside)
 
 
 @pytest.mark.skipif(not shutil.which("plastimatch"), reason="needs plastimatch")
@@ -123,7 +136,7 @@ def test_plastimatch_reads_the_structure_set_with_its_holes(tmp_path):
     (tmp_path / "labels").mkdir()
     writer.write(paths := writer.paths("a", ""), sample)
     inputs = "--input", paths["structure set"], "--referenced-ct", paths["scan"]
-    options = "--xor-contours", "--output-prefix", tmp_path / "masks"
+    options = "--output-prefix", tmp_path / "masks"
     subprocess.run(["plastimatch", "convert", *inputs, *options], check=True, capture_output=True)
     mask = sitk.DICOMOrient(sitk.ReadImage(tmp_path / "masks" / "muscle.mha"), "RAS")
     np.testing.assert_array_equal(sitk.GetArrayFromImage(mask), sample.labels[0])

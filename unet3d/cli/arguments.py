@@ -1,6 +1,7 @@
 """Arguments that several verbs share."""
 
 import argparse
+import math
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -11,26 +12,37 @@ from unet3d.model_kind import all_kinds
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.folders import require_utf8
 
+_LARGEST = 1e6  # Of minutes, hours or millimetres.
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
 
 def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
+    if not ((number := _number(text)) >= 1 and number.is_integer()):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
+    return int(number)
 
 
 def at_most(limit: int) -> Callable[[str], int]:
     def count(text: str) -> int:
         if positive(text) > limit:
             raise argparse.ArgumentTypeError(f"{text} is above the limit of {limit:,}")
-        return int(text)
+        return positive(text)
 
     return count
 
 
 def not_negative(text: str) -> float:
-    if not re.fullmatch(r"\d{1,6}\.?\d*|\.\d+", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more")
-    return float(text)
+    if not (number := _number(text)) >= 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more, such as 2.5")
+    if number >= _LARGEST:
+        raise argparse.ArgumentTypeError(f"{text} is not below the limit of {_LARGEST:,.0f}")
+    return number
 
 
 def gibibytes(text: str) -> float:

@@ -1,20 +1,55 @@
-"""How a reader says that a file cannot be used."""
+"""How a reader says that a file cannot be used, and how many such findings are told."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
-from unet3d.runtime.errors import InputError
+from unet3d.runtime.errors import InputError, bullet_list
 from unet3d.structs import Finding
 
 MAX_VOXELS = 1024 * 1024 * 3000
 DEFLATE_MAX_RATIO = 1032
+UNPLACED = "neither"  # As `trust`, it reads the voxels of a file that has no orientation.
 EXPORT_AGAIN = "Copy or export the file again"
+_MOST_TOLD, _MOST_NAMED = 3, 8  # Of one cause: the findings told one by one, and the files named.
+_PARTICULARS = re.compile(r"'[^' ]*'|\S*[\d/]\S*")
 
 
 class UnusableError(InputError):
     def __init__(self, code: str, subject: object, found: str, fix: str) -> None:
         self.finding = Finding(code, str(subject), found, fix)
         super().__init__(str(self.finding))
+
+
+def show_some(subjects: Sequence[object], shown: int) -> str:
+    more = f" and {len(subjects) - shown:,} more" if len(subjects) > shown else ""
+    return ", ".join(map(str, subjects[:shown])) + more
+
+
+def by_cause(findings: Iterable[Finding]) -> list[Finding]:
+    """Make one of many findings that differ only in their files and their numbers."""
+    causes, told = defaultdict(list), []
+    for each in findings:
+        causes[each.code, each.fatal, _PARTICULARS.sub("", each.found), each.fix].append(each)
+    for first, *others in causes.values():
+        if len(others) < _MOST_TOLD:
+            told += [first, *others]
+            continue
+        subject = show_some([each.subject for each in (first, *others)], _MOST_NAMED)
+        is_same = all(each.found == first.found for each in others)
+        found = first.found if is_same else f"{first.found}, and likewise for the others"
+        told.append(replace(first, subject=subject, found=found))
+    return told
+
+
+def problems_in(root: object, errors: Sequence[Finding]) -> InputError:
+    lines = [str(finding) for finding in by_cause(errors)]
+    return InputError(
+        f"{root} has {len(errors)} problems:\n{bullet_list(lines, len(lines))}\n"
+        "Mend them, or leave these cases out with data.on_error=skip."
+    )
 
 
 def show_shape(shape: Sequence[int]) -> str:

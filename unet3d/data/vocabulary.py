@@ -9,6 +9,7 @@ from unet3d.runtime.errors import InputError
 from unet3d.structs import Kind, Vocabulary
 
 _MOST_LABELS = 256
+IGNORE = "ignore"  # nnU-Net's name for the voxels that nobody has annotated.
 
 
 def names_of(kind: Kind, reads: Mapping[str, Kind]) -> list[str]:

@@ -1,7 +1,6 @@
 """Check, cache and split the cohort: one rank on each node does it and tells the others."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -16,11 +15,12 @@ from unet3d.data.cohort.restore import MatchedSplit, match_cases, restore_cohort
 from unet3d.data.cohort.split import assign_sides
 from unet3d.data.cohort.stored import SPLIT, read_split
 from unet3d.data.cohort.survey import Survey, survey
+from unet3d.data.findings import by_cause, problems_in
 from unet3d.data.preparation.cache import CachedCase
 from unet3d.data.stream.positions import MOST_MASKS, positions_in
 from unet3d.data.stream.sides import find_sides
 from unet3d.data.vocabulary import find_vocabulary, name_labels
-from unet3d.data.writers.folds import sides_in_fold
+from unet3d.data.writers.folds import sides_by_folds, sides_in_fold
 from unet3d.jobs import lineage
 from unet3d.jobs.consistency import require_same
 from unet3d.jobs.train.folder import RunFolder
@@ -32,9 +32,7 @@ from unet3d.runtime.group import Group
 from unet3d.runtime.heartbeat import Heartbeat
 from unet3d.runtime.permissions import note_input
 from unet3d.runtime.upgrades import labels_of_weights
-from unet3d.structs import MASK, Finding, Kind, Vocabulary
-
-_MOST_ALIKE = 5  # More warnings of one kind would bury the others.
+from unet3d.structs import MASK, Kind, Vocabulary
 
 
 def _draw_phantoms(data: DataConfig, reads: Mapping[str, Kind], heartbeat: Heartbeat) -> Path:
@@ -120,36 +118,31 @@ def with_sides(cohort: Cohort, config: Config) -> Cohort:
     return replace(cohort, twins=twins, one_sided=[name for name in one_sided if name in used])
 
 
-def _report(findings: Sequence[Finding]) -> None:
-    counts = Counter[tuple[str, str]]()
-    for finding in findings:
-        if finding.fatal:
-            say(f"Skipped: {finding}")
-            continue
-        counts[finding.code, finding.found] += 1
-        if counts[finding.code, finding.found] <= _MOST_ALIKE:
-            say(f"Warning: {finding}")
-    for (code, _), count in counts.items():
-        if count > _MOST_ALIKE:
-            say(f"Warning: {count - _MOST_ALIKE} more of these. `unet3d audit` lists all. [{code}]")
+def _sides(config: Config, found: Survey, inherited: Mapping[str, str]) -> dict[str, str]:
+    data, seed = config.data, config.split_seed
+    if data.fold is None:
+        folds = sides_by_folds(found.root, found.groups, data.validation_fraction, seed)
+        return assign_sides(found.groups, data.validation_fraction, seed, {**folds, **inherited})
+    sides = sides_in_fold(Path(data.root or "").expanduser(), data.fold)
+    parted = [
+        ", ".join(case.name for case in group)
+        for group in found.groups.values()
+        if {"training", "validation"} <= {sides.get(case.name) for case in group}
+    ]
+    if parted:
+        say(f"Warning: this fold has one patient's scans on both sides:\n{bullet_list(parted, 5)}")
+    return sides
 
 
 def new_cohort(config: Config, found: Survey) -> Cohort:
-    errors = [str(finding) for finding in found.errors]
-    if errors and config.data.on_error == "stop":
-        raise InputError(
-            f"{config.data.root} has {len(errors)} problems:\n{bullet_list(errors, len(errors))}\n"
-            "Mend them, or leave these cases out with data.on_error=skip."
-        )
+    if found.errors and config.data.on_error == "stop":
+        raise problems_in(config.data.root, found.errors)
     if found.listing.census:
         say(f"DICOM: {found.listing.census}.")
-    _report(found.findings)
-    inherited = lineage.inherited_sides(config, found)
-    sides = assign_sides(
-        found.groups, config.data.validation_fraction, config.split_seed, inherited
-    )
-    if config.data.fold is not None:
-        sides = sides_in_fold(Path(config.data.root or "").expanduser(), config.data.fold)
+    for finding in by_cause(found.findings):
+        say(f"{'Skipped' if finding.fatal else 'Warning'}: {finding}")
+    inherited, errors = lineage.inherited_sides(config, found), [*map(str, found.errors)]
+    sides = _sides(config, found, inherited)
     training, validation = (
         [cached for name, cached in found.cached.items() if sides.get(name) == side]
         for side in ("training", "validation")

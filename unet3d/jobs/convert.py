@@ -14,6 +14,7 @@ from unet3d.config.data import preprocessing, volume_cache
 from unet3d.config.load import with_modality
 from unet3d.config.schema import DataConfig
 from unet3d.data.cohort.survey import Survey, survey
+from unet3d.data.findings import by_cause, problems_in
 from unet3d.data.formats.files import stem_of
 from unet3d.data.formats.nifti import write_nifti
 from unet3d.data.formats.volumes import read_volume
@@ -26,12 +27,12 @@ from unet3d.data.layouts.listing import Listing
 from unet3d.data.modality import modality_named
 from unet3d.data.preparation.masks import mask_origin
 from unet3d.data.preparation.preprocess import Preprocessing, read_checked, read_masks
-from unet3d.data.vocabulary import find_vocabulary, label_indices, show_labels
+from unet3d.data.vocabulary import IGNORE, find_vocabulary, label_indices, show_labels
 from unet3d.data.writers.folds import FOLDS, identifier_of, read_folds
 from unet3d.data.writers.nnunet import channel_table
 from unet3d.origin import Origin
 from unet3d.runtime.console import progress_bar, say
-from unet3d.runtime.errors import InputError, bullet_list
+from unet3d.runtime.errors import InputError
 from unet3d.runtime.outputs import claim_folder
 from unet3d.runtime.ownership import Ledger, checksum
 from unet3d.structs import MASK, Case, Kind, Modality, Vocabulary, Volume
@@ -72,15 +73,13 @@ def _with_every_channel(root: Path, data: DataConfig) -> DataConfig:
 
 def _usable(root: Path, data: DataConfig) -> Survey:
     """Every check runs before a file is written."""
-    found = survey(root, preprocessing(data), volume_cache(data), include_samples=True, whole=True)
+    settings, cache = preprocessing(data), volume_cache(data)
+    found = survey(root, settings, cache, include_samples=True, whole=True, partial_masks=True)
     if found.listing.census:
         say(f"DICOM: {found.listing.census}.")
-    if (errors := [*map(str, found.errors)]) and (data.on_error == "stop" or not found.cached):
-        raise InputError(
-            f"{root} has {len(errors)} problems:\n{bullet_list(errors, len(errors))}\n"
-            "Mend them, or leave these cases out with data.on_error=skip."
-        )
-    for finding in found.findings:
+    if found.errors and (data.on_error == "stop" or not found.cached):
+        raise problems_in(root, found.errors)
+    for finding in by_cause(found.findings):
         if finding.code not in ("no-mask", "empty-mask", "regions"):  # These speak of training.
             say(f"{'Skipped' if finding.fatal else 'Note'}: {finding}")
     return found
@@ -207,8 +206,10 @@ def convert(root: Path, data: DataConfig, out: Path, overwrite: bool) -> str:
     labelled = {name for name, case in found.cached.items() if MASK in case.images}
     vocabulary, reads, cached = Vocabulary(), {MASK: Kind.LABEL_MAP}, [*found.cached.values()]
     if labelled:
-        vocabulary = find_vocabulary(cached, (), reads, listing.labels, data.labels)
-        held = {value for case in cached for value in case.label_values}
+        held, wanted = {value for case in cached for value in case.label_values}, data.labels
+        if wanted and listing.labels.get(IGNORE) in held:  # It is no background either.
+            wanted = [*wanted, IGNORE]
+        vocabulary = find_vocabulary(cached, (), reads, listing.labels, wanted)
         if absent := [
             name for name, value in listing.labels.items() if value and value not in held
         ]:

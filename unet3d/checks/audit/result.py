@@ -15,10 +15,11 @@ from unet3d.config.keys import as_tree
 from unet3d.config.schema import DataConfig
 from unet3d.data.cohort.split import assign_sides
 from unet3d.data.cohort.survey import Survey, survey
-from unet3d.data.findings import show_shape
+from unet3d.data.findings import by_cause, show_shape
 from unet3d.data.preparation.preprocess import Preprocessing
 from unet3d.data.preparation.profile import Profile
 from unet3d.data.vocabulary import show_labels
+from unet3d.data.writers.folds import sides_by_folds
 from unet3d.evaluation.scans import evenly
 from unet3d.runtime.console import aligned
 from unet3d.structs import Finding, Kind, Modality, Volume
@@ -96,7 +97,7 @@ class Audit:
         )
 
     def __str__(self) -> str:
-        lines = [f"{'Error' if each.fatal else 'Note'}: {each}" for each in self.findings]
+        lines = [f"{'Error' if each.fatal else 'Note'}: {each}" for each in by_cause(self.findings)]
         if self.fingerprint is not None:
             lines += ["", *aligned(self.fingerprint.rows(self.unit)), ""]
             lines.append(f"Model's view: {self.grid()}")
@@ -175,5 +176,6 @@ def run_audit(
     noted = [*outliers(found.profiles, Modality(data.modality).unit), *misaligned(found.cached)]
     findings = sorted([*found.findings, *noted], key=lambda each: not each.fatal)
     fingerprint = fingerprint_of(found.profiles) if found.profiles else None
-    sides = assign_sides(found.groups, data.validation_fraction, seed)
+    folds = sides_by_folds(found.root, found.groups, data.validation_fraction, seed)
+    sides = assign_sides(found.groups, data.validation_fraction, seed, folds)
     return Audit(data, found, findings, fingerprint, sides)

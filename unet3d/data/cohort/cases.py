@@ -20,7 +20,7 @@ class Cohort:
     crop_label: int | None = None
     label_names: dict[str, int] = field(default_factory=dict)  # Unused labels too.
     patients: dict[str, str] = field(default_factory=dict)  # By case. Duplicates share one.
-    structures: list[str] | None = None  # The labels, if masks are made of named structures.
+    structures: list[str] | None = None  # The labels, if the masks themselves name them.
     twins: list[list[str]] = field(default_factory=list)  # The names that a flip swaps.
     one_sided: list[str] = field(default_factory=list)  # The names that rule flips out.
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from unet3d.data.cohort.meanings import with_merged
 from unet3d.data.findings import UnusableError
 from unet3d.data.formats import slicer
 from unet3d.data.formats.dicom.files import open_dataset, parsing
@@ -64,7 +65,7 @@ def _rename_values(listing: Listing, spellings: Spellings) -> None:
         merged |= dict.fromkeys(sorted(values)[1:], min(values))
     listing.labels = distinct_names(sorted(labels.items(), key=lambda each: each[1]))
     listing.declared = listing.declared and listing.declared | set(labels.values())
-    listing.cases = [replace(c, merged=(*merged.items(),)) if c.mask else c for c in listing.cases]
+    listing.cases = [with_merged(c, merged) if c.mask else c for c in listing.cases]
 
 
 def _number(listing: Listing, labels: Sequence[str], spellings: Spellings, ranked: bool) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from unet3d.data.cohort.cases import Cohort
 from unet3d.data.cohort.stored import StoredSplit, scan_digest
 from unet3d.data.cohort.survey import Survey
+from unet3d.data.findings import by_cause
 from unet3d.data.formats.files import stem_of
 from unet3d.runtime.errors import InputError, bullet_list
 
@@ -104,7 +105,7 @@ def cohort_changes(split: StoredSplit, found: Survey) -> list[str]:
         elif not _is_same(digest, found.cached[name].digest):
             changes.append(f"{name} has changed")
     if changes:  # A case that could not even be listed looks missing, and these say why.
-        changes += [str(finding) for finding in found.listing.findings if finding.fatal]
+        changes += [str(finding) for finding in by_cause(found.listing.findings) if finding.fatal]
     return changes
 
 

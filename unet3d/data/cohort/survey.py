@@ -9,11 +9,11 @@ from pathlib import Path
 
 import torch
 
-from unet3d.data.cohort import notes
+from unet3d.data.cohort import headers, meanings, notes
 from unet3d.data.cohort.labelling import label_cohort
 from unet3d.data.cohort.split import group_cases, split_conflict
 from unet3d.data.cohort.stored import StoredSplit
-from unet3d.data.findings import UnusableError
+from unet3d.data.findings import UnusableError, by_cause
 from unet3d.data.formats.files import stem_of
 from unet3d.data.layouts import list_cohort
 from unet3d.data.layouts.listing import Listing, note
@@ -22,6 +22,7 @@ from unet3d.data.preparation.cache import Cache, CachedCase
 from unet3d.data.preparation.masks import crop_label
 from unet3d.data.preparation.preprocess import Preprocessing
 from unet3d.data.preparation.profile import Profile, duplicates
+from unet3d.data.vocabulary import IGNORE, label_named
 from unet3d.runtime.console import no_progress, progress_bar
 from unet3d.runtime.limits import BYTES_A_VOXEL
 from unet3d.runtime.memory import available_cores, available_memory
@@ -63,7 +64,7 @@ class Survey:
     @property
     def left_out(self) -> list[Finding]:
         """The errors, and the notes of a test set."""
-        return [each for each in self.findings if each.fatal or each.code == "test-set"]
+        return by_cause(each for each in self.findings if each.fatal or each.code == "test-set")
 
     def requiring(self, reads: Mapping[str, Kind], optional: Sequence[str]) -> "Survey":
         """Return the survey without the cases that lack an input that the condition reads."""
@@ -185,9 +186,53 @@ def list_labelled(
             settings = replace(settings, structures=tuple(listing.structures))
         listing.labels = {name: value for value, name in enumerate(settings.structures, 1)}
         return listing, settings
+    if not listing.labels and (stored is None or stored.structures):  # A run keeps its names.
+        meanings.name_from_headers(listing)
     label_cohort(listing, settings, stored.structures if stored else None)
     # A label map's values are selected after caching, so the selection stays out of the key.
     return listing, replace(settings, structures=())
+
+
+def _is_as_begun(name: str, entry: CachedCase, stored: StoredSplit | None) -> bool:
+    """Whether a run began with this very mask, which it must then go on reading as it did."""
+    digest = stored and (stored.training.get(name) or stored.validation.get(name))
+    return bool(digest and digest.startswith(entry.digest))
+
+
+def _read_cases(
+    listing: Listing,
+    settings: Preprocessing,
+    cache: Cache,
+    on_case: Callable[[str], object],
+    stored: StoredSplit | None,
+) -> dict[str, Outcome]:
+    """Read every case, and once more those whose one label the others number differently."""
+    outcomes = {c.name: each for c, each in _outcomes(listing.cases, settings, cache, on_case)}
+    entries = {name: each[0] for name, each in outcomes.items() if not isinstance(each, Finding)}
+    white = meanings.white_masks(listing, entries)
+    changed = []
+    for at, case in enumerate(listing.cases):
+        if case.name in white and not _is_as_begun(case.name, entries[case.name], stored):
+            listing.cases[at] = meanings.with_merged(case, white[case.name])
+            changed.append(listing.cases[at])
+    found = "marks its one label with the largest value of its type, and the other masks do not"
+    fix = "It is read as their label"
+    listing.findings += note("bad-label", [case.mask for case in changed], found, fix, shown=5)
+    return outcomes | {c.name: each for c, each in _outcomes(changed, settings, cache, on_case)}
+
+
+def _doubts(
+    case: Case, outcome: Outcome, placeholder: Finding | None, settings: Preprocessing
+) -> list[Finding]:
+    """Return the findings about one case, with the likeliest cause of the others first."""
+    doubts = [] if settings.is_accepted else headers.contradictions(case, settings.trust)
+    doubts += [placeholder] if placeholder else []
+    if isinstance(outcome, Finding):
+        return [*doubts, outcome]
+    warning = Finding(**outcome[0].mask_warning) if outcome[0].mask_warning else None
+    if warning and not (warning.fatal and settings.mask_alignment == "world"):
+        doubts.append(warning)
+    return doubts
 
 
 def survey(
@@ -200,37 +245,40 @@ def survey(
     stored: StoredSplit | None = None,
     include_samples: bool = False,
     whole: bool = False,
+    partial_masks: bool = False,
 ) -> Survey:
     """List, check and cache the cases under `root`.
 
     `on_case` gets each file's name before it is read. A run that resumes passes its `stored` split,
     so that it keeps its labels and all its cases. `whole` adds what training may not need: a test
-    set, and every structure in a folder of masks.
+    set, and every structure in a folder of masks. A mask with nnU-Net's `ignore` label counts only
+    with `partial_masks`.
     """
     reads = {**reads, **dict.fromkeys(settings.channels[1:], Kind.IMAGE)}
     listing, settings = list_labelled(
         root, settings, cache, on_case, reads, stored, include_samples, whole
     )
-    settings = replace(
-        settings, crop_label=crop_label(settings.crop, listing.labels, listing.cases)
-    )
-    outcomes = dict(_outcomes(listing.cases, settings, cache, on_case))
+    cropped_to = crop_label(settings.crop, listing.labels, listing.cases)
+    settings = replace(settings, crop_label=cropped_to, is_accepted=stored is not None)
+    outcomes = _read_cases(listing, settings, cache, on_case, stored)
     cache.drop_stale()
+    read = {name: each[1] for name, each in outcomes.items() if not isinstance(each, Finding)}
+    bare = {} if stored else headers.placeholders(listing.cases, read, cache, settings.trust)
+    ignore = None if partial_masks else label_named(IGNORE, listing.labels) or None
     findings, cached, profiles, unusable = list(listing.findings), {}, {}, {}
     for case in listing.cases:
-        if isinstance(outcome := outcomes[case], Finding):
-            findings.append(outcome)
-            unusable[case.name] = outcome
-            continue
-        entry, profile = outcome
-        warning = Finding(**entry.mask_warning) if entry.mask_warning else None
-        if warning and warning.fatal and settings.mask_alignment != "world":
-            findings.append(warning)
-            unusable[case.name] = warning
-            continue
-        if warning and not warning.fatal:
-            findings.append(warning)
-        cached[case.name], profiles[case.name] = entry, profile
+        outcome = outcomes[case.name]
+        doubts = _doubts(case, outcome, bare.get(case.name), settings)
+        entry = None if isinstance(outcome, Finding) else outcome[0]
+        if entry and ignore in entry.label_values and not _is_as_begun(case.name, entry, stored):
+            entry = meanings.without_mask(entry)
+            doubts.append(meanings.partial_mask(case, MASK in reads and MASK not in optional))
+        if error := next((each for each in doubts if each.fatal), None):
+            findings.append(error)
+            unusable[case.name] = error
+        elif entry:
+            findings += doubts
+            cached[case.name], profiles[case.name] = entry, read[case.name]
 
     copies = list(duplicates(profiles))
     for copy, original in copies:
@@ -240,6 +288,7 @@ def survey(
     copies += [pair for pair in listing.twins if set(pair) <= cached.keys()]
     groups = group_cases([case for case in listing.cases if case.name in cached], copies)
     findings += notes.undeclared(listing, cached) + notes.covered(listing, cached)
+    findings += meanings.odd_masks(listing, cached)
     findings += notes.one_patient(root, groups) + notes.flattened(profiles, settings.scale)
     for key, group in list(groups.items()):
         if not stored and (conflict := split_conflict(group)):  # A run has its own split.

@@ -111,14 +111,16 @@ def voxel_file(path: Path) -> Path:
     return path.parent / name
 
 
-def read_file(path: Path, layered: bool = False) -> Volume:
+def read_file(path: Path, layered: bool = False, is_placed: bool = True) -> Volume:
     """If it may be `layered`, each layer becomes a channel."""
     is_nrrd = path.suffix.lower() in (".nrrd", ".nhdr")
     codec = "NrrdImageIO" if is_nrrd else "MetaImageIO"
     (header,) = json.loads(_ask(path, [path], codec, voxels=False))
     _check_header(path, header, layered)
     # ITK would assume LPS.
-    if not _field(path, "space" if is_nrrd else "TransformMatrix|Orientation|Rotation"):
+    if is_placed and not _field(
+        path, "space" if is_nrrd else "TransformMatrix|Orientation|Rotation"
+    ):
         raise no_orientation(path, "its header gives no orientation")
     size, affine = _size_and_affine(header)
     unit = re.match(r'"(\w+)"', _field(path, "space units") or "")

@@ -2,9 +2,12 @@
 
 import gzip
 import math
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, cast
+from xml.etree import ElementTree
 
 import nibabel as nib
 import numpy as np
@@ -14,6 +17,7 @@ from nibabel.spatialimages import HeaderDataError
 from unet3d.data.findings import (
     DEFLATE_MAX_RATIO,
     EXPORT_AGAIN,
+    UNPLACED,
     UnusableError,
     check_dimensions,
     check_holds,
@@ -22,12 +26,16 @@ from unet3d.data.findings import (
 )
 from unet3d.origin import Origin
 from unet3d.runtime.atomic import atomic_file
-from unet3d.structs import Volume
+from unet3d.structs import Finding, Volume
 
 _HEADERS = {348: nib.Nifti1Header, 540: nib.Nifti2Header}
 _MILLIMETRES_PER_UNIT = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and microns
 _CHUNK = 1 << 20
 _ROUNDED_QUATERNION = 1e-2
+_ALIGNED = 2  # Up to this code, an sform is in a patient's space. Higher ones are templates'.
+_SAME_SPACING = 0.02
+_LARGEST_EXTENSION = 1 << 22
+_UNREADABLE: Any = (OSError, ValueError, EOFError, OverflowError, igzip_lib.IsalError)
 
 
 @dataclass(frozen=True)
@@ -53,23 +61,42 @@ def _read_header(path: Path) -> Any:
     raise UnusableError("unreadable", path, "has no NIfTI header", EXPORT_AGAIN)
 
 
+def _header_if_any(path: Path) -> Any:
+    """Return None for what is no sound NIfTI file. Reading its voxels then says why."""
+    with suppress(*_UNREADABLE):
+        return _read_header(path) if path.is_file() else None
+    return None
+
+
+def is_damaged(path: Path) -> bool:
+    """Whether a file is named as NIfTI, and not even its header can be read."""
+    return path.name.lower().endswith((".nii", ".nii.gz")) and _header_if_any(path) is None
+
+
 def read_descrip(path: Path) -> str:
     """The header's free text, or nothing if this is no NIfTI file."""
-    try:
-        return (
-            _read_header(path)["descrip"].item().decode(errors="replace") if path.is_file() else ""
-        )
-    except (OSError, ValueError, EOFError, igzip_lib.IsalError):  # type: ignore[misc]
-        return ""
+    header = _header_if_any(path)
+    return "" if header is None else header["descrip"].item().decode(errors="replace")
 
 
 def volume_count(path: Path) -> int:
     """Return the length of the fourth axis, or 1 if there is none or the file cannot be read."""
-    try:
-        dimensions = _read_header(path)["dim"] if path.is_file() else [3]
-    except (OSError, ValueError, EOFError, igzip_lib.IsalError):  # type: ignore[misc]
-        return 1
-    return int(dimensions[4]) if dimensions[0] == 4 else 1
+    header = _header_if_any(path)
+    return int(header["dim"][4]) if header is not None and header["dim"][0] == 4 else 1
+
+
+def label_table(path: Path) -> dict[int, str]:
+    """Return the names in a header extension, as Caret and TotalSegmentator write them."""
+    if (header := _header_if_any(path)) is None:
+        return {}
+    with suppress(*_UNREADABLE, KeyError, ElementTree.ParseError), _open(path) as file:
+        # By its content, since writers do not agree on the extension's code.
+        start = file.read(min(abs(int(header["vox_offset"])), _LARGEST_EXTENSION))
+        if table := re.search(rb"<LabelTable\b.*?</LabelTable>", start, re.DOTALL):
+            labels = ElementTree.fromstring(table[0]).iter("Label")
+            names = {int(each.attrib["Key"]): (each.text or "").strip() for each in labels}
+            return {value: name for value, name in names.items() if name and 0 < value < 2**16}
+    return {}
 
 
 def voxel_file(path: Path) -> Path:
@@ -84,7 +111,7 @@ def voxel_file(path: Path) -> Path:
     raise UnusableError("truncated", path, "has no .img file beside it", "Copy the .img file too")
 
 
-def _affine(path: Path, header: Any, trust: str) -> np.ndarray:
+def _forms(header: Any) -> dict[str, np.ndarray]:
     forms = {}
     is_nifti = header["magic"].item()[:2] in (b"n+", b"ni")
     if is_nifti and header["sform_code"] > 0:
@@ -98,7 +125,15 @@ def _affine(path: Path, header: Any, trust: str) -> np.ndarray:
         for part in parts if 1 < length < 1 + _ROUNDED_QUATERNION else ():
             header[part] = header[part] / length
         forms["qform"] = header.get_qform()
-    if not forms:
+    return forms
+
+
+def _affine(path: Path, header: Any, trust: str) -> np.ndarray:
+    if trust == UNPLACED:
+        return np.eye(4)
+    if not (forms := _forms(header)):
+        if header["magic"].item()[:2] not in (b"n+", b"ni"):
+            raise no_orientation(path, "is in the Analyze format, which holds no orientation")
         raise no_orientation(path, "has neither a qform nor an sform")
     sound = [form for form in forms.values() if np.isfinite(form).all() and np.linalg.det(form)]
     if len(sound) == 2 and trust not in forms:
@@ -115,6 +150,53 @@ def _affine(path: Path, header: Any, trust: str) -> np.ndarray:
     affine = np.array(forms.get(trust, (sound or list(forms.values()))[0]), dtype=float)
     affine[:3] *= _MILLIMETRES_PER_UNIT.get(int(header["xyzt_units"]) & 7, 1.0)
     return affine
+
+
+def _show(values: np.ndarray, joint: str) -> str:
+    return joint.join(f"{each:.4g}" for each in values)
+
+
+def _contradiction(path: Path, header: Any) -> Finding | None:
+    forms = _forms(header)
+    if (sform := forms.get("sform")) is None or header["sform_code"] > _ALIGNED:
+        return None
+    steps, pixdim = sform[:3, :3], np.abs(header["pixdim"][1:4]).astype(float)
+    spacing = np.linalg.norm(steps, axis=0)
+    # With a gantry tilt, writers give either a slice's step or its distance from the next.
+    distances = 1 / np.linalg.norm(np.linalg.inv(steps), axis=1)
+    agrees = np.isclose([spacing, distances], pixdim, rtol=_SAME_SPACING).any(axis=0)
+    fix = "Mend its header. If its sform is right, set data.trust=sform"
+    fix += ", and if its qform is, data.trust=qform" * ("qform" in forms)
+    if not (agrees | ~(pixdim > 0)).all():
+        found = (
+            f"its header contradicts itself: the sform gives voxels of {_show(spacing, ' x ')} mm "
+            f"and pixdim {_show(pixdim, ' x ')} mm, as when a resampled scan keeps an old sform"
+        )
+        return Finding("header-conflict", str(path), found, fix)
+    if (qform := forms.get("qform")) is None:
+        return None
+    is_tilted = not np.allclose(spacing, distances, rtol=1e-4)
+    is_turned = not is_tilted and np.abs((steps - qform[:3, :3]) / spacing).max() > 0.03
+    is_moved = np.linalg.norm(sform[:3, 3] - qform[:3, 3]) > np.linalg.norm(spacing)
+    # Under another code, an sform may rightly hold a registration. That is never a mere shift.
+    if header["sform_code"] == header["qform_code"] if is_turned else is_moved:
+        found = (
+            f"its sform starts at ({_show(sform[:3, 3], ', ')}) and its qform at "
+            f"({_show(qform[:3, 3], ', ')}){', turned against it' * bool(is_turned)}. "
+            "The sform is used"
+        )
+        return Finding("header-conflict", str(path), found, fix, fatal=False)
+    return None
+
+
+def contradiction(path: Path, trust: str) -> Finding | None:
+    """Compare the places where a header says the same twice, unless the user trusts one."""
+    if trust != "auto" or (header := _header_if_any(path)) is None:
+        return None
+    with suppress(HeaderDataError, ValueError), np.errstate(all="ignore"):
+        _affine(path, header, trust)  # A header that cannot be read is refused for that.
+        return _contradiction(path, header)
+    return None
 
 
 def _read_bytes(path: Path, offset: int, count: int) -> bytearray:

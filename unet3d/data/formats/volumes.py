@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from unet3d.data.findings import UnusableError
+from unet3d.data.findings import UNPLACED, UnusableError
 from unet3d.data.formats import itk, nifti
 from unet3d.data.formats.files import files_of, reading, stem_of
 from unet3d.data.formats.records import record_of
@@ -46,8 +46,10 @@ def read_volume(path: Path, trust: str = "auto", component: int | None = None) -
         files = files_of(path)
         if path.is_dir():
             return read_scan(Case(path.name, path, tuple(files)))
-        is_itk = path.suffix.lower() in itk.SUFFIXES
-        volume = itk.read_file(path) if is_itk else nifti.read_nifti(path, trust, component)
+        if path.suffix.lower() in itk.SUFFIXES:
+            volume = itk.read_file(path, is_placed=trust != UNPLACED)
+        else:
+            volume = nifti.read_nifti(path, trust, component)
     return replace(volume, origin=read_origin(path))
 
 

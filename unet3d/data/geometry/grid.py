@@ -23,6 +23,12 @@ def voxel_sides(affine: np.ndarray) -> Spacing:
     return abs(float(np.linalg.det(affine[:3, :3]))) / (height * width), height, width
 
 
+def is_placeholder(affine: np.ndarray) -> bool:
+    """Whether it is what libraries give a bare array: voxels of 1 mm, at the origin or by it."""
+    is_unit = np.allclose(np.abs(affine[:3, :3]), np.eye(3), atol=1e-5)
+    return is_unit and bool(np.abs(affine[:3, 3]).max() <= 1)
+
+
 def to_ras(volume: Volume) -> Volume:
     """Flip and transpose so that width grows to the right, height forward and depth upward."""
     orientation = nib.io_orientation(volume.affine)

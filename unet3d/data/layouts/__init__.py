@@ -13,6 +13,7 @@ from unet3d.data.layouts.listing import Listing
 from unet3d.data.layouts.manifest import list_manifest
 from unet3d.data.layouts.official_split import mark_official_split
 from unet3d.data.layouts.pairing import note_twins
+from unet3d.data.layouts.patients import link_patients
 from unet3d.data.preparation.cache import Cache
 from unet3d.runtime.console import no_progress
 from unet3d.runtime.errors import InputError
@@ -47,8 +48,6 @@ def list_cohort(
             f"{root} holds no scans. unet3d reads .nii, .nii.gz, .hdr/.img, .nrrd, .mha, .mhd and "
             "DICOM; unpack any archives first." + aside
         )
-    if root.is_dir() and listing.cases:
-        mark_official_split(root, listing, reads_paths=not is_decathlon)
     note_twins(listing)
     for place, case in enumerate(listing.cases):
         on_folder(str(case.image))
@@ -56,4 +55,7 @@ def list_cohort(
         mark = cache.remember(case.slices, "mark", read) if case.slices else read()
         listing.cases[place] = replace(case, origin=origin_from(mark, case.image))
     listing.generated = {case.name for case in listing.cases if case.origin.is_generated}
+    link_patients(root, listing)
+    if root.is_dir() and listing.cases:
+        mark_official_split(root, listing, reads_paths=not is_decathlon)
     return listing

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from unet3d.data.findings import show_some
 from unet3d.data.formats.files import stem_of
 from unet3d.data.formats.nifti import volume_count
 from unet3d.data.layouts.description import (
@@ -83,18 +84,20 @@ class _Parts:
 
     def _pair_as_listed(self, stems: Sequence[str], masks: dict[str, Path]) -> None:
         """The Decathlon's list of training cases may pair files whose names differ."""
-        present = {stem.rpartition("/")[2] for stem in stems}
+        present, absent = {stem.rpartition("/")[2] for stem in stems}, []
         for entry in section(self.description, "training", list):
             image, label = (
                 entry.get(key) if isinstance(entry, dict) else None for key in ("image", "label")
             )
             stem = stem_of(Path(image)) if isinstance(image, str) else None
             if stem is not None and stem not in present:
-                found = "is listed in dataset.json but absent"
-                path, fix = str(self.root / str(image)), "Restore it, or remove its entry"
-                self.listing.findings.append(Finding("missing", path, found, fix))
+                absent.append(image)
             elif stem is not None and isinstance(label, str) and stem_of(Path(label)) in masks:
                 masks.setdefault(stem, masks[str(stem_of(Path(label)))])
+        if absent:
+            found = f"lists {len(absent):,} scans that are absent: {show_some(absent, 3)}"
+            path, fix = self.root / "dataset.json", "Restore them, or take them off its list"
+            self.listing.findings.append(Finding("missing", str(path), found, fix))
 
     def cases(self, part: str) -> list[Case]:
         folder, findings = self.root / f"images{part}", self.listing.findings

@@ -19,7 +19,7 @@ from unet3d.structs import Case, Finding, Modality, Structures
 
 _SPOKEN = {"PT": "PET"}
 _DRAWN = (Content.STRUCTURE_SET, Content.SEGMENTATION)
-_NO_ID = re.compile(
+NO_ID = re.compile(
     r"(anon|anonymous|anonymi[sz]ed|unknown|none|null|n/?a|removed|no_?id|patient_?id|[0x_. -]*)",
     re.I,
 )
@@ -45,7 +45,7 @@ def _case(root: Path, stack: Sequence[Slice]) -> Case:
         folder,
         slices=tuple(files),
         frames=() if is_whole else tuple((places[each.file], each.index) for each in stack),
-        patient=None if _NO_ID.fullmatch(header.patient) else header.patient,
+        patient=None if NO_ID.fullmatch(header.patient) else header.patient,
     )
 
 

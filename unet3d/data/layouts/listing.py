@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from unet3d.data.findings import show_some
 from unet3d.structs import Case, Finding, Modality
 
 _SYSTEM_NAMES = {"__macosx", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
@@ -18,7 +19,7 @@ class Listing:
     findings: list[Finding] = field(default_factory=list)
     census: str = ""  # What became of the DICOM files, in one line.
     twins: list[tuple[str, str]] = field(default_factory=list)  # Cases that are one acquisition.
-    structures: list[str] | None = None  # The labels, if masks are made of named structures.
+    structures: list[str] | None = None  # The labels, if the masks themselves name them.
     declared: set[int] | None = None  # The label values that dataset.json allows.
     modality: Modality | None = None  # What DICOM tags or dataset.json say of the scans.
     channels: list[str] = field(default_factory=list)  # All that every case has.
@@ -32,10 +33,7 @@ def note(
     code: str, subjects: Sequence[object], found: str, fix: str, shown: int = 1
 ) -> list[Finding]:
     """One finding for any number of files, so that none is passed over in silence."""
-    subject = ", ".join(map(str, subjects[:shown]))
-    if len(subjects) > shown:
-        subject += f" and {len(subjects) - shown:,} more"
-    return [Finding(code, subject, found, fix, fatal=False)] if subjects else []
+    return [Finding(code, show_some(subjects, shown), found, fix, fatal=False)] if subjects else []
 
 
 def _is_visible(name: str) -> bool:

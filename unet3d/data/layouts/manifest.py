@@ -46,12 +46,16 @@ _OTHER_HEADINGS = {
         "patientno",
         "subjectname",
         "participantid",
+        "participant",
+        "patid",
+        "ptid",
         "pid",
         "mrn",
     ),
     "split": ("set", "subset", "partition", "datasplit", "splitname", "traintest", "trainvaltest"),
 }
 _SYNONYMS = {heading: name for name, headings in _OTHER_HEADINGS.items() for heading in headings}
+PATIENT_HEADINGS = (*_HEADINGS["patient"], *_OTHER_HEADINGS["patient"])
 _USUAL_INPUTS = {MASK: Kind.LABEL_MAP, "class": Kind.CLASS}
 _NEAR_TWINS = 0.85
 _SPLITS = {
@@ -67,12 +71,13 @@ def _text(row: dict[str, str], column: str) -> str | None:
     return None if value.casefold() in _BLANKS else value
 
 
-def _patient(row: dict[str, str]) -> str | None:
+def patient_in(cell: str) -> str | None:
     """A spreadsheet respells a number in some rows: 01001, 1001.0, 1,001 or 1.001e+03.
 
     Taking those as one patient is safe, while taking them as two could leak across the split.
     """
-    value = unicodedata.normalize("NFKC", _text(row, "patient") or "").casefold().removeprefix("'")
+    value = _text({"patient": cell}, "patient") or ""
+    value = unicodedata.normalize("NFKC", value).casefold().removeprefix("'")
     if re.fullmatch(r"\d{1,3}([ ,.']\d{3})+", value):
         value = re.sub(r"\D", "", value)
     if re.fullmatch(r"\d{1,20}([.,]\d{1,20})?(e\+\d{1,2})?", value):
@@ -93,6 +98,10 @@ def _locate(folder: Path, written: str, where: str) -> Path:
         if os.path.lexists(path):
             return path
     fix = f"Mend the path; a relative one starts at {folder}"
+    if re.fullmatch(r"[\d.,/-]+(E\+\d+)?|\d+-[A-Z][a-z]{2}|[A-Z][a-z]{2}-\d+", written):
+        fix += ". A spreadsheet takes 007 for a number and 1-2 for a date, unless they are text"
+    elif "?" in written or not written.isascii():
+        fix += ". A spreadsheet may change accents, unless it saves as CSV (UTF-8)"
     raise UnusableError("missing", where, f"{written!r} does not exist", fix)
 
 
@@ -152,7 +161,7 @@ def _case(
         case,
         images=images,
         metadata=metadata,
-        patient=_patient(row) or case.patient,
+        patient=patient_in(row.get("patient", "")) or case.patient,
         split=_SPLITS[split.casefold()] if split else None,
     )
 

@@ -1,17 +1,13 @@
 """Which cases a data set says are its test set and its validation set, by names or in lists."""
 
-import csv
-import json
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from unet3d.data.formats.files import stem_of
 from unet3d.data.layouts.listing import Listing, note
-from unet3d.data.layouts.table import heading_of
+from unet3d.data.layouts.lists import CaseList, lists_of
 from unet3d.structs import Case
 
 TEST, VALIDATION, TRAINING = "test", "validation", "training"
@@ -28,8 +24,6 @@ _RETEST = re.compile(r"(?<![a-z])re[\W_]?test", re.IGNORECASE)
 # KiTS19's test cases lie among the others. Later editions have masks for them, to train on.
 _KITS_TEST = re.compile(r"(^|/)case_00(2[1-9]|3\d)\d/imaging\.")
 _SPLIT_HEADINGS = ("split", "set", "subset", "partition", "datasplit", "traintest", "trainvaltest")
-_LIST_NAME = re.compile(r"meta|split|data|list|cases|participants|manifest|test|val", re.IGNORECASE)
-_LARGEST_LIST_BYTES = 1 << 26
 
 
 def _side_named(name: str) -> str | None:
@@ -71,88 +65,40 @@ def _sides_by_path(cases: Sequence[Case]) -> dict[str, str | None]:
     return sides
 
 
-def _plain(entry: str) -> str:
-    """Return a path or an ID without its extension and nnU-Net's channel number."""
-    path = Path(entry.strip().replace("\\", "/"))
-    return (path.parent / (stem_of(path) or path.name).removesuffix("_0000")).as_posix()
-
-
-def _aliases(image: Path, folder: Path) -> set[str]:
-    """Return what a list in `folder` may call a scan: any run of the names in its path."""
-    parts = _plain(str(image.relative_to(folder))).split("/")
-    runs = (parts[start:end] for end in range(len(parts) + 1) for start in range(end))
-    return {_plain(str(image)), *map("/".join, runs)}
-
-
-def _table_entries(text: str, aliases: set[str]) -> Iterator[tuple[str, str | None]]:
-    """The cases are taken from the column that names most of them."""
-    lines = text.splitlines() or [""]
-    table = csv.DictReader(lines, delimiter=max(",;\t", key=lines[0].count), restval="")
-    headings = {heading_of(each): each for each in table.fieldnames or ()}
-    split = next((headings.pop(each) for each in _SPLIT_HEADINGS if each in headings), None)
-    if split is None or not headings:
-        return
-    rows = list(table)
-    ids = max(headings.values(), key=lambda key: len(aliases & {_plain(row[key]) for row in rows}))
-    yield from ((row[ids], _side_named(row[split])) for row in rows)
-
-
-def _json_entries(text: str) -> Iterator[tuple[str, str | None]]:
+def _json_entries(listed: CaseList) -> Iterator[tuple[str, str | None]]:
     """As in the Decathlon and MONAI, a side lists paths, or objects that have an `image`."""
-    content = json.loads(text)
-    for key, entries in content.items() if isinstance(content, dict) else ():
+    for key, entries in listed.sections().items():
         for entry in entries if isinstance(entries, list) else ():
             images = entry.get("image") if isinstance(entry, dict) else entry
             for image in images if isinstance(images, list) else [images]:
                 yield str(image), _side_named(key)
 
 
-def _listed_sides(file: Path, aliases: set[str]) -> Iterator[tuple[str, str | None]]:
-    """A file that cannot be read as a list is some other paperwork."""
-    with suppress(OSError, ValueError, RecursionError, csv.Error):
-        if not file.is_file() or file.stat().st_size > _LARGEST_LIST_BYTES:
-            return
-        text, suffix = file.read_text("utf-8-sig", errors="replace"), file.suffix.lower()
-        if suffix == ".json":
-            yield from _json_entries(text)
-        elif entries := list(_table_entries(text, aliases)):
-            yield from entries
-        elif side := _side_named(file.stem):  # As in test.txt, with a case on each line.
-            yield from ((re.split("[,;\t]", line)[0], side) for line in text.splitlines())
-
-
-def _lists_in(folder: Path, is_above_root: bool) -> Iterator[Path]:
-    """A folder above the scans may hold other projects' tables, so there the name must fit."""
-    for file in sorted([*folder.glob("[!.]*.*"), *folder.glob("[Ss]plit*/[!.]*.*")]):
-        suffix = file.suffix.lower()
-        is_table = suffix in (".csv", ".tsv")
-        is_named = (is_table or suffix in (".json", ".txt")) and _LIST_NAME.search(file.stem)
-        if (is_named or (is_table and not is_above_root)) and "fold" not in file.stem.lower():
-            yield file
+def _listed_sides(listed: CaseList) -> Iterator[tuple[str, str | None]]:
+    if listed.is_json:
+        yield from _json_entries(listed)
+        return
+    rows = listed.rows()
+    headings = list(rows[0]) if rows else []
+    split = next((each for each in _SPLIT_HEADINGS if each in headings), None)
+    if split and len(headings) > 1:
+        ids = listed.naming_column(rows, [each for each in headings if each != split])
+        yield from ((row[ids], _side_named(row[split])) for row in rows)
+    elif side := _side_named(listed.file.stem):  # As in test.txt, with a case on each line.
+        yield from ((re.split("[,;\t]", line)[0], side) for line in listed.text.splitlines())
 
 
 def _sides_by_list(
     root: Path, cases: Sequence[Case], by_path: Mapping[str, str | None]
 ) -> Iterator[tuple[str, str, Path]]:
     """Yield a case's name, its side and the list that gives it, such as a `meta.csv`."""
-    inside: dict[Path, dict[str, Path]] = {}
-    for case in cases:
-        image = Path(os.path.normpath(case.image.absolute()))
-        for folder in image.parents:
-            if folder.is_relative_to(root.parent):
-                inside.setdefault(folder, {})[case.name] = image
-    for folder, images in inside.items():
-        for file in _lists_in(folder, is_above_root=folder == root.parent):
-            names: dict[str, list[str]] = {}
-            for name, image in images.items():
-                for alias in _aliases(image, folder):
-                    names.setdefault(alias, []).append(name)
-            for entry, side in _listed_sides(file, set(names)):
-                meant = names.get(_plain(entry), [])
-                # Each side's folder may number its cases from 1.
-                for name in [each for each in meant if by_path[each] == side] or meant:
-                    if side:
-                        yield name, side, file
+    for listed in lists_of(root, cases):
+        for entry, side in () if "fold" in listed.file.stem.lower() else _listed_sides(listed):
+            meant = listed.meant_by(entry)
+            # Each side's folder may number its cases from 1.
+            for name in [each for each in meant if by_path[each] == side] or meant:
+                if side:
+                    yield name, side, listed.file
 
 
 def mark_official_split(root: Path, listing: Listing, reads_paths: bool) -> None:

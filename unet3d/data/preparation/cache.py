@@ -26,8 +26,9 @@ from unet3d.runtime.permissions import note_input
 from unet3d.structs import MASK, VALID, Case
 
 # Raise it when preprocessing or its checks change: older entries are then made again in place.
-# Version 2 adds checksums, and the check of a mask's grid.
-FORMAT_VERSION = 2
+# Version 2 adds checksums, and the check of a mask's grid. Version 3 adds `is_checked`, for the
+# checks of wrapped and miscalibrated values, and of masks with a placeholder for a header.
+FORMAT_VERSION = 3
 _KEY_VERSION = 1
 _FULL_SCALE = 32767
 
@@ -161,7 +162,7 @@ class Cache:
                 del key["spacing_tolerance"]
             if max(settings.pooling) == 1:
                 del key["pooling"]
-            del key["label_names"], key["channels"], key["source_modality"]
+            del key["label_names"], key["channels"], key["source_modality"], key["is_accepted"]
             modalities = {n: settings.scale_of(n).modality for n in case.images if n != MASK}
             if modalities or not settings.modality.is_absolute:
                 key["modalities"] = [settings.modality, modalities]
@@ -178,6 +179,10 @@ class Cache:
     ) -> tuple[CachedCase, Profile] | None:
         if (record := load_entry(path)) is None:
             return None
+        if not (record.get("is_checked") or settings.is_accepted):
+            if not cache_folder.open_folder(self.folder).is_older:
+                return None
+            preprocess(case, settings)  # For its checks. An earlier release's cache stays as it is.
         if not cache_folder.has_sources(path):
             # An earlier release made it, and did not check the shape of its mask.
             if not _has_plain_masks(case, settings, record):
@@ -200,6 +205,7 @@ class Cache:
             "label_values": result.label_values,
             "profile": asdict(result.profile),
             "doubt": result.mask_warning and asdict(result.mask_warning),
+            "is_checked": not settings.is_accepted,
         }
         record = store_entry(path, record, arrays)
         cache_folder.store_sources(path, _sources_of(case, settings))

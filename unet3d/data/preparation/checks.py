@@ -6,6 +6,7 @@ import numpy as np
 
 from unet3d.data.findings import UnusableError, show_shape
 from unet3d.data.geometry.grid import spacing_of
+from unet3d.data.preparation.values import Fault, ct_fault, looks_like_hu, relative_fault
 from unet3d.structs import Modality, Volume
 
 FEWEST_SLICES = 4
@@ -59,33 +60,6 @@ def thin_out(voxels: np.ndarray) -> np.ndarray:
     return np.clip(sample, -1e9, 1e9).astype(np.float32)
 
 
-def _share(values: np.ndarray, low: float, high: float) -> float:
-    return int(np.count_nonzero((values >= low) & (values <= high))) / max(values.size, 1)
-
-
-def _has_tissue_near_1024(values: np.ndarray) -> bool:
-    """Bone is spread over all higher values. A peak there is soft tissue, shifted."""
-    peak = _share(values, 850, 1150)
-    return peak > 0.08 and peak > 3 * _share(values, 400, 700) + 3 * _share(values, 1400, 1700)
-
-
-def _is_mostly_air(values: np.ndarray) -> bool:
-    """Recognise a scan that is nearly all air, as masked lungs are, whatever the mask's fill."""
-    fills = values.min(), 0
-    return any(
-        _share(each, -1100, -400) > 0.7 and _share(each, -np.inf, -1100) < 0.005
-        for each in (values, values[~np.isin(values, fills)])
-    )
-
-
-def looks_like_hu(values: np.ndarray) -> bool:
-    """CT has air or fat, which are negative, and is mostly soft tissue or nearly all air."""
-    has_negatives = _share(values, -np.inf, -500) > 0.005 or _share(values, -200, -30) > 0.01
-    soft_share = _share(values[values > -500], -200, 300)
-    is_plausible = soft_share > 0.35 or _is_mostly_air(values)
-    return has_negatives and is_plausible and not _has_tissue_near_1024(values)
-
-
 def _looks_like_labels(voxels: np.ndarray) -> bool:
     """Labels are whole numbers in flat patches; a scan has noise."""
     fullest = voxels[np.count_nonzero(voxels, axis=(1, 2)).argmax()]
@@ -101,27 +75,14 @@ def _looks_like_labels(voxels: np.ndarray) -> bool:
     return bool(is_flat[values != 0].mean() > 0.6 and not is_noisy)
 
 
-def _not_hu(
-    subject: object,
-    values: np.ndarray,
-    low: float,
-    high: float,
-    is_ct: bool,
-    key: str,
-    is_declarable: bool,
-) -> UnusableError:
-    if _has_tissue_near_1024(values):
-        kind, other, fix = "CT with an offset of 1024", "MRI", "set data.hu_intercept=-1024"
-    elif (low >= -1 and high <= 1) or (low >= 0 and high <= 255):
-        kind, other, fix = "a scan that was already scaled", "PET", _DECLARE
-    else:
-        kind, other, fix = "rescaled CT", "MRI or PET", _DECLARE
-    fix = fix if is_declarable else "convert it to HU"
-    found = f"its values, {low:.5g} to {high:.5g}, are not HU: it looks like {kind}"
-    if is_ct:
-        return UnusableError("not-hu", subject, found, f"To use it, {fix}. {_OVERRIDE}")
-    fix = f"If it is CT, {fix}; otherwise say mr or pet in {key}, or leave it out. {_OVERRIDE}"
-    return UnusableError("not-hu", subject, f"{found}, or {other}", fix)
+def remedy(fault: Fault, is_declarable: bool) -> str:
+    if fault.scaling is None:
+        return fault.fix or (_DECLARE if is_declarable else "convert it to HU")
+    slope, intercept = fault.scaling
+    if not is_declarable:
+        return f"convert it to HU, by value * {slope:g} {'-+'[intercept >= 0]} {abs(intercept):g}"
+    key = f"data.hu_intercept={intercept:g}" if intercept else f"data.hu_slope={slope:g}"
+    return f"set {key}, which leaves scans that are in HU as they are"
 
 
 def _check_tag(subject: object, tag: str | None, expected: Modality, key: str) -> None:
@@ -144,12 +105,13 @@ def check_values(
     expected: Modality = Modality.CT,
     key: str = "data.modality",
     is_declarable: bool = True,
+    is_accepted: bool = False,
 ) -> None:
     """Check stored (depth, height, width) values.
 
     A DICOM header gives the modality's `tag`, and says whether the values are in its unit. `key`
     is the config key that says what is `expected`. Only a training scan's slope and intercept
-    can be declared.
+    can be declared. A scan that a run has accepted need only look like its modality.
     """
     if check_hu:
         _check_tag(subject, tag, expected, key)
@@ -159,18 +121,30 @@ def check_values(
     if low >= 0 and tag is None and _looks_like_labels(voxels):
         fix = "Move it out of the images: into labelsTr, or a manifest's mask column"
         raise UnusableError("label-mask", subject, "is a label mask, not a scan", fix)
-    stored = thin_out(voxels)
+    if not check_hu:
+        return
+    stored, span = thin_out(voxels), f"its values, {low:.5g} to {high:.5g},"
     if not expected.is_absolute:
-        if check_hu and tag is None and -4000 < low < -500 and looks_like_hu(stored):
+        if tag is None and -4000 < low < -500 and looks_like_hu(stored):
             found, fix = f"looks like CT, not {expected.name}", f"Leave it out, or say ct in {key}"
             raise UnusableError("wrong-modality", subject, found, f"{fix}. {_OVERRIDE}")
+        if not is_accepted and (fault := relative_fault(stored)):
+            found = f"{span} cannot be {expected.name}: it looks like {fault.looks_like}"
+            raise UnusableError("wrapped", subject, found, f"To use it, {fault.fix}. {_OVERRIDE}")
         return
     values = stored * slope + intercept
-    if check_hu and (slope, intercept) != (1, 0) and looks_like_hu(stored):
-        found = "is already in HU, but data.hu_slope and data.hu_intercept apply to every scan"
-        raise UnusableError("not-hu", subject, found, "Convert the other scans to HU instead")
     # The header is believed unless nothing is as thin as fat, as when a converter lost the offset.
     is_stated = tag == "CT" and is_rescaled and (slope, intercept) == (1, 0) and low < -30
-    if check_hu and not (is_stated or looks_like_hu(values)):
-        ends = low * slope + intercept, high * slope + intercept
-        raise _not_hu(subject, values, *ends, tag == "CT", key, is_declarable)
+    fault = ct_fault(values)
+    is_believed = is_stated and (is_accepted or not (fault and (fault.fix or fault.scaling)))
+    if fault is None or is_believed or (is_accepted and looks_like_hu(values)):
+        return
+    fault = ct_fault(stored) or fault
+    found, fix = (
+        f"{span} are not HU: it looks like {fault.looks_like}",
+        remedy(fault, is_declarable),
+    )
+    if tag == "CT" or fault.fix:
+        raise UnusableError("not-hu", subject, found, f"To use it, {fix}. {_OVERRIDE}")
+    fix = f"If it is CT, {fix}; otherwise say mr or pet in {key}, or leave it out. {_OVERRIDE}"
+    raise UnusableError("not-hu", subject, f"{found}, or MRI or PET", fix)

@@ -8,14 +8,14 @@ import nibabel as nib
 import numpy as np
 from scipy import ndimage
 
-from unet3d.data.findings import UnusableError, show_shape
+from unet3d.data.findings import UNPLACED, UnusableError, show_shape
 from unet3d.data.formats import slicer
 from unet3d.data.formats.dicom import contours
 from unet3d.data.formats.files import reading, stem_of
 from unet3d.data.formats.nifti import Scaled
 from unet3d.data.formats.volumes import read_origin, read_volume
 from unet3d.data.geometry.framing import box_around
-from unet3d.data.geometry.grid import spacing_of, to_ras
+from unet3d.data.geometry.grid import is_placeholder, spacing_of, to_ras
 from unet3d.data.geometry.resample import resample_labels
 from unet3d.data.preparation.checks import check_grid, value_range
 from unet3d.origin import Origin
@@ -169,9 +169,16 @@ def _grid_conflict(path: object, mask: Volume, scan: Volume) -> UnusableError | 
     by_header = "if its header is right, set data.mask_alignment=world"
     fix = f"If it was drawn on the scan voxel by voxel, set data.mask_alignment=index; {by_header}"
     if sorted(mask.shape) != sorted(scan.shape):
-        if _displacement(mask, scan) > _SAME_GRID_VOXELS:
+        extent = np.multiply(reference.shape, spacing_of(reference.affine))
+        is_bare = is_placeholder(mask.affine) and not is_placeholder(scan.affine)
+        if is_bare and not np.allclose(turned.shape, extent, rtol=0.1):
+            found = (
+                f"has a placeholder for a header, with voxels of 1 mm at the origin, and {sizes}"
+            )
+        elif _displacement(mask, scan) > _SAME_GRID_VOXELS:
             return None
-        found = f"has its scan's header, but {sizes}: {_cause_of_shape(mask.shape, scan.shape)}"
+        else:
+            found = f"has its scan's header, but {sizes}: {_cause_of_shape(mask.shape, scan.shape)}"
         fix = f"Export it again on the scan's grid, or give it a header of its own; {by_header}"
         return UnusableError("mask-shape", path, found, fix)
     if mask.shape != scan.shape and not is_aligned:
@@ -202,8 +209,17 @@ def align_mask(
     return to_ras(mask), _grid_conflict(path, mask, scan)
 
 
-def read_stored_mask(path: Path, trust: str) -> Volume:
-    return as_labels(path, read_volume(path, trust=trust))
+def read_stored_mask(path: Path, scan: Volume, trust: str, alignment: str) -> Volume:
+    """A mask whose format holds no orientation can only take its scan's."""
+    try:
+        return as_labels(path, read_volume(path, trust=trust))
+    except UnusableError as error:
+        if (finding := error.finding).code != "no-orientation":
+            raise
+    if alignment != "index":
+        fix = "If it was drawn on the scan voxel by voxel, set data.mask_alignment=index"
+        raise UnusableError(finding.code, path, finding.found, fix)
+    return as_labels(path, Volume(read_volume(path, UNPLACED).voxels, scan.affine))
 
 
 def as_labels(path: object, stored: Volume) -> Volume:

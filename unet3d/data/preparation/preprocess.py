@@ -17,6 +17,7 @@ from unet3d.data.intensity import IntensityScale, scale_beside
 from unet3d.data.modality import Units, channel_modalities
 from unet3d.data.preparation import checks, masks
 from unet3d.data.preparation.profile import Profile, profile_of
+from unet3d.data.preparation.values import looks_like_hu, needs_scaling
 from unet3d.structs import MASK, SOURCE, Case, Finding, Modality, Shape, Spacing, Volume, Window
 
 
@@ -42,6 +43,7 @@ class Preprocessing:
     source_modality: str | None = None  # By default, the scan's.
     spacing_tolerance: float = 0.0  # An axis this near to `spacing` is not resampled.
     pooling: Sequence[int] = (1, 1, 1)  # Each voxel is the mean of such a block of finer ones.
+    is_accepted: bool = False  # A run has begun on these scans, so no finer check refuses them.
 
     @property
     def scale(self) -> IntensityScale:
@@ -157,7 +159,7 @@ def read_masks(
     """The case's labels, and the mask to crop to. They differ only in a folder of structures."""
 
     def read(path: Path) -> Volume:
-        mask = masks.read_stored_mask(path, settings.trust)
+        mask = masks.read_stored_mask(path, stored, settings.trust, settings.mask_alignment)
         mask, doubt = masks.align_mask(path, mask, stored, settings.mask_alignment)
         doubts.extend(filter(None, [doubt]))
         return masks.with_values_merged(mask, case.merged)
@@ -199,6 +201,7 @@ def in_units(name: str, path: object, stored: Volume, settings: Preprocessing) -
             expected=modality,
             key=key,
             is_declarable=False,
+            is_accepted=settings.is_accepted,
         )
     return Units.of(image, modality).applied(image)
 
@@ -206,7 +209,7 @@ def in_units(name: str, path: object, stored: Volume, settings: Preprocessing) -
 def as_declared(stored: Volume, settings: Preprocessing) -> Volume:
     """A scan for a trained model, in HU. It may be stored so, or as the training scans were."""
     slope, intercept = settings.hu_slope, settings.hu_intercept
-    if (slope, intercept) == (1, 0) or checks.looks_like_hu(checks.thin_out(stored.voxels[0])):
+    if not needs_scaling(checks.thin_out(stored.voxels[0]), slope, intercept):
         return stored
     return Volume(stored.voxels.astype(np.float32) * slope + intercept, stored.affine)
 
@@ -223,14 +226,30 @@ def place_image(
 
 
 def read_checked(case: Case, settings: Preprocessing) -> tuple[Volume, Volume]:
-    """The scan as it is stored, and in RAS with `hu_slope` and `hu_intercept` applied."""
+    """The scan as it is stored, and in RAS with any `hu_slope` and `hu_intercept` it needs."""
     subject = case.slices[0] if case.slices else case.image
     stored = read_scan(case, settings.trust)
     checks.check_thickness(subject, stored)
     checks.check_grid(subject, stored)
     scan, slope, intercept = to_ras(stored), settings.hu_slope, settings.hu_intercept
-    expected = (*_dicom_facts(stored), settings.modality)
-    checks.check_values(subject, scan.voxels[0], slope, intercept, settings.check_hu, *expected)
+    (tag, is_rescaled), is_declared = _dicom_facts(stored), (slope, intercept) != (1, 0)
+    if is_declared and settings.check_hu:
+        values = checks.thin_out(scan.voxels[0])
+        is_stated = is_rescaled and not looks_like_hu(values * slope + intercept)
+        if is_stated or not needs_scaling(values, slope, intercept):
+            slope, intercept = 1, 0
+    checks.check_values(
+        subject,
+        scan.voxels[0],
+        slope,
+        intercept,
+        settings.check_hu,
+        tag,
+        is_rescaled,
+        settings.modality,
+        is_declarable=not is_declared,
+        is_accepted=settings.is_accepted,
+    )
     if (slope, intercept) != (1, 0):
         scan = Volume(scan.voxels.astype(np.float32) * slope + intercept, scan.affine)
     return stored, scan

@@ -95,6 +95,7 @@ def _shared_tags(sample: Sample) -> dict[str, object]:
     warning = "generated from a patient's scan" if is_derived else "not a patient"
     return {
         "SpecificCharacterSet": "ISO_IR 192",
+        "SyntheticData": "YES",
         "PatientName": f"{mark}^{_MAKER}",
         "PatientID": f"{mark}-{study[-12:]}",
         **dict.fromkeys(("StudyDescription", "SeriesDescription"), f"{mark}: {warning}"),
@@ -195,6 +196,7 @@ def _segmentation(slices: list[Dataset], labels: np.ndarray, names: Mapping[str,
     segmentation.ContentDate = slices[0].ContentDate
     segmentation.ContentTime = slices[0].ContentTime
     segmentation.SpecificCharacterSet = slices[0].SpecificCharacterSet
+    segmentation.SyntheticData = slices[0].SyntheticData
     segmentation.ImageComments = slices[0].ImageComments  # The mark of its origin.
     return segmentation
 

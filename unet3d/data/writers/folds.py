@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -16,11 +16,14 @@ from unet3d.data.formats.files import stem_of
 from unet3d.data.formats.records import record_of
 from unet3d.data.formats.volumes import read_origin, read_volume
 from unet3d.data.layouts.description import read_description, read_origins
+from unet3d.data.layouts.listing import Listing
+from unet3d.data.layouts.patients import link_patients
 from unet3d.data.preparation.preprocess import digest_of
 from unet3d.data.writers.base import TrainingScans
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.formats import read_record, record_text
 from unet3d.runtime.ownership import Ledger, checksum, matches
+from unet3d.structs import Case
 
 FOLDS = "splits_final.json"
 GENERATORS, _FORMAT_VERSION = "generators.json", 1
@@ -49,8 +52,14 @@ class _Dataset:
     @cached_property
     def patients(self) -> dict[str, str]:
         """Each real case's patient."""
-        real = (case for case, file in self.scans.items() if not read_origin(file).is_generated)
-        return {case: self.origins.get(case, {}).get("patient") or f"case {case}" for case in real}
+        real = [
+            Case(file.name, file, patient=self.origins.get(case, {}).get("patient") or None)
+            for case, file in self.scans.items()
+            if not read_origin(file).is_generated
+        ]
+        link_patients(self.folder, listing := Listing("nnU-Net", real))
+        patients = {identifier_of(case.name): case.patient for case in listing.cases}
+        return {case: patient or f"case {case}" for case, patient in patients.items()}
 
     @cached_property
     def _by_content(self) -> dict[str, str]:
@@ -209,6 +218,33 @@ def sides_in_fold(folder: Path, fold: int) -> dict[str, str]:
     ]
     sides = {"training": train + samples, "validation": val}
     return {dataset.scans[case].name: side for side, cases in sides.items() for case in cases}
+
+
+def sides_by_folds(
+    root: Path, groups: Mapping[str, list[Case]], fraction: float, seed: int
+) -> dict[str, str]:
+    """Hold out whole folds of a dataset's own, which may be all that says who a patient is.
+
+    Folds that part a known patient were drawn by scan, and say nothing.
+    """
+    path, cases = root / FOLDS, list(chain(*groups.values()))
+    is_theirs = (root / "imagesTr").is_dir() and not Ledger(root, "sample").may_write(path)
+    if not (fraction and is_theirs) or any(case.split for case in cases):
+        return {}
+    real = [case.name for case in cases if not case.origin.is_generated]
+    names = {re.sub(r"_\d{4}$", "", stem_of(Path(name)) or name): name for name in real}
+    names |= {stem_of(Path(name)) or name: name for name in real}
+    if not (folds := [(train, val) for train, val in read_folds(path, names) if train and val]):
+        return {}
+    usual = np.mean([len(val) / len(train + val) for train, val in folds])
+    count = max(min(round(fraction / usual), len(folds) - 1), 1)
+    held_out = {case for at in range(count) for case in folds[(seed + at) % len(folds)][1]}
+    listed = {case for train, val in folds for case in train + val}
+    sides = {names[case]: "validation" if case in held_out else "training" for case in listed}
+    is_parted = (
+        len({sides[c.name] for c in own if c.name in sides}) > 1 for own in groups.values()
+    )
+    return {} if any(is_parted) else sides
 
 
 def _unseen_cases(

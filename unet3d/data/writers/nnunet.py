@@ -17,7 +17,7 @@ from unet3d.data.geometry.grid import MUCH_COARSER
 from unet3d.data.layouts.description import read_description, read_labels
 from unet3d.data.modality import modality_named
 from unet3d.data.sample import Sample
-from unet3d.data.vocabulary import label_indices
+from unet3d.data.vocabulary import IGNORE, label_indices
 from unet3d.data.writers.folds import admit_generator, record_generator, write_folds
 from unet3d.data.writers.nifti import NiftiWriter
 from unet3d.runtime.atomic import atomic_file
@@ -65,9 +65,9 @@ def _misfit(stored: dict[str, Any], vocabulary: Vocabulary, own: Channels) -> st
     names = [channels[key] for key in sorted(channels)] if isinstance(channels, dict) else []
     if "dataset" in stored:
         return "lists its cases under the key `dataset`, so nnU-Net would not find the samples"
-    if read_labels(stored) != _labels(vocabulary) or len(stored["labels"]) != len(
-        vocabulary.labels
-    ):
+    labels = read_labels(stored)
+    is_same = _labels(vocabulary) in (labels, {n: v for n, v in labels.items() if n != IGNORE})
+    if not is_same or len(stored["labels"]) != len(labels):
         return f"has the labels {stored.get('labels')}, and the samples have {_labels(vocabulary)}"
     if stored.get("file_ending") != _ENDING:
         return f"has the file_ending {stored.get('file_ending')}, and the samples have {_ENDING}"

@@ -13,7 +13,7 @@ _FROM_THE_SERIES = (
     *("SpecificCharacterSet", "PatientName", "PatientID", "PatientBirthDate", "PatientSex"),
     *("StudyInstanceUID", "StudyDate", "StudyTime", "StudyID", "StudyDescription"),
     *("ReferringPhysicianName", "AccessionNumber", "SeriesDescription", "Manufacturer"),
-    *("SoftwareVersions", "FrameOfReferenceUID", "PositionReferenceIndicator"),
+    *("SoftwareVersions", "FrameOfReferenceUID", "PositionReferenceIndicator", "SyntheticData"),
     "ImageComments",  # The mark of its origin.
 )
 _COLOURS = ((230, 25, 75), (60, 180, 75), (255, 225, 25), (0, 130, 200), (245, 130, 48))
@@ -33,12 +33,33 @@ def _reference(image: Dataset) -> Dataset:
     )
 
 
-def _contours(image: Dataset, inside: np.ndarray) -> Iterator[Dataset]:
+def _with_keyholes(outline: np.ndarray, holes: Sequence[np.ndarray]) -> np.ndarray:
+    """Join each hole to its outline by a channel of no width, as DICOM's PS3.3 C.8.8.6.3 has it.
+
+    A channel runs left along a row, inside the structure, to the first edge that it meets. That is
+    the outline's or an earlier hole's, since the holes are taken from left to right.
+    """
+    for hole in sorted(holes, key=lambda points: points[:, 0].min()):
+        hole = np.roll(hole, -hole[:, 0].argmin(), axis=0)
+        gaps = hole[0] - outline
+        at = np.where((np.abs(gaps[:, 1]) < 0.25) & (gaps[:, 0] > 0), gaps[:, 0], np.inf).argmin()
+        outline = np.concatenate([outline[: at + 1], hole, hole[:1], outline[at:]])
+    return outline
+
+
+def _outlines(inside: np.ndarray) -> Iterator[np.ndarray]:
     """Outlines run halfway between voxels' centres, so no reader can doubt which are inside."""
+    parts: Any = contour_generator(z=np.pad(inside, 1), fill_type="OuterOffset").filled(0.5, 2)
+    for points, starts in zip(*parts, strict=True):
+        # A ring's last point repeats its first.
+        outline, *holes = (ring[:-1] - 1 for ring in np.split(points, starts[1:-1]))
+        yield _with_keyholes(outline, holes)
+
+
+def _contours(image: Dataset, inside: np.ndarray) -> Iterator[Dataset]:
     steps = np.reshape(image.ImageOrientationPatient, (2, 3)).astype(float)
     steps *= np.array(image.PixelSpacing, float)[::-1, None]
-    for line in contour_generator(z=np.pad(inside, 1).astype(float)).lines(0.5):
-        corners = np.asarray(line)[:-1] - 1  # Its last point repeats the first.
+    for corners in _outlines(inside):
         points = np.array(image.ImagePositionPatient, float) + corners @ steps
         yield _item(
             ContourImageSequence=[_reference(image)],

@@ -1,7 +1,7 @@
 """A labelled scan as the segmenter takes it, and copy-paste of real lesions between such scans."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -22,6 +22,10 @@ class LabelledScan:
     patient: str
     values: np.ndarray  # (depth, height, width), in HU or RU.
     labels: np.ndarray  # Numbered from 1 without gaps, alike in every scan.
+    unknown: np.ndarray | None = None  # The voxels that nobody has annotated, if there are any.
+
+    def where_known(self, labels: np.ndarray) -> np.ndarray:
+        return labels if self.unknown is None else np.where(self.unknown, 0, labels)
 
     @cached_property
     def structures(self) -> list[np.ndarray]:
@@ -84,5 +88,5 @@ class CopyPaste:
                 values, labels = scan.values.astype(np.float32), scan.labels.copy()
                 values[box] += shares * (pasted - values[box])
                 labels[box][lesion] = 1
-                return LabelledScan(scan.patient, values, labels)
+                return replace(scan, values=values, labels=labels)
         return scan

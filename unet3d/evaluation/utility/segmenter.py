@@ -30,6 +30,7 @@ _HALVED_FROM = 8  # An axis is halved while it has this many voxels.
 _ON_A_STRUCTURE = 0.5  # The share of patches that are centred near a labelled voxel.
 _MARGIN = 1.4  # A patch is cut this much wider, so that it can be turned and shrunk.
 _LEARNING_RATE = 5e-3
+_SURE = 30.0  # A logit this far above the others leaves them no probability.
 
 
 def one_of(scans: Sequence[LabelledScan]) -> Source:
@@ -45,7 +46,8 @@ class Plan:
     window: tuple[float, float]  # It is mapped to [-1, 1].
     steps: int
     twins: list[list[str]]  # A flip swaps these labels.
-    one_sided: list[str]  # With any such label, nothing is flipped.
+    one_sided: list[str]  # With any such label, nothing is flipped, unless the user says so.
+    flip_probability: float
 
     @classmethod
     def of(
@@ -55,6 +57,7 @@ class Plan:
         spacing: Sequence[float],
         side: int,
         steps: int,
+        flip_probability: float | None = None,
     ) -> "Plan":
         """The window is twice as wide as the labelled voxels' range, to show what is near it."""
         shape = np.median([scan.values.shape for scan in scans], axis=0)
@@ -64,7 +67,10 @@ class Plan:
         half = max(high - low, 1) / 2
         some = scans[:: len(scans) // MOST_MASKS + 1]
         sides = find_sides(labels, [], [positions_in(s.labels, s.values, spacing) for s in some])
-        return cls(labels, patch.tolist(), (low - half, high + half), steps, *sides)
+        if flip_probability is None:
+            flip_probability = 0.0 if sides[1] else 0.5
+        window = low - half, high + half
+        return cls(labels, patch.tolist(), window, steps, *sides, flip_probability)
 
     def normalised(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(np.interp(values, self.window, (-1, 1)).astype(np.float32))[None]
@@ -104,6 +110,12 @@ def _network(plan: Plan) -> DynUNet:
     )
 
 
+def annotated_only(logits: Tensor, masks: Tensor) -> tuple[Tensor, Tensor]:
+    """Make sure background of the voxels that `masks` marks as -1, so that they add no loss."""
+    background = _SURE * (torch.arange(logits.shape[1], device=logits.device) == 0)
+    return torch.where(masks < 0, background.view(-1, 1, 1, 1), logits), masks.clamp(min=0)
+
+
 class Segmenter:
     def __init__(self, plan: Plan, seed: int, device: torch.device, precision: str) -> None:
         self._plan, self._device, self._precision = plan, device, precision
@@ -126,9 +138,13 @@ class Segmenter:
         spans = zip(centre - reach, centre + reach, shape, strict=True)
         box = np.ix_(*(np.arange(start, stop).clip(0, size - 1) for start, stop, size in spans))
         values, labels = scan.values[box], scan.labels[box]
-        if rng.random() < 0.5 and not self._plan.one_sided:
-            values, labels = values[..., ::-1], self._mirror.of_mask(labels[..., ::-1])
-        mask = torch.from_numpy(labels.astype(np.float32))[None]
+        is_flipped = rng.random() < self._plan.flip_probability
+        labels = (self._mirror.of_mask(labels) if is_flipped else labels).astype(np.float32)
+        if scan.unknown is not None:
+            labels[scan.unknown[box]] = -1
+        if is_flipped:
+            values, labels = values[..., ::-1], labels[..., ::-1].copy()
+        mask = torch.from_numpy(labels)[None]
         changed = self._augment({"scan": self._plan.normalised(values), "mask": mask})
         return changed["scan"].as_tensor(), changed["mask"].as_tensor()
 
@@ -142,7 +158,7 @@ class Segmenter:
         for _ in range(steps):
             scans = [sources[at % len(sources)](self._rng) for at in range(BATCH_SIZE)]
             patches, masks = map(torch.stack, zip(*map(self._example, scans), strict=True))
-            loss = criterion(self._logits(patches), masks.to(device))
+            loss = criterion(*annotated_only(self._logits(patches), masks.to(device)))
             optimizer.zero_grad()
             scaler.scale(loss).backward()
             scaler.step(optimizer)
@@ -159,7 +175,14 @@ class Segmenter:
         self._network.eval()
         values, patch = self._plan.normalised(scan.values)[None], self._plan.patch
         logits = sliding_window_inference(
-            values, patch, BATCH_SIZE, self._logits, 0.5, "gaussian", padding_mode="replicate"
+            values,
+            patch,
+            BATCH_SIZE,
+            self._logits,
+            overlap=0.5,
+            mode="gaussian",
+            padding_mode="replicate",
+            sw_device=self._device,  # The whole scan's logits stay on the host.
         )
         assert isinstance(logits, Tensor)
         return logits[0].argmax(0).numpy()

@@ -11,9 +11,10 @@ from unet3d.config.data import preprocessing, volume_cache
 from unet3d.config.load import load_config, with_modality
 from unet3d.data.cohort.cases import Cohort
 from unet3d.data.cohort.survey import Survey, survey
+from unet3d.data.findings import show_shape
 from unet3d.data.formats.records import record_of
 from unet3d.data.formats.volumes import read_scan
-from unet3d.data.geometry.grid import centred_affine, to_ras
+from unet3d.data.geometry.grid import centred_affine, is_placeholder, to_ras
 from unet3d.data.geometry.resample import resample_labels
 from unet3d.data.layouts.listing import Listing
 from unet3d.data.modality import Units
@@ -44,16 +45,32 @@ def _is_in_units(case: Case, modality: Modality, own_grid: bool) -> bool:
     return own_grid or case.origin.voxels == "synthetic"
 
 
+def _is_bare_array(case: Case, scan: Volume, settings: Preprocessing, geometry: Geometry) -> bool:
+    """Whether another generator saved an array of the model's grid, with no header of its own."""
+    if case.origin.is_sample or not is_placeholder(scan.affine):
+        return False
+    if np.allclose(geometry.spacing, 1, rtol=0.05) and scan.shape != settings.shape:
+        return False  # Its header may well be right.
+    is_transposed = sorted(scan.shape) == sorted(settings.shape)
+    if scan.shape != settings.shape and (is_transposed or settings.spacing):
+        raise InputError(
+            f"--synthetic: {case.image} has a placeholder for a header, and "
+            f"{show_shape(scan.shape[::-1])} voxels where the model's grid has "
+            f"{show_shape(settings.shape[::-1])}{', so it may be transposed' * is_transposed}. "
+            "Save it with its true spacing and orientation."
+        )
+    return scan.shape == settings.shape
+
+
 def _read_sample(
     case: Case, settings: Preprocessing, geometry: Geometry
 ) -> tuple[np.ndarray, Volume | None]:
-    """Return a sample's voxels and labels. Off the grid, it is prepared as a real scan is.
-
-    Its values are not checked, since a poor model's noise must be evaluated too.
-    """
+    """Return a sample's voxels and labels. Off the grid, it is prepared as a real scan is."""
     scan = to_ras(stored := read_scan(case))
-    own_grid = np.allclose(scan.affine, centred_affine(geometry.shape, geometry.spacing), atol=1e-2)
-    framed = own_grid or not (settings.crop or settings.spacing)
+    grid = centred_affine(geometry.shape, geometry.spacing)
+    own_grid = np.allclose(scan.affine, grid, atol=1e-2)
+    is_bare = _is_bare_array(case, scan, settings, geometry)
+    framed = own_grid or is_bare or not (settings.crop or settings.spacing)
     is_in_units = _is_in_units(case, settings.modality, own_grid)
     if framed and scan.voxels.shape[1:] == settings.shape and np.isfinite(scan.voxels).all():
         if not is_in_units:
@@ -61,6 +78,7 @@ def _read_sample(
         voxels = settings.scale.normalise(scan.voxels.astype(np.float32))
         mask = read_masks(case, stored, settings, [])[0] if case.mask else None
         mask = mask and resample_labels(mask, scan.affine, settings.shape)
+        mask = Volume(mask.voxels, grid) if mask and is_bare else mask
     else:
         unchecked = replace(settings, hu_slope=1, hu_intercept=0, check_hu=False)
         prepared = preprocess(case, unchecked, is_in_units)

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from unet3d.data.cohort.labelling import label_cohort
+from unet3d.data.findings import by_cause, show_some
+from unet3d.data.formats import nifti
 from unet3d.data.formats.records import CHANNELS, LABELS, record_of
 from unet3d.data.formats.volumes import read_origin
 from unet3d.data.layouts import list_cohort
@@ -14,6 +16,7 @@ from unet3d.data.layouts.listing import Listing
 from unet3d.data.preparation.cache import Cache
 from unet3d.data.preparation.preprocess import Preprocessing
 from unet3d.jobs.checkpoints import open_checkpoint
+from unet3d.jobs.evaluate.sample_checks import check_samples
 from unet3d.jobs.trained_run import TrainedRun
 from unet3d.runtime.console import say
 from unet3d.runtime.digests import weights_digest
@@ -22,6 +25,7 @@ from unet3d.runtime.folders import checkpoint_steps
 from unet3d.structs import Case
 
 _SETTINGS = ("model", "seed", "sampler", "steps", "guidance", "autoguidance", "strength")
+_TOLD = ("set-aside", "not-hu", "lost-geometry", "header-conflict")  # Of other generators' files.
 
 
 def list_samples(folder: Path, settings: Preprocessing, cache: Cache) -> Listing:
@@ -29,8 +33,10 @@ def list_samples(folder: Path, settings: Preprocessing, cache: Cache) -> Listing
     listing = list_cohort(folder, cache, modality=settings.modality)
     listing.cases = [case for case in listing.cases if Path(case.name).parts[0] != CHANNELS]
     ours = [case for case in listing.cases if case.origin.is_sample]
+    files = [case.image for case in listing.cases]
     if not ours and (folder / "imagesTr").is_dir():  # Plain samples may lie beside a dataset.
         for path in sorted(folder.glob("[!.]*")):
+            files.append(path)
             case, mask = (
                 Case(path.name, path, origin=read_origin(path)),
                 folder / LABELS / path.name,
@@ -38,11 +44,21 @@ def list_samples(folder: Path, settings: Preprocessing, cache: Cache) -> Listing
             if case.origin.is_sample:
                 ours.append(case.with_mask(mask if mask.is_file() else None))
         listing = replace(listing, labels={}) if ours else listing
-    if errors := [str(finding) for finding in listing.findings if finding.fatal]:
+    samples = ours or listing.cases
+    others = sorted(case.name for case in set(listing.cases) - set(samples))
+    # A damaged file has lost its mark, and may have been a sample.
+    damaged = [Case(path.name, path) for path in files if ours and nifti.is_damaged(path)]
+    findings = listing.findings + check_samples([*samples, *damaged], settings)
+    if errors := [str(finding) for finding in by_cause(findings) if finding.fatal]:
         raise InputError(f"--synthetic: {folder} has problems:\n{bullet_list(errors)}")
-    if ours and (others := len(set(listing.cases) - set(ours))):
-        say(f"{others} scans in {folder} are not marked as samples, and are not measured.")
-    listing = replace(listing, cases=ours or listing.cases)
+    for finding in by_cause(each for each in findings if each.code in _TOLD and not ours):
+        say(f"Warning: {finding}")
+    if others:
+        say(
+            f"{len(others)} scans in {folder} are not marked as samples, and are not measured: "
+            f"{show_some(others, 3)}."
+        )
+    listing = replace(listing, cases=samples)
     if any(case.structures for case in listing.cases):  # They were written as DICOM.
         label_cohort(listing, replace(settings, structures=(), label_names={}))
     return listing

@@ -19,6 +19,12 @@ IMPORT_SECONDS = 10  # About what a launcher and Python take before any of the j
 _CHECKPOINT_SECONDS_A_PARAMETER = 24 / 200e6  # Its bytes and its export's, at a slow disk's speed.
 
 
+class TooShortError(InputError):
+    def __init__(self, cause: str, seconds: float) -> None:
+        least, self.seconds = math.ceil(seconds / 60), seconds
+        super().__init__(f"{cause}. Give --minutes {least} or more, or a smaller data.shape.")
+
+
 @dataclass(frozen=True)
 class Costs:
     """In seconds, or all in some other unit."""
@@ -167,10 +173,10 @@ def fit_length(
             break
     if steps >= min(FEWEST_STEPS, most):
         return _scheduled(train, plan, steps)
-    least = math.ceil((costs.start + costs.checkpoint + monitoring + FEWEST_STEPS * step) / 60)
-    raise InputError(
+    raise TooShortError(
         f"The time is too short for {FEWEST_STEPS} steps: one takes {costs.step:.2g} s, and the "
-        f"start {costs.start:.0f} s. Give --minutes {least} or more, or a smaller data.shape."
+        f"start {costs.start:.0f} s",
+        costs.start + costs.checkpoint + monitoring + FEWEST_STEPS * step,
     )
 
 

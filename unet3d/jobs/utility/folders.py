@@ -10,6 +10,7 @@ from unet3d.config.data import preprocessing, volume_cache
 from unet3d.config.schema import DataConfig
 from unet3d.data.cohort.stored import StoredSplit
 from unet3d.data.cohort.survey import Survey, survey
+from unet3d.data.findings import problems_in
 from unet3d.data.formats.records import record_of
 from unet3d.data.geometry.grid import spacing_of
 from unet3d.data.geometry.resample import resample_labels
@@ -21,10 +22,9 @@ from unet3d.data.preparation.preprocess import (
     read_checked,
     read_masks,
 )
-from unet3d.data.vocabulary import find_vocabulary, label_named
+from unet3d.data.vocabulary import IGNORE, find_vocabulary, label_named
 from unet3d.evaluation.utility.scans import LabelledScan
 from unet3d.runtime.console import progress_bar, say
-from unet3d.runtime.errors import InputError, bullet_list
 from unet3d.structs import MASK, Case, Kind
 
 _SURVEYED_SHAPE = (8, 8, 8)  # A survey only checks the scans here.
@@ -37,13 +37,9 @@ def whole_scans(data: DataConfig) -> Preprocessing:
 
 
 def surveyed(folder: Path, data: DataConfig, stored: StoredSplit | None = None) -> Survey:
-    found = survey(folder, whole_scans(data), volume_cache(data), stored=stored)
-    errors = [str(finding) for finding in found.errors]
-    if errors and data.on_error == "stop":
-        raise InputError(
-            f"{folder} has {len(errors)} problems:\n{bullet_list(errors)}\n"
-            "Mend them, or leave these cases out with data.on_error=skip."
-        )
+    found = survey(folder, whole_scans(data), volume_cache(data), stored=stored, partial_masks=True)
+    if found.errors and data.on_error == "stop":
+        raise problems_in(folder, found.errors)
     for finding in found.left_out:
         say(f"Skipped: {finding}")
     return found
@@ -69,7 +65,9 @@ class ScanReader:
             volume = np.median([np.prod(each.field_of_view) for each in profiles])
             voxel = round(float(volume / _USUAL_VOXELS) ** (1 / 3), 1)
         spacing = np.maximum(np.median([each.spacing for each in profiles], axis=0), voxel)
-        values = {name: value for name, value in labels.items() if value}
+        values = {
+            name: value for name, value in labels.items() if value and name.casefold() != IGNORE
+        }
         return cls(whole_scans(data), spacing.round(3).tolist(), values)
 
     @property
@@ -101,7 +99,8 @@ class ScanReader:
         mask, _ = read_masks(case, stored, settings, [])
         assert mask is not None
         labels = resample_labels(mask, affine, settings.shape).voxels[0]
-        return LabelledScan(patient, values, self.renumbered(labels, names))
+        unknown = labels == ignore if (ignore := label_named(IGNORE, names)) else None
+        return LabelledScan(patient, values, self.renumbered(labels, names), unknown)
 
     def read(
         self, cases: Sequence[Case], names: Mapping[str, int], patients: Mapping[str, str]

@@ -39,6 +39,7 @@ from unet3d.runtime.upgrades import upgrade_utility_settings
 from unet3d.structs import Volume
 
 _SIDES = ("twins", "one_sided")
+_FLIPS = "data.augment.flip_probability"
 FORMAT_VERSION = 1
 RESULTS = "utility.json"
 
@@ -55,6 +56,7 @@ class UtilityOptions(ModelOptions):
     seeds: int
     voxel: float | None
     patch: int
+    overrides: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -152,7 +154,7 @@ def _transfer(
 def _dice_by_patient(found: Iterable[np.ndarray], test: Sequence[LabelledScan]) -> dict[str, float]:
     scores: dict[str, list[float]] = {}
     for labels, scan in zip(found, test, strict=True):
-        scores.setdefault(scan.patient, []).append(dice(labels, scan.labels))
+        scores.setdefault(scan.patient, []).append(dice(scan.where_known(labels), scan.labels))
     return {patient: float(np.mean(each)) for patient, each in scores.items()}
 
 
@@ -182,7 +184,16 @@ def _earlier_arms(path: Path, settings: dict[str, Any], arms: dict[str, Arm]) ->
     return stored["arms"]
 
 
+def _asked_flips(options: UtilityOptions, data: DataConfig) -> float | None:
+    """Return the flip probability if the user has given one. The other augmentation is fixed."""
+    keys = {each.lstrip("+").partition("=")[0] for each in options.overrides}
+    if others := sorted(key for key in keys - {_FLIPS} if key.startswith("data.augment")):
+        raise InputError(f"{others[0]} does not apply to the segmenter. Only {_FLIPS} does.")
+    return data.augment.flip_probability if _FLIPS in keys else None
+
+
 def measure_utility(options: UtilityOptions, data: DataConfig) -> Report:
+    flips = _asked_flips(options, data)
     device, precision = options.checked_hardware()
     labelled, unseen = _with_masks(options.labelled, data), _with_masks(options.test, data)
     leaks.require_unseen(unseen, labelled, str(options.labelled))
@@ -195,11 +206,13 @@ def measure_utility(options: UtilityOptions, data: DataConfig) -> Report:
     if len({scan.patient for scan in test}) < 2:
         raise InputError(f"--test: {options.test} has one labelled patient. Give two or more.")
     plan = Plan.of(
-        arms[BASELINE].scans, reader.labels, reader.spacing, options.patch, options.steps
+        arms[BASELINE].scans, reader.labels, reader.spacing, options.patch, options.steps, flips
     )
+    if flips and plan.one_sided:
+        say(f"Warning: {_FLIPS} mirrors {', '.join(plan.one_sided)}, which keep to one side.")
     settings = {"labels": list(plan.labels), "spacing": reader.spacing, "patch": plan.patch}
     settings |= {"steps": plan.steps, "precision": precision, "test scans": _digest(test)}
-    settings |= {"twins": plan.twins, "one_sided": plan.one_sided}
+    settings |= {"twins": plan.twins, "one_sided": plan.one_sided, _FLIPS: flips}
 
     path, ledger = options.out / RESULTS, Ledger(options.out, "utility")
     scores: dict[str, np.ndarray] = {}

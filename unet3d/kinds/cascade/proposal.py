@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from unet3d.checks.audit.result import run_audit
 from unet3d.config.keys import with_keys
@@ -16,6 +16,7 @@ from unet3d.jobs.propose.length import (
     FEWEST_STEPS,
     IMPORT_SECONDS,
     MOST_EPOCHS,
+    TooShortError,
     counted_costs,
     epoch_steps,
     most_steps,
@@ -39,6 +40,13 @@ STRATEGY = ("experiment", "space", "model", "data.patch")
 _LEAST_SECONDS = 10 * 60  # With less, a single model on a coarser grid is the better use of them.
 _START_SECONDS = 3 * IMPORT_SECONDS  # A part starts afresh, and ends by sampling the coarser ones.
 _LEEWAY = 1.5  # A base that its cohort limits may take this many times as long as was timed.
+
+
+class _StageCost(NamedTuple):
+    config: Config
+    share: float  # Of the stages' time.
+    step: float  # In seconds.
+    previews: float
 
 
 def _obstacles(request: Request) -> list[str]:
@@ -97,26 +105,41 @@ class CascadeProposer(SingleProposer):
         ready = with_keys(load_config(["experiment=cascade"]), asked)
         return replace(ready.cascade, factors=factors)
 
-    def _within(self, config: Config, seconds: float) -> tuple[CascadeConfig, float]:
-        """Share `seconds` among the stages. Return them, and the seconds that they leave unused."""
+    @property
+    def base_share(self) -> float:
+        return self.base_share_on_a_card if self.request.budget.card else self.base_share_on_a_cpu
+
+    def _costs(self, config: Config, seconds: float) -> list[_StageCost]:
         from unet3d.jobs.propose.sizing import step_seconds
 
-        stages, budget = stage_configs(config, Path())[1:], self.request.budget
-        # The last stage draws the grain and the edges, so it gets two shares.
-        shares = [1] * (len(stages) - 1) + [2]
-        times = [seconds * share / sum(shares) - _START_SECONDS for share in shares]
-        steps, unused = [], 0.0
-        for stage, time in zip(stages, times, strict=True):
+        stages, costs = stage_configs(config, Path())[1:], []
+        for stage in stages:
+            # The last stage draws the grain and the edges, so it gets two shares.
+            share = (1 + (stage is stages[-1])) / (len(stages) + 1)
+            budget = replace(self.request.budget, seconds=seconds * share - _START_SECONDS)
             # A step's cost depends on its patches alone, so the final grid's scans serve them all.
             alone = replace(stage, cascade=replace(stage.cascade, coarse=None))
-            step = step_seconds(alone, self.audit, replace(budget, seconds=time))
+            step = step_seconds(alone, self.audit, budget)
             passes = stage.train.preview_count * stage.cascade.sampling_steps
-            fitting = int((time - passes * counted_costs(stage, step).sampling_step) / step)
-            if fitting < FEWEST_STEPS:
-                raise InputError(
-                    f"The time is too short for a cascade with {len(stages) + 1} parts. Give more "
-                    "--minutes, or a smaller data.shape."
-                )
+            previews = passes * counted_costs(stage, step).sampling_step
+            costs.append(_StageCost(stage, share, step, previews))
+        return costs
+
+    def _too_short(self, costs: list[_StageCost], base_seconds: float = 0.0) -> TooShortError:
+        """Name a time in which every part fits its share, with leeway for the next timing."""
+        stages = max((_START_SECONDS + c.previews + FEWEST_STEPS * c.step) / c.share for c in costs)
+        least = max(base_seconds / self.base_share, stages / (1 - self.base_share))
+        cause = f"The time is too short for a cascade with {len(costs) + 1} parts"
+        return TooShortError(cause, _LEEWAY * least)
+
+    def _within(self, config: Config, seconds: float) -> tuple[CascadeConfig, float]:
+        """Share `seconds` among the stages. Return them, and the seconds that they leave unused."""
+        costs, budget = self._costs(config, seconds), self.request.budget
+        times = [seconds * each.share - _START_SECONDS for each in costs]
+        steps, unused = [], 0.0
+        for (stage, _, step, previews), time in zip(costs, times, strict=True):
+            if (fitting := int((time - previews) / step)) < FEWEST_STEPS:
+                raise self._too_short(costs)
             # A stage is small and never sees a whole scan, so it may take the recipe's steps.
             epoch = epoch_steps(stage, self.audit.training_patients, budget.processes)
             steps.append(min(fitting, max(most_steps(epoch), stage.train.steps)))
@@ -136,17 +159,25 @@ class CascadeProposer(SingleProposer):
 
         # Training will find the base model's volumes cached.
         base_data = pooled(audit.data, combined(cascade.factors))
-        share = self.base_share_on_a_card if budget.card else self.base_share_on_a_cpu
-        base_seconds = budget.seconds and share * budget.seconds
-        base = self.one_model(
-            run_audit(base_data, given.split_seed, **case_needs(given)),
-            replace(given, cascade=replace(given.cascade, factors=[])),
-            {key: value for key, value in self.asked.items() if not is_within(key, ["cascade"])},
-            replace(budget, seconds=base_seconds),
-        )
-
+        base_audit = run_audit(base_data, given.split_seed, **case_needs(given))
         grid = {key: getattr(audit.data, key) for key in ("shape", "spacing", "pooling")}
-        config = replace(base.config, data=replace(base.config.data, **grid), cascade=cascade)
+
+        def propose_base(seconds: float | None) -> tuple["Proposal", Config]:
+            base = self.one_model(
+                base_audit,
+                replace(given, cascade=replace(given.cascade, factors=[])),
+                {key: each for key, each in self.asked.items() if not is_within(key, ["cascade"])},
+                replace(budget, seconds=seconds),
+            )
+            data = replace(base.config.data, **grid)
+            return base, replace(base.config, data=data, cascade=cascade)
+
+        base_seconds = budget.seconds and self.base_share * budget.seconds
+        try:
+            base, config = propose_base(base_seconds)
+        except TooShortError as error:  # It speaks of the base's share alone.
+            costs = self._costs(propose_base(None)[1], budget.seconds or 0)
+            raise self._too_short(costs, error.seconds) from None
         seconds, total = None, []
         if budget.seconds and base_seconds and base.seconds:
             if budget.is_here:  # Its steps were timed, so the time that it cannot use is known.

@@ -9,9 +9,10 @@ import nibabel as nib
 import numpy as np
 import torch
 
+from unet3d.data.findings import UnusableError
 from unet3d.data.formats import itk, slicer
 from unet3d.data.formats.files import reading, stem_of
-from unet3d.data.formats.nifti import from_nibabel
+from unet3d.data.formats.nifti import contradiction, from_nibabel
 from unet3d.data.formats.records import labels_path_of
 from unet3d.data.formats.volumes import read_origin, read_scan, read_volume
 from unet3d.data.geometry.grid import on_grid, to_ras
@@ -49,6 +50,8 @@ def _from_array(subject: str, array: object, geometry: Geometry) -> Volume:
 
 
 def _read_path(path: Path, trust: str) -> Volume:
+    if (doubt := contradiction(path, trust)) and doubt.fatal:
+        raise UnusableError(doubt.code, path, doubt.found, "Mend its header")
     if not path.is_dir():
         return read_volume(path, trust=trust)
     return read_scan(only_series(series_in(path), "not-3d", path))
