@@ -241,6 +241,16 @@ def test_the_audit_chooses_a_cascade_where_it_wins(words, is_cascade, scans, tmp
     assert 0.9 < (config.train.minutes + sum(config.cascade.minutes or ())) / budget <= 1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("minutes", [0.5, 1.5])
+def test_too_little_time_is_told_how_much_is_enough(minutes, scans, tmp_path):
+    files = ("--write-config", tmp_path / "mine.yaml", "--html", tmp_path / "audit.html")
+    words = ("audit", scans, "data.shape=[16,48,48]", "--cascade", *files)
+    refused = command(*words, f"--minutes={minutes}", setup=_nothing_is_timed).require(2, "cascade")
+    least = refused.output.partition("Give --minutes ")[2].split()[0]
+    command(*words, f"--minutes={least}", setup=_nothing_is_timed).require(0)
+
+
 def test_time_in_which_the_base_would_memorise_goes_to_the_stages(scans, tmp_path):
     files = ("--write-config", tmp_path / "mine.yaml", "--html", tmp_path / "audit.html")
     words = ("data.shape=[16,48,48]", "--hours=10")

@@ -167,7 +167,9 @@ def _contradiction(path: Path, header: Any) -> Finding | None:
     agrees = np.isclose([spacing, distances], pixdim, rtol=_SAME_SPACING).any(axis=0)
     fix = "Mend its header. If its sform is right, set data.trust=sform"
     fix += ", and if its qform is, data.trust=qform" * ("qform" in forms)
-    if not (agrees | ~(pixdim > 0)).all():
+    # A writer that fills in the sform alone leaves pixdim at 1.
+    is_blank = "qform" not in forms and not any(header[f"qoffset_{axis}"] for axis in "xyz")
+    if not (agrees | ~(pixdim > 0) | (is_blank and (pixdim == 1).all())).all():
         found = (
             f"its header contradicts itself: the sform gives voxels of {_show(spacing, ' x ')} mm "
             f"and pixdim {_show(pixdim, ' x ')} mm, as when a resampled scan keeps an old sform"

@@ -1,11 +1,10 @@
 """Which scans are one patient's, by a data set's own tables and by the scans' names."""
 
-import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 from unet3d.data.formats.files import stem_of
@@ -96,7 +95,8 @@ def _text_of(case: Case, shared: str) -> str:
 def patients_by_name(cases: Sequence[Case]) -> tuple[dict[str, str], list[str]]:
     """Return the patient of each case whose name gives one, and the cases where that is a guess."""
     # A folder that holds them all, such as /home/person1, tells no two apart.
-    shared = "".join(os.path.commonprefix([case.name for case in cases]).rpartition("/")[:2])
+    levels = zip(*(case.name.split("/")[:-1] for case in cases), strict=False)
+    shared = "".join(f"{own[0]}/" for own in takewhile(lambda own: len(set(own)) == 1, levels))
     texts = {case.name: _text_of(case, shared) for case in cases}
     visitless = {text: _VISIT.sub("", text) for text in texts.values()}
     keys = {
@@ -110,7 +110,9 @@ def patients_by_name(cases: Sequence[Case]) -> tuple[dict[str, str], list[str]]:
     # A name that was not shortened keeps its place in the split, unless another one joins it.
     shortened = {key for text, key in keys.items() if key != _words(text)}
     patients = {name: keys[text] for name, text in texts.items() if keys[text] in shortened}
-    guessed = [name for name, text in texts.items() if others.get(text) in guesses]
+    # Where a second number follows, that one might be the patient's.
+    unsure = {key for key, start in guesses.items() if re.search(r"\d", key.removeprefix(start))}
+    guessed = [name for name, text in texts.items() if others.get(text) in unsure]
     if len(patients) == len(cases) > 1 and len(shortened) == 1:  # Then none can be held out.
         guessed = list(patients)
     return patients, sorted(guessed, key=lambda name: (patients[name], name))

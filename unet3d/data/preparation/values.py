@@ -7,7 +7,7 @@ import numpy as np
 from unet3d.structs import Modality
 
 _AIR = Modality.CT.air
-_FAT, _SOFT_TISSUE = (-130, -70), (15, 85)
+_FAT, _SOFT_TISSUE = (-125, -80), (20, 75)
 NOTICEABLE_HU = 80  # Scanners and windows move air by less.
 
 
@@ -49,12 +49,12 @@ def looks_like_hu(values: np.ndarray) -> bool:
     return has_negatives and is_plausible and not _has_tissue_near_1024(values)
 
 
-def _fits_better(mended: np.ndarray, values: np.ndarray) -> bool:
-    """Whether far more of `mended` lies where both fat and soft tissue must."""
+def _fits_better(mended: np.ndarray, values: np.ndarray, ratio: float = 3) -> bool:
+    """Whether `ratio` times as much of `mended` lies where both fat and soft tissue must."""
     after, before = (
         min(_share(each, *_FAT), _share(each, *_SOFT_TISSUE)) for each in (mended, values)
     )
-    return after > max(3 * before, 0.015) and looks_like_hu(mended)
+    return after > max(ratio * before, 0.01) and looks_like_hu(mended)
 
 
 def _miscalibration(values: np.ndarray) -> Fault | None:
@@ -63,15 +63,21 @@ def _miscalibration(values: np.ndarray) -> Fault | None:
     Those may as well be padding, lung or a window's edge, so the tissues have to agree.
     """
     low, high = np.percentile(values, (1, 95))
-    air = float(np.median(values[values <= low + (high - low) / 5]))
-    if abs(air - _AIR) < NOTICEABLE_HU:
+    darkest = values[values <= low + (high - low) / 5]
+    lower, air = np.percentile(darkest, (5, 35)).tolist()
+    is_lung = _AIR < air < -600 and air - lower > 50
+    if abs(air - _AIR) < NOTICEABLE_HU or is_lung:
         return None
     offset = 1024 * round((air - _AIR) / 1024)  # As a scanner or an unsigned type would add.
     if abs(air - _AIR - offset) > NOTICEABLE_HU / 2:
         offset = int(round(air - _AIR, -1))
     if _fits_better(values - offset, values):
         return Fault(f"CT with an offset of {offset}", (1, -offset))
-    if air < 0 and _fits_better(values * (_AIR / air), values):
+    # Padding leaves a gap below true air, or else true air is there too.
+    below = _share(values, 0.95 * air, _AIR - NOTICEABLE_HU)
+    is_stretched = below > max(_share(values, _AIR - 50, _AIR + 50), 0.002)
+    is_far = air < 0 and abs(air - _AIR) > 2 * NOTICEABLE_HU
+    if is_far and _fits_better(values * (_AIR / air), values, 0.8 if is_stretched else 2):
         slope = float(f"{_AIR / air:.2g}")
         return Fault(f"CT that was multiplied by {1 / slope:.2g}", (slope, 0))
     return None
@@ -94,7 +100,8 @@ def _wrapping(values: np.ndarray, bits: int) -> Fault | None:
 def ct_fault(values: np.ndarray) -> Fault | None:
     """Return None for HU, and `UNKNOWN` for values that are not HU for no known reason."""
     if looks_like_hu(values):
-        return _wrapping(values, 16) or _miscalibration(values)
+        has_air = _share(values, _AIR - 50, _AIR + 50) > 0.05 > _share(values, -np.inf, 4 * _AIR)
+        return _wrapping(values, 16) or (None if has_air else _miscalibration(values))
     if values.min() > -50 and values.max() < 300:
         return SCALED
     if _has_tissue_near_1024(values) and _share(values, -1100, -500) < 0.01:
