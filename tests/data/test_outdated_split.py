@@ -63,6 +63,19 @@ def test_a_file_that_the_user_changed_or_removed_is_still_reported(root):
     assert cohort_changes(split, surveyed(root)) == ["1.nii has changed", "2.nii is missing"]
 
 
+@pytest.mark.slow
+def test_a_run_that_parted_a_patient_keeps_its_split_and_says_so(root, tmp_path):
+    for index, name in enumerate(("patient1_ed", "patient1_es", "patient2_ed")):
+        save_scan(root / f"{name}.nii", index)
+    run, words = tmp_path / "run", (f"data.root={root}", *QUICK)
+    train(run, *words).require(0)
+    cases = split_of(run)["training"] | split_of(run)["validation"]
+    parted = {"validation": {"patient1_es.nii": cases.pop("patient1_es.nii")}, "training": cases}
+    (run / "split.json").write_text(json.dumps(split_of(run) | parted))
+    train(run, *words, "train.steps=2").require(0, "2 training", "on both sides of the split")
+    assert split_of(run)["validation"] == parted["validation"]
+
+
 def test_an_outdated_run_says_so_once_and_keeps_its_sides(root, tmp_path):
     run, words = tmp_path / "run", (f"data.root={dicom.export(root)}", *QUICK)
     train(run, *words).require(0)

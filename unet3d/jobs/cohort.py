@@ -123,15 +123,21 @@ def _sides(config: Config, found: Survey, inherited: Mapping[str, str]) -> dict[
     if data.fold is None:
         folds = sides_by_folds(found.root, found.groups, data.validation_fraction, seed)
         return assign_sides(found.groups, data.validation_fraction, seed, {**folds, **inherited})
-    sides = sides_in_fold(Path(data.root or "").expanduser(), data.fold)
+    return sides_in_fold(Path(data.root or "").expanduser(), data.fold)
+
+
+def _warn_of_parted_patients(found: Survey, sides: Mapping[str, str]) -> None:
+    """A user's own fold, or the split that a run began with, may ignore who is who."""
     parted = [
         ", ".join(case.name for case in group)
         for group in found.groups.values()
         if {"training", "validation"} <= {sides.get(case.name) for case in group}
     ]
     if parted:
-        say(f"Warning: this fold has one patient's scans on both sides:\n{bullet_list(parted, 5)}")
-    return sides
+        say(
+            "Warning: these are one patient's scans, on both sides of the split, so the held-out "
+            f"scores will be too good:\n{bullet_list(parted, 5)}"
+        )
 
 
 def new_cohort(config: Config, found: Survey) -> Cohort:
@@ -143,6 +149,7 @@ def new_cohort(config: Config, found: Survey) -> Cohort:
         say(f"{'Skipped' if finding.fatal else 'Warning'}: {finding}")
     inherited, errors = lineage.inherited_sides(config, found), [*map(str, found.errors)]
     sides = _sides(config, found, inherited)
+    _warn_of_parted_patients(found, sides)
     training, validation = (
         [cached for name, cached in found.cached.items() if sides.get(name) == side]
         for side in ("training", "validation")
@@ -188,6 +195,7 @@ def _resumed_cohort(config: Config, run: RunFolder, found: Survey, is_main: bool
     split = matched.split
     cohort = restore_cohort(split, found)
     sides = {name: side for side, names in split.sides.items() for name in names}
+    _warn_of_parted_patients(found, sides)
     moved, tested, added = [], set[str](), 0
     for group in found.groups.values():
         marked = {case.split for case in group}

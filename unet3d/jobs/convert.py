@@ -206,10 +206,10 @@ def convert(root: Path, data: DataConfig, out: Path, overwrite: bool) -> str:
     labelled = {name for name, case in found.cached.items() if MASK in case.images}
     vocabulary, reads, cached = Vocabulary(), {MASK: Kind.LABEL_MAP}, [*found.cached.values()]
     if labelled:
-        held, wanted = {value for case in cached for value in case.label_values}, data.labels
-        if wanted and listing.labels.get(IGNORE) in held:  # It is no background either.
-            wanted = [*wanted, IGNORE]
-        vocabulary = find_vocabulary(cached, (), reads, listing.labels, wanted)
+        held, chosen = {value for case in cached for value in case.label_values}, data.labels
+        if chosen and listing.labels.get(IGNORE) in held:  # It is no background either.
+            chosen = [*chosen, IGNORE]
+        vocabulary = find_vocabulary(cached, (), reads, listing.labels, chosen)
         if absent := [
             name for name, value in listing.labels.items() if value and value not in held
         ]:

@@ -71,7 +71,7 @@ def partial_mask(case: Case, is_needed: bool) -> Finding:
     fix = "If those are background, set 'data.label_names={background:[ignore]}'"
     if is_needed:
         found += ", and this model learns from whole label maps"
-        fix += ". Or use condition=joint condition.label_head=true, which needs only some masks"
+        fix += ". Or use condition=none, or condition.label_head=true if some masks are whole"
     else:
         found += ", so a generator learns from its scan alone"
     return Finding("partial-mask", str(case.mask), found, fix, fatal=is_needed)
