@@ -7,7 +7,7 @@ import numpy as np
 from unet3d.structs import Modality
 
 _AIR = Modality.CT.air
-_FAT, _SOFT_TISSUE = (-125, -80), (20, 75)
+_TRUE_AIR, _FAT, _SOFT_TISSUE = (-1050, -950), (-125, -80), (20, 75)
 NOTICEABLE_HU = 80  # Scanners and windows move air by less.
 
 
@@ -51,10 +51,10 @@ def looks_like_hu(values: np.ndarray) -> bool:
 
 def _fits_better(mended: np.ndarray, values: np.ndarray, ratio: float = 3) -> bool:
     """Whether `ratio` times as much of `mended` lies where both fat and soft tissue must."""
-    after, before = (
-        min(_share(each, *_FAT), _share(each, *_SOFT_TISSUE)) for each in (mended, values)
-    )
-    return after > max(ratio * before, 0.01) and looks_like_hu(mended)
+    after, before = ((_share(e, *_FAT), _share(e, *_SOFT_TISSUE)) for e in (mended, values))
+    # In a lean patient, a wrong scaling finds more "fat" too, but loses the muscle.
+    keeps_muscle = after[1] > 0.9 * before[1]
+    return min(after) > max(ratio * min(before), 0.01) and keeps_muscle and looks_like_hu(mended)
 
 
 def _miscalibration(values: np.ndarray) -> Fault | None:
@@ -71,11 +71,13 @@ def _miscalibration(values: np.ndarray) -> Fault | None:
     offset = 1024 * round((air - _AIR) / 1024)  # As a scanner or an unsigned type would add.
     if abs(air - _AIR - offset) > NOTICEABLE_HU / 2:
         offset = int(round(air - _AIR, -1))
-    if _fits_better(values - offset, values):
+    # After so large a shift, muscle alone tells, however little fat there is.
+    has_muscle = _share(values - offset, *_SOFT_TISSUE) > 0.08 > 4 * _share(values, *_SOFT_TISSUE)
+    if (offset % 1024 == 0 and has_muscle) or _fits_better(values - offset, values):
         return Fault(f"CT with an offset of {offset}", (1, -offset))
     # Padding leaves a gap below true air, or else true air is there too.
     below = _share(values, 0.95 * air, _AIR - NOTICEABLE_HU)
-    is_stretched = below > max(_share(values, _AIR - 50, _AIR + 50), 0.002)
+    is_stretched = below > max(_share(values, *_TRUE_AIR), 0.002)
     is_far = air < 0 and abs(air - _AIR) > 2 * NOTICEABLE_HU
     if is_far and _fits_better(values * (_AIR / air), values, 0.8 if is_stretched else 2):
         slope = float(f"{_AIR / air:.2g}")
@@ -100,8 +102,8 @@ def _wrapping(values: np.ndarray, bits: int) -> Fault | None:
 def ct_fault(values: np.ndarray) -> Fault | None:
     """Return None for HU, and `UNKNOWN` for values that are not HU for no known reason."""
     if looks_like_hu(values):
-        has_air = _share(values, _AIR - 50, _AIR + 50) > 0.05 > _share(values, -np.inf, 4 * _AIR)
-        return _wrapping(values, 16) or (None if has_air else _miscalibration(values))
+        is_in_place = _share(values, *_TRUE_AIR) > 0.05 and _share(values, *_SOFT_TISSUE) > 0.02
+        return _wrapping(values, 16) or (None if is_in_place else _miscalibration(values))
     if values.min() > -50 and values.max() < 300:
         return SCALED
     if _has_tissue_near_1024(values) and _share(values, -1100, -500) < 0.01:
