@@ -198,6 +198,7 @@ def test_dicom_follows_the_modality(tmp_path, modality, tag):
     assert "HU" not in str(pydicom.dcmread(first))
     if shutil.which("dciodvfy"):
         found = subprocess.run(["dciodvfy", first], capture_output=True, text=True, check=False)
-        assert "Error" not in found.stderr
+        errors = [line for line in found.stderr.splitlines() if "Error" in line]
+        assert all("0x001c" in line for line in errors)  # Older builds do not know Synthetic Data.
     read = read_volume(paths["scan"])
     assert abs(float(read.voxels.mean() - sample.voxels.mean())) < 0.1

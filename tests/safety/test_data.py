@@ -220,8 +220,8 @@ def test_many_warnings_of_one_kind_are_counted(tmp_path, capsys):
         scans.save_scan(root / "imagesTr" / f"{index}.nii", index)
     cohort_of(root)
     said = capsys.readouterr().err
-    assert said.count("has no mask") == 5
-    assert "3 more of these" in said
+    assert said.count("has no mask") == 1
+    assert all(f"{index}.nii" in said for index in range(2, 10))
 
 
 def test_a_label_without_a_number_is_named(tmp_path):
