@@ -114,6 +114,13 @@ def test_the_other_verbs_that_run_a_model_keep_to_one_device(files, tmp_path):
     on_card(command, "evaluate", *runs, "--steps=2", "--count=2", "--out", tmp_path / "compared")
 
 
+@pytest.mark.slow
+def test_the_audit_times_its_proposal_on_one_device(files, tmp_path):
+    written = ("--write-config", tmp_path / "mine.yaml", "--html", tmp_path / "audit.html")
+    small = ("experiment=smoke", "data.shape=[4,8,8]", "--minutes=1e1")
+    on_card(command, "audit", files["root"], *small, *written)
+
+
 def _noise_stays_on_the_host():
     samplers.send = lambda tensor, device: tensor
 
