@@ -1,8 +1,10 @@
 """Pretrained feature extractors, for the Fréchet distance, KID, precision and the like."""
 
+import hashlib
 import pickle
 import re
 from abc import ABC, abstractmethod
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from unet3d.evaluation.metrics.descriptors import Descriptors, ct_like
+from unet3d.evaluation.metrics.hub import fetch
 from unet3d.evaluation.scans import evenly, shrunk
 from unet3d.runtime.devices import autocast, cpu_has_bf16
 from unet3d.runtime.errors import InputError
@@ -25,6 +28,8 @@ _SLICES, _SIDE = 8, 224
 _WINDOWS = torch.tensor([[-1000.0, 1000.0], [-160.0, 240.0], [-300.0, 700.0]])
 _IMAGENET = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
 _LARGEST_VOLUME = (128, 256, 256)
+_VIT_SIZES = {384: "S", 768: "B", 1024: "L", 1536: "g"}  # By the width of the features.
+_DILATIONS = {"layer3": 2, "layer4": 4}
 # RadImageNet's release holds torchvision's ResNet as a numbered sequence.
 _NUMBERED = {"0": "conv1", "1": "bn1", "4": "layer1", "5": "layer2", "6": "layer3", "7": "layer4"}
 # What a damaged file, or a file of something else, raises.
@@ -52,8 +57,17 @@ class UnavailableError(InputError):
 
 class PretrainedNetwork(ABC):
     name: str  # As the user gave it.
-    family: str  # For the names of figures, as in FD-DINOv2.
-    method: str  # What it is shown, as a sentence.
+    family: str  # For the names of figures, as in FD-DINOv2-S.
+    method: str  # What it is, and what it is shown, in sentences.
+    module: nn.Module
+
+    @cached_property
+    def digest(self) -> str:
+        """Stands for all that its features depend on, other than the volume."""
+        digest = hashlib.sha256(f"{self.method} {self.module}".encode())
+        for tensor in self.module.state_dict().values():
+            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+        return digest.hexdigest()
 
     @abstractmethod
     def views(self, volume: Tensor) -> Descriptors:
@@ -67,8 +81,8 @@ class PretrainedNetwork(ABC):
 
 class SliceNetwork(PretrainedNetwork):
     method = (
-        f"It saw up to {_SLICES} evenly spaced slices in each plane, resized to {_SIDE} by "
-        f"{_SIDE}, with a wide, a soft-tissue and a bone window as its three colours."
+        f"It saw up to {_SLICES} evenly spaced slices in each plane, resized bilinearly to "
+        f"{_SIDE} by {_SIDE}, with a wide, a soft-tissue and a bone window as its three colours."
     )
     device: torch.device
 
@@ -95,36 +109,49 @@ class HubNetwork(SliceNetwork):
     """The pooled output of an image model from the Hugging Face hub or from a folder."""
 
     def __init__(self, name: str, device: torch.device) -> None:
-        self.name, self.device = name, device
+        self.name, self.device, folder = name, device, Path(name).expanduser()
+        self._precision = "bf16" if device.type == "cpu" and cpu_has_bf16() else "fp32"
         try:
-            from transformers import AutoModel
+            import transformers
 
-            self._model = AutoModel.from_pretrained(
-                name, use_safetensors=True, trust_remote_code=False, use_kernels=False
+            folder = folder if folder.is_dir() else fetch(name)
+            model = transformers.AutoModel.from_pretrained(
+                folder,
+                dtype=torch.float32,  # By default, it would be that of the stored weights.
+                use_safetensors=True,
+                trust_remote_code=False,
+                use_kernels=False,
+                local_files_only=True,
             )
-            self._model.eval().to(device)
+            self.module = model.eval().to(device)
             self(torch.zeros(1, 8, 8))
-        except (OSError, ValueError, TypeError, AttributeError, ImportError) as error:
+        except (*_UNREADABLE, ImportError) as error:
             fix = f"Name an image model in safetensors, such as {DEFAULT_NETWORK}, or its folder."
             raise UnavailableError(name, error, fix) from None
-        kind = self._model.config.model_type
-        self.family = "DINOv2" if kind == "dinov2" else re.sub(r"[\W_]", "", kind)
+        self.family = re.sub(r"[\W_]", "", model.config.model_type)
+        self.method += f" It ran in {self._precision}, and its pooled output was taken."
+        if model.config.model_type == "dinov2":
+            size = _VIT_SIZES.get(model.config.hidden_size, model.config.hidden_size)
+            self.family = f"DINOv2-{size}"
+            self.method = (
+                f"That is a ViT-{size}/{model.config.patch_size}. {self.method} The FD-DINOv2 of "
+                "Stein et al. (2023) has a ViT-L/14 and bicubic resizing, and is another figure."
+            )
 
     def _features(self, pictures: Tensor) -> Tensor:
         mean, deviation = _IMAGENET[:, :, None, None].to(pictures.device)
-        is_quicker = pictures.is_cpu and cpu_has_bf16()
-        with autocast(pictures.device, "bf16" if is_quicker else "fp32"):
-            return self._model(pixel_values=(pictures - mean) / deviation).pooler_output.float()
+        with autocast(pictures.device, self._precision):
+            return self.module(pixel_values=(pictures - mean) / deviation).pooler_output.float()
 
 
 class RadImageNet(SliceNetwork):
     family = "RadImageNet"
 
     def __init__(self, name: str, resnet: nn.Module, device: torch.device) -> None:
-        self.name, self.device, self._resnet = name, device, resnet.to(device)
+        self.name, self.device, self.module = name, device, resnet.to(device)
 
     def _features(self, pictures: Tensor) -> Tensor:
-        return self._resnet(2 * pictures - 1)
+        return self.module(2 * pictures - 1)
 
 
 class MedicalNet(PretrainedNetwork):
@@ -135,13 +162,13 @@ class MedicalNet(PretrainedNetwork):
     )
 
     def __init__(self, name: str, resnet: nn.Module, device: torch.device) -> None:
-        self.name, self._device, self._resnet = name, device, resnet.to(device)
+        self.name, self._device, self.module = name, device, resnet.to(device)
 
     @torch.no_grad()
     def views(self, volume: Tensor) -> Descriptors:
         voxels = torch.from_numpy(shrunk(volume.numpy(), _LARGEST_VOLUME)).to(self._device)
         scaled = (voxels - voxels.mean()) / (voxels.std() + 1e-6)
-        return {"volumes": self._resnet(scaled[None, None]).cpu().numpy()}
+        return {"volumes": self.module(scaled[None, None]).cpu().numpy()}
 
 
 def _resnet_weights(path: Path) -> dict[str, Tensor]:
@@ -182,6 +209,19 @@ def _resnet_of(weights: dict[str, Tensor]) -> nn.Module:
     return resnet.eval()
 
 
+def _dilated(resnet: nn.Module) -> nn.Module:
+    """MedicalNet's last two stages dilate their kernels, where MONAI's halve the volume."""
+    for stage, dilation in _DILATIONS.items():
+        for part in resnet.get_submodule(stage).modules():
+            if isinstance(part, nn.Conv3d):
+                part.stride = (1, 1, 1)
+                if part.kernel_size == (3, 3, 3):
+                    part.dilation = part.padding = (dilation,) * 3
+            elif isinstance(shortcut := getattr(part, "downsample", None), partial):
+                shortcut.keywords["stride"] = 1
+    return resnet
+
+
 def load_network(name: str, device: torch.device) -> PretrainedNetwork:
     """Load a feature extractor from the hub, from a folder, or from a ResNet's file of weights."""
     path = Path(name).expanduser()
@@ -193,7 +233,7 @@ def load_network(name: str, device: torch.device) -> PretrainedNetwork:
         if kernels == (3, 7, 7):
             return RadImageNet(name, _resnet_of(weights), device)
         if kernels == (1, 7, 7, 7):
-            return MedicalNet(name, _resnet_of(weights), device)
+            return MedicalNet(name, _dilated(_resnet_of(weights)), device)
         raise ValueError(f"its first layer's kernels have the shape {kernels}")
     except pickle.UnpicklingError:  # PyTorch's own message advises loading it unsafely.
         raise UnavailableError(name, ValueError("it is no file of plain weights"), _FIX) from None
