@@ -128,7 +128,7 @@ def test_the_calibration_is_stored_for_the_same_scans_alone(
 ):
     MemorisationCheck.of(screen.real, run=tmp_path)
     assert "t0" not in (tmp_path / STORED).read_text()
-    monkeypatch.setattr(memorisation, "_calibrate", lambda *arguments: [0.5])
+    monkeypatch.setattr(memorisation, "_calibrate", lambda *_: {"ratios": np.array([0.5])})
     assert MemorisationCheck.of(screen.real, run=tmp_path).calibration == screen.calibration
     changed = replace(screen.real, held_out=scans(phantoms[5:6], "v"))
     assert MemorisationCheck.of(changed, run=tmp_path).calibration.unseen == [0.5]

@@ -25,6 +25,7 @@ class Scan:
     group: str | None = None  # Shared by one patient's scans, and by duplicates.
     load_labels: Callable[[], Volume | None] = lambda: None  # Resized scans differ in spacing.
     origin: Origin = field(default_factory=Origin)
+    case: CachedCase | None = None  # Only a real scan is in the cache.
 
     @property
     def patient(self) -> str:
@@ -54,7 +55,10 @@ class Scan:
             mask = case.load_mask()
             return None if mask is None else Volume(mask, grid_of(case))
 
-        return cls(case.name, lambda: scale.denormalise(case.load())[0], group, load_labels)
+        def load() -> np.ndarray:
+            return scale.denormalise(case.load())[0]
+
+        return cls(case.name, load, group, load_labels, case=case)
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,15 @@ def evenly(count: int, most: int) -> list[int]:
     """Return up to `most` evenly spaced indices below `count`."""
     taken = min(count, most)
     return [(2 * each + 1) * count // (2 * taken) for each in range(taken)]
+
+
+def reduced_shape(geometry: Geometry, most_voxels: int, least_side: int = 1) -> Shape:
+    """Reduce the finest axis first, so that the voxels come near to cubes."""
+    sizes, lengths = np.array(geometry.shape), np.multiply(geometry.shape, geometry.spacing)
+    while sizes.prod() > most_voxels:
+        sizes[np.where(sizes > least_side, lengths / sizes, np.inf).argmin()] -= 1
+    depth, height, width = sizes.tolist()
+    return depth, height, width
 
 
 def shrunk(volume: np.ndarray, most: Sequence[int]) -> np.ndarray:

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from unet3d.evaluation.features import real_features, sample_features
 from unet3d.evaluation.metrics.classifier import FEWEST_PATIENTS
-from unet3d.evaluation.metrics.descriptors import describe_all
+from unet3d.evaluation.metrics.difference import Aspects, network_aspects
 from unet3d.evaluation.metrics.extractors import PretrainedNetwork
 from unet3d.evaluation.metrics.feature_metrics import feature_figures
 from unet3d.evaluation.metrics.metric import Metric
@@ -24,6 +25,7 @@ class StandardFigures:
     metrics: dict[str, Metric] = field(default_factory=dict)
     network: PretrainedNetwork | None = None
     missing: str = ""  # What could not be computed and why, in sentences.
+    aspects: Aspects = field(default_factory=dict)  # The network's, for the test of a difference.
 
 
 def usable_count(real: Sequence[Scan], synthetic: Sequence[Scan]) -> int:
@@ -59,16 +61,16 @@ def standard_figures(
         return StandardFigures(
             missing=f"The standard figures need {FEWEST_PATIENTS} patients and as many samples."
         )
-    real, synthetic = (
+    patients, samples = (
         [scans[at] for at in evenly(len(scans), count)]
         for scans in (one_a_patient(real), synthetic)
     )
-    metrics = {}
+    metrics: dict[str, Metric] = {}
+    aspects: Aspects = {}
     if network is not None:
-        metrics = feature_figures(
-            describe_all(real, geometry, "real", network.describe),
-            describe_all(synthetic, geometry, "synthetic", network.describe),
-            network.family,
-        )
-    metrics["ms_ssim"] = mean_ms_ssim(real, synthetic, geometry.window)
-    return StandardFigures(count, metrics, network, missing)
+        first = real_features(network, patients, geometry)
+        second = sample_features(network, samples, real, geometry)
+        metrics = feature_figures(first, second, network.family)
+        aspects = network_aspects(first, second)
+    metrics["ms_ssim"] = mean_ms_ssim(patients, samples, geometry.window)
+    return StandardFigures(count, metrics, network, missing, aspects)

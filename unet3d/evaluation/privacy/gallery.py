@@ -10,7 +10,7 @@ from scipy import ndimage
 from torch import Tensor
 
 from unet3d.evaluation.privacy import alignment
-from unet3d.evaluation.scans import Scan, evenly
+from unet3d.evaluation.scans import Scan, evenly, reduced_shape
 from unet3d.reports.montage import display_window
 from unet3d.runtime.console import OnProgress
 from unet3d.runtime.seeding import torch_generator
@@ -33,15 +33,6 @@ class _Scale:
 
 _COARSE = _Scale(12_000, (0.6, 2.0), 0.3, (5, 4, 3, 2.5, 2.5))
 _FINE = _Scale(90_000, (0.6, 1.5), 1.0, (4, 3, 3, 3))
-
-
-def _reduced_shape(geometry: Geometry, most_voxels: int) -> Shape:
-    """Reduce the finest axis first, so that the voxels come near to cubes."""
-    sizes, lengths = np.array(geometry.shape), np.multiply(geometry.shape, geometry.spacing)
-    while sizes.prod() > most_voxels:
-        sizes[np.where(sizes > alignment.BLOCK, lengths / sizes, np.inf).argmin()] -= 1
-    depth, height, width = sizes.tolist()
-    return depth, height, width
 
 
 def _edges(volume: Tensor, shape: Shape, scale: _Scale) -> Tensor:
@@ -76,7 +67,9 @@ class Gallery:
         self, real: Sequence[Scan], further: Sequence[Scan], geometry: Geometry, beat: OnProgress
     ) -> None:
         self._scans, self._real_count, self._geometry = [*real, *further], len(real), geometry
-        self._shapes = {s: _reduced_shape(geometry, s.most_voxels) for s in (_COARSE, _FINE)}
+        self._shapes = {
+            s: reduced_shape(geometry, s.most_voxels, alignment.BLOCK) for s in (_COARSE, _FINE)
+        }
         self._matching = alignment.BlockMatching(self._shapes[_COARSE])
         self._sketches = []
         for scan in self._scans:

@@ -3,14 +3,21 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
+import numpy as np
 from scipy import stats
 
-from unet3d.evaluation.privacy.calibration import Calibration, read_ratios, store_ratios
+from unet3d.evaluation.privacy.calibration import (
+    FORMAT_VERSION,
+    Calibration,
+    read_ratios,
+    store_ratios,
+)
 from unet3d.evaluation.privacy.gallery import Gallery, Neighbour
 from unet3d.evaluation.scans import RealScans, Scan, evenly
+from unet3d.evaluation.stored import Arrays, remembered
 from unet3d.runtime.console import OnProgress, no_progress, progress_bar
 from unet3d.structs import Geometry
 
@@ -58,7 +65,7 @@ class MemorisationCheck:
         on_scan: OnProgress = no_progress,
         show: bool = True,
     ) -> "MemorisationCheck":
-        """The calibration is stored in the folder `run`, and taken from there the next time."""
+        """The calibration is stored for the next time: in `run`, or else in the scans' cache."""
         scans = sorted((*real.training, *real.held_out), key=lambda scan: scan.name)
         has_enough = len({scan.patient for scan in scans}) >= _FEWEST_PATIENTS
         unseen = [scans[at] for at in evenly(len(scans), _MOST_CALIBRATING if has_enough else 0)]
@@ -66,7 +73,11 @@ class MemorisationCheck:
         for geometry in filter(None, (real.geometry, base)):
             galleries.append(gallery := Gallery(scans, real.further, geometry, on_scan))
             key = _digest(scans, geometry)
-            ratios[key] = stored.get(key) or _calibrate(gallery, unseen, on_scan, show)
+            calibrate = partial(_calibrate, gallery, unseen, on_scan, show)
+            whole_key = FORMAT_VERSION, key, geometry, len(real.further)
+            ratios[key] = stored.get(key) or (
+                remembered(() if run else scans, whole_key, calibrate)["ratios"].tolist()
+            )
         if run and not ratios.keys() <= stored.keys():
             store_ratios(run, ratios)
         return cls(real, galleries, [Calibration.of(each) for each in ratios.values()])
@@ -118,9 +129,7 @@ class MemorisationCheck:
         return Match(scan.name, near.scan.name, *figures)
 
 
-def _calibrate(
-    gallery: Gallery, scans: Sequence[Scan], on_scan: OnProgress, show: bool
-) -> list[float]:
+def _calibrate(gallery: Gallery, scans: Sequence[Scan], on_scan: OnProgress, show: bool) -> Arrays:
     """A real scan, matched against the other patients, stands for an unseen one."""
     ratios = []
     with progress_bar("Calibrating the screen", len(scans), "scan", show) as bar:
@@ -129,7 +138,7 @@ def _calibrate(
             if near := gallery.nearest(replace(scan, group=scan.patient), only_real=True):
                 ratios.append(near.ratio)
             bar.update()
-    return ratios
+    return {"ratios": np.array(ratios)}
 
 
 @dataclass(frozen=True)
