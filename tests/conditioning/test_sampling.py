@@ -130,7 +130,8 @@ def test_masks_give_scans_under_their_names_with_records(trained, labelled, tmp_
         2,
         64,
     )
-    command("evaluate", run, "--synthetic", tmp_path, "--out", tmp_path / "report").require(0)
+    words = "--synthetic", tmp_path, "--segmenter-steps=1", "--out", tmp_path / "report"
+    command("evaluate", run, *words).require(0, "whether the labels fit")
     report = json.loads((tmp_path / "report" / "evaluation.json").read_text())
     assert (list(report["hu_by_label"]), report["counts"]["synthetic"]) == (
         ["background", "bone", "prostate"],

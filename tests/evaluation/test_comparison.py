@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,9 +13,13 @@ from unet3d.evaluation.metrics.descriptors import describe, stack
 from unet3d.evaluation.metrics.metric import Metric
 from unet3d.evaluation.metrics.replicates import Groups, kid, sample_metrics
 from unet3d.evaluation.metrics.statistics import jackknife
+from unet3d.evaluation.ranking import rank
+from unet3d.evaluation.scans import Scan, shrunk
+from unet3d.jobs.evaluate.reference import common_grid, moved
 from unet3d.structs import Geometry
 
 DATA = ("data.phantoms=16", "data.validation_fraction=0.4", "train.preview_every=0")
+FINE = (8, 16, 24)
 
 
 @pytest.fixture(scope="module")
@@ -41,10 +46,11 @@ def test_runs_are_compared_on_the_same_scans_and_noise(runs, tmp_path):
     assert {"distance", "variety", "histogram", "kid", "copies"} <= set(twin)
     assert {value for each in twin.values() for value in each["difference"].values()} == {0}
     assert "training seed" in said
+    assert said.count("Which run is better?") == 1
     page = (tmp_path / "comparison.html").read_text(encoding="utf-8")
     assert "<i>" not in page
     pictures = re.findall(r'<img alt="([^"]+)"', page)
-    assert pictures[-4:] == ["Run A", "Run B", "Run C", "Held-out scans"]
+    assert pictures[:4] == ["Run A", "Run B", "Run C", "Real scans"]
     assert "Learning curves" in pictures
 
 
@@ -54,20 +60,87 @@ def test_a_shareable_comparison_has_no_path_and_no_scan(runs, tmp_path):
     )
     written = "".join(each.read_text("utf-8") for each in tmp_path.glob("comparison-shareable.*"))
     assert "train.lr" in written
-    assert [
-        each for each in ("compared", "learnt", "Held-out scans", ".nii") if each in written
-    ] == []
+    assert [each for each in ("compared", "learnt", 'alt="Real', ".nii") if each in written] == []
 
 
 def test_runs_that_cannot_be_compared_are_refused_by_the_cause(runs, smoke_run, tmp_path):
     brief = ("train.steps=1", "train.preview_every=0")
-    train(tmp_path / "other", *brief, "data.shape=[6,12,12]").require(0)
+    train(tmp_path / "other", *brief, "data.crop=body").require(0)
     train(tmp_path / "all", *brief, "data.validation_fraction=0").require(0)
     out = f"--out={tmp_path / 'out'}"
-    command("evaluate", runs[0], tmp_path / "other", out).require(2, "data.shape [6, 12, 12]")
+    command("evaluate", runs[0], tmp_path / "other", out).require(2, "data.crop body")
     command("evaluate", smoke_run, tmp_path / "all", out).require(2, "No scan is held out by every")
     command("evaluate", *runs, "--synthetic", tmp_path, out).require(2, "Drop --synthetic")
     assert not (tmp_path / "out").exists()
+
+
+def draw_unseen_phantoms():
+    """Have every model draw perfect samples on its own grid."""
+    from unet3d import VolumePipeline
+    from unet3d.data.phantom import draw_phantom
+
+    generate = VolumePipeline.generate
+
+    def perfectly(self, settings, placed, indices, *arguments, **options):
+        (sample,) = generate(self, settings, placed, indices, *arguments, **options)
+        scan = draw_phantom(77, indices[0], FINE)[0].voxels[0].clip(-1000, 1000)
+        voxels = shrunk(scan.astype(np.float32), self.geometry.shape)
+        return [replace(sample, voxels=voxels[None])]
+
+    VolumePipeline.generate = perfectly
+
+
+def test_a_coarse_run_is_charged_for_being_coarse(tmp_path):
+    command("phantom", "--out", tmp_path / "scans", "--count=8", "--shape", *FINE).require(0)
+    brief = (f"data.root={tmp_path / 'scans'}", "train.steps=1", "train.preview_every=0")
+    train(tmp_path / "coarse", *brief, "data.shape=[4,8,12]").require(0)
+    train(tmp_path / "fine", *brief, "data.shape=[8,16,24]").require(0)
+    words = tmp_path / "coarse", tmp_path / "fine", "--count=7", "--steps=1", "--out", tmp_path
+    command("evaluate", *words, setup=draw_unseen_phantoms).require(0, "B is better", "own spacing")
+    record = json.loads((tmp_path / "comparison.json").read_text())
+    assert (record["conclusion"]["better"], record["geometry"]["shape"]) == ("B", [*FINE])
+    assert "val_error" not in record["runs"]["A"]
+
+
+def test_the_common_grid_is_what_all_cover_and_blurs_no_run_that_nearly_has_it():
+    near = Geometry((10, 50, 60), (3.1, 1.04, 1.04), (-1000, 1500))
+    coarse = Geometry((10, 30, 20), (6, 2, 2), (-500, 2000))
+    grid = common_grid([near, coarse], np.array([3.0, 1, 1]))
+    assert (grid.shape, grid.spacing, grid.window) == ((10, 50, 40), (3, 1, 1), (-500, 1500))
+    volume = np.random.default_rng(0).integers(-1000, 1000, near.shape)
+    kept = moved(Scan.held("", volume), near, grid).load()
+    assert np.array_equal(kept, volume[..., 10:50].clip(min=-500))
+    vast = common_grid([coarse, coarse], np.array([0.1, 0.1, 0.1]))
+    assert 2**23 < np.prod(vast.shape) < 1.02 * 2**24
+
+
+def figure(value, seed, title="Score (0 is best)"):
+    noise = np.random.default_rng(seed).normal(0, 0.01, 8)
+    return Metric.of_replicates(title, value + np.r_[0, noise])
+
+
+@pytest.mark.parametrize(
+    ("scores", "copying", "better", "words"),
+    [
+        ((0.9, 0.3), "", "B", "B is worse than A in histogram distance"),
+        ((0.32, 0.3), "", None, "Chance explains the gap to A"),
+        ((0.9, 0.3, 0.31), "", None, "Chance explains the gap to C"),
+        ((0.9, 0.3), "B", "A", "B copies patients"),
+        ((0.9, 0.3), "AB", None, "each copies"),
+    ],
+)
+def test_a_run_is_better_only_beyond_chance_and_without_copies(scores, copying, better, words):
+    runs = {
+        name: {
+            "score": figure(score, at),
+            "histogram": figure(at, at, "Histogram distance (HU)"),
+            "copies": replace(figure(0, 0), beyond_baseline=name in copying),
+        }
+        for at, (name, score) in enumerate(zip("ABC", scores, strict=False))
+    }
+    found = rank(runs, "score")
+    assert found.better == better
+    assert words in " ".join([found.text, *found.reasons])
 
 
 def test_the_interval_of_a_mean_covers_the_truth_though_a_patients_scans_are_alike():

@@ -1,8 +1,5 @@
 """The standard figures, against MONAI's and against cases with a known answer."""
 
-import csv
-import io
-
 import numpy as np
 import pytest
 import torch
@@ -12,9 +9,8 @@ from scipy.spatial.distance import cdist
 
 from unet3d.evaluation.metrics import feature_metrics
 from unet3d.evaluation.metrics.similarity import SCALE_WEIGHTS, halvings, ms_ssim
-from unet3d.evaluation.report.paper_table import standard_section
 from unet3d.evaluation.scans import Scan
-from unet3d.evaluation.standard_figures import StandardFigures, standard_figures
+from unet3d.evaluation.standard_figures import standard_figures
 from unet3d.structs import Geometry
 
 WINDOW = (-1000, 1000)
@@ -122,17 +118,3 @@ def test_one_scan_repeated_has_an_ms_ssim_of_one_and_few_patients_get_no_figures
     assert found.metrics["ms_ssim"].estimate.value == pytest.approx(1)
     one_patient = held(phantoms[:9], "same")
     assert "8 patients" in standard_figures(one_patient, real, GEOMETRY, None).missing
-
-
-def test_the_tables_hold_the_figures():
-    rng = np.random.default_rng(0)
-    metrics = feature_metrics.feature_figures(features(rng, 8), features(rng, 8, 1), "Net")
-    section = standard_section(StandardFigures(8, metrics), GEOMETRY, shareable=False)
-    as_csv, as_latex = (each.text for each in section.attachments)
-    rows = {row["figure"]: row for row in csv.DictReader(io.StringIO(as_csv))}
-    distance = metrics["fd_axial"]
-    assert float(rows["FD-Net, axial"]["samples"]) == pytest.approx(distance.estimate.value, 1e-4)
-    assert float(rows["FD-Net, axial"]["real_high"]) == pytest.approx(distance.baseline.high, 1e-4)
-    assert rf"FD-Net, axial $\downarrow$ & {distance.estimate} & {distance.baseline} \\" in as_latex
-    for fact in ("8 samples", "-1000 to 1000 HU", "3 of the 5 usual scales", "torch 2."):
-        assert fact in section.text

@@ -87,7 +87,7 @@ def test_samples_of_patients_masks_are_not_shown_even_without_their_records(
     for name, is_shown in {"patients": False, "nobodys": True}.items():
         shutil.rmtree(tmp_path / name / "records")
         words = ("--real", ward / "scans", "--synthetic", tmp_path / name, "--shareable")
-        command("evaluate", *words, "--out", tmp_path).require(0)
+        command("evaluate", *words, "--segmenter-steps=0", "--out", tmp_path).require(0)
         assert ("Synthetic" in pictures(tmp_path)) == is_shown
         assert "Real" not in pictures(tmp_path)
 

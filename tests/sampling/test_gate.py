@@ -98,7 +98,7 @@ def test_a_model_that_mostly_copies_leaves_nothing_and_says_so_itself(ward, run,
 def test_one_copy_among_the_cards_samples_stops_an_export(ward, run, tmp_path):
     copying = partial(copy_patient, patient(ward), all_but_the_second)
     words = ("export", run, "--count=12", "--out", tmp_path / "model")
-    command(*words, setup=copying).require(2, "1 are sure copies")
+    command(*words, setup=copying).require(2, "is sure of 1,")
     assert not list(tmp_path.glob("model/*.json"))
 
 

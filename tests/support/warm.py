@@ -8,6 +8,7 @@ import PIL.Image
 from unet3d.config.keys import defaults, marks_of
 from unet3d.config.load import load_config
 from unet3d.evaluation.report import charts
+from unet3d.evaluation.report.figure_files import PaperFigure
 
 for name in (
     *(
@@ -27,6 +28,6 @@ for key in defaults():
 PIL.Image.preinit()
 axes = charts._axes("Fonts", "and", "mathematics")
 axes.semilogy([1e-3, 1], label="are loaded by the first chart")
-charts._picture(axes)
+PaperFigure("warm", lambda: charts._with_legend(axes)).files()
 gc.freeze()
 gc.enable()

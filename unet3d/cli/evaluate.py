@@ -3,23 +3,22 @@
 import argparse
 import json
 from pathlib import Path
-from typing import Any
 
 from unet3d.cli.arguments import (
     add_model_arguments,
     at_most,
+    positive,
     require_model,
     require_present,
     require_window,
     user_path,
 )
-from unet3d.runtime.console import printable, say
+from unet3d.jobs.evaluate.files import ReportFiles
+from unet3d.runtime.console import printable
 from unet3d.runtime.errors import InputError
 from unet3d.runtime.limits import MOST_SAMPLES
-from unet3d.runtime.outputs import claim_files
-from unet3d.runtime.ownership import Ledger, is_page_of, require_writable
 
-_MEASURED = ("source", "settings", "counts", "geometry", "extractor")
+_SEGMENTER_STEPS = 500
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +36,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MODEL",
         help="the network for the standard figures: a name on the hub, a folder, a file of "
         "RadImageNet or MedicalNet weights, or none (default: facebook/dinov2-small)",
+    )
+    add(
+        "--segmenter-steps",
+        type=lambda text: 0 if text == "0" else positive(text),
+        default=_SEGMENTER_STEPS,
+        metavar="N",
+        help=f"of the segmenter that checks samples' labels, or 0 (default: {_SEGMENTER_STEPS})",
     )
     add("--out", type=user_path, metavar="DIR", help="gets the report (default: RUN, or here)")
     add("--shareable", action="store_true", help="write a report with no real scan, name or path")
@@ -57,23 +63,6 @@ def _check(options: argparse.Namespace) -> None:
     for path in runs:
         require_model(path)
     require_present(options, "synthetic", "real", "held_out")
-
-
-def _keep_other_report(ledger: Ledger, page: Path, record: dict[str, Any]) -> None:
-    """One that measured something else moves to a numbered name."""
-    last = page.with_suffix(".json")
-    if page.exists() and last.exists():
-        before, now = json.loads(last.read_bytes()), json.loads(json.dumps(record))
-        networks = [each.get("standard", {}).get("extractor") for each in (before, now)]
-        loses_figures = networks[0] not in (None, networks[1])
-        if loses_figures or any(before.get(key) != now.get(key) for key in _MEASURED):
-            kept = ledger.spare_name(page, replace_own=False)
-            for old, new in (
-                (page, kept),
-                (last, ledger.spare_name(kept.with_suffix(".json"), False)),
-            ):
-                ledger.write_text(new, old.read_text(encoding="utf-8"))
-            say(f"The last report measured something else, and is kept as {kept}.")
 
 
 def _default_out(runs: list[Path]) -> Path:
@@ -100,31 +89,13 @@ def run(options: argparse.Namespace) -> int:
         stem += "-shareable"
     else:
         _require_outside_models(out)
-    page, record = out / f"{stem}.html", out / f"{stem}.json"
-
-    def is_marked(path: Path) -> bool:
-        is_record = path.read_bytes().startswith(b'{\n "format_version": 1,')
-        return is_page_of("evaluate", page) and (path == page or is_record)
-
-    ledger = Ledger(out, "evaluate", is_marked)
-    for path in (page, record):
-        ledger.require(path, "--out")
-    require_writable(out, "--out")
+    files = ReportFiles(out, stem)
+    files.require_free()
     from unet3d.jobs.evaluate.compare import compare
     from unet3d.jobs.evaluate.job import EvaluationOptions, evaluate_one
 
     asked = EvaluationOptions.of(options)
     found = compare(runs, asked) if len(runs) > 1 else evaluate_one(next(iter(runs), None), asked)
-    figures = found.as_json()
-    print(json.dumps(figures) if options.json else printable(str(found)), flush=True)
-    html = found.as_html()
-    with claim_files(out, "--out", [stem + each for each in (".html", ".json", ".csv", ".tex")]):
-        _keep_other_report(ledger, page, figures)
-        ledger.write_text(page, html)
-        ledger.write_text(record, json.dumps(figures, indent=1) + "\n")
-        for attachment in found.attachments:
-            path = ledger.spare_name(page.with_suffix(attachment.suffix), replace_own=True)
-            ledger.write_text(path, attachment.text)
-            say(f"The standard figures as {attachment.title}: {path}")
-    say(f"Report: {page}")
+    print(json.dumps(found.as_json()) if options.json else printable(str(found)), flush=True)
+    files.write(found)
     return 0

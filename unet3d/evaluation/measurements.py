@@ -21,18 +21,20 @@ from unet3d.evaluation.metrics.descriptors import (
     tissue_classes,
     with_mean_texture,
 )
+from unet3d.evaluation.metrics.difference import differences, plain_aspects
 from unet3d.evaluation.metrics.fidelity import (
     FEWEST_SCANS,
     MOST_SCANS,
     fidelity,
     missing_tissues,
 )
+from unet3d.evaluation.metrics.label_fit import LabelFit
 from unet3d.evaluation.metrics.metric import Metric
 from unet3d.evaluation.metrics.reconstruction import Reconstruction
 from unet3d.evaluation.metrics.score import scores, variety_metric
 from unet3d.evaluation.metrics.statistics import Estimate, column_means, rounded
 from unet3d.evaluation.privacy.memorisation import MemorisationCheck, Screening
-from unet3d.evaluation.privacy.sending import FolderFile
+from unet3d.evaluation.privacy.sending import FolderFile, objections
 from unet3d.evaluation.scans import RealScans, Scan, evenly, one_a_patient
 from unet3d.evaluation.standard_figures import StandardFigures
 from unet3d.evaluation.verdicts import (
@@ -65,10 +67,14 @@ class EvaluationSet:
     def real_scans(self) -> list[Scan]:
         return [*self.real.training, *self.real.held_out]
 
+    @property
+    def sample_labels(self) -> Mapping[str, int]:
+        return self.synthetic_labels or self.real.labels
+
 
 @dataclass(frozen=True)
 class Measurements:
-    """All that was measured on a set of samples. Too few leave the last three fields empty."""
+    """All that was measured on a set of samples. Too few leave the last four fields empty."""
 
     evaluated: EvaluationSet
     described: dict[str, Descriptors]  # "real" and "synthetic"
@@ -77,6 +83,8 @@ class Measurements:
     classifier: TwoSampleTest | None
     anatomy: AnatomyReport | None
     standard: StandardFigures
+    label_fit: LabelFit | None
+    differences: list[str] = field(default_factory=list)  # Where they are unlike real scans.
     fidelity: dict[str, Metric] = field(default_factory=dict)
     diversity: dict[str, Metric] = field(default_factory=dict)
     scores: dict[str, float] = field(default_factory=dict)
@@ -110,6 +118,23 @@ class Measurements:
         """How many fidelity metrics are worse than real scans are among themselves."""
         return sum(metric.beyond_baseline for metric in self.fidelity.values())
 
+    @property
+    def lacks_variety(self) -> bool:
+        """Samples that follow inputs owe their variety to those, and are not judged by it."""
+        is_low = bool(self.diversity) and self.diversity["variety"].beyond_baseline
+        return is_low and not self.evaluated.follows_inputs
+
+    @property
+    def has_hint(self) -> bool:
+        """Whether the classifier sees a difference that the stricter test does not confirm."""
+        return bool(self.classifier and self.classifier.tells_apart and not self.differences)
+
+    @property
+    def held_back(self) -> dict[str, str]:
+        """Why each file of the samples' folder must not be sent, if it must not."""
+        reasons = objections(self.evaluated.files or (), self.evaluated.synthetic, self.copies)
+        return {name: reason for name, reason in reasons.items() if reason}
+
     def tissue_shares(self) -> dict[str, dict[str, Estimate]]:
         """Return the percentage of voxels in each tissue class, by side."""
         geometry = self.evaluated.real.geometry
@@ -134,15 +159,14 @@ class Measurements:
         if self.copies.has_copies:
             text = "Memorising: samples are nearer to a known patient than chance explains."
             found.append(Verdict("memorising", f"{text} Treat them as patient data."))
-        alike = self.diversity and self.diversity["variety"].beyond_baseline
-        if alike and not evaluated.follows_inputs:
+        if self.lacks_variety:
             text = "Little variety: the samples are more alike than real scans are."
             found.append(Verdict("little-variety", text))
         return with_advice(found, evaluated.history.verdict())
 
 
 def _anatomy(evaluated: EvaluationSet, real: Sequence[Scan]) -> AnatomyReport | None:
-    own = evaluated.synthetic_labels or evaluated.real.labels
+    own = evaluated.sample_labels
     shared = {name: value for name, value in evaluated.real.labels.items() if value and name in own}
     if not shared:
         return None
@@ -151,7 +175,19 @@ def _anatomy(evaluated: EvaluationSet, real: Sequence[Scan]) -> AnatomyReport | 
     return AnatomyReport(AnatomyCheck(usual), samples) if len(usual) >= FEWEST_MASKS else None
 
 
-def measure(evaluated: EvaluationSet, standard: StandardFigures) -> Measurements:
+def _differences(found: Measurements, patients: Sequence[str]) -> list[str]:
+    """One scan of each patient is used, since only those could be shuffled freely."""
+    chosen = list({patient: at for at, patient in enumerate(patients)}.values())
+    real = {key: rows[chosen] for key, rows in found.described["real"].items()}
+    tests = [(plain_aspects(real, found.described["synthetic"]), len(chosen))]
+    if found.standard.aspects:
+        tests.append((found.standard.aspects, found.standard.count))
+    return differences(tests)
+
+
+def measure(
+    evaluated: EvaluationSet, standard: StandardFigures, fit: LabelFit | None = None
+) -> Measurements:
     geometry, synthetic = evaluated.real.geometry, evaluated.synthetic
     real, described = evaluated.real_scans, {}
     for side, scans in {"real": real, "synthetic": synthetic}.items():
@@ -163,11 +199,13 @@ def measure(evaluated: EvaluationSet, standard: StandardFigures) -> Measurements
 
     copies = Screening.of(evaluated.screen, synthetic)
 
-    generated = mean_by_label(synthetic, evaluated.synthetic_labels or evaluated.real.labels)
+    generated = mean_by_label(synthetic, evaluated.sample_labels)
     usual = mean_by_label(real, evaluated.real.labels if generated else {})
     by_label = {n: {"real": usual[n], "synthetic": generated[n]} for n in usual if n in generated}
     anatomy = _anatomy(evaluated, real)
-    found = Measurements(evaluated, described, copies, by_label, classifier, anatomy, standard)
+    found = Measurements(evaluated, described, copies, by_label, classifier, anatomy, standard, fit)
+    if found.has_enough:
+        found.differences.extend(_differences(found, patients))
     if min(len(real), len(synthetic)) >= FEWEST_SCANS:
         first, second = described["real"], described["synthetic"]
         found.fidelity.update(fidelity(first, second, geometry.window, geometry.modality.unit))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup
+from markupsafe import Markup, escape
 from PIL import Image
 
 from unet3d.runtime.console import printable
@@ -17,6 +17,11 @@ from unet3d.runtime.ownership import page_mark
 def _data_url(picture: Image.Image) -> str:
     picture.save(content := io.BytesIO(), "PNG")
     return f"data:image/png;base64,{base64.b64encode(content.getvalue()).decode()}"
+
+
+def _prose(text: str) -> Markup:
+    """Messages put commands in backticks, for a terminal. A page sets them as code."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(printable(text)))))
 
 
 def _environment(as_text: Callable[[str], str], autoescape: bool) -> Environment:
@@ -33,7 +38,7 @@ def _environment(as_text: Callable[[str], str], autoescape: bool) -> Environment
 def render_page(verb: str, title: str, name: str | None = None, **values: Any) -> str:
     """Fill the verb's template, or that of this `name`. Every value is escaped, and stays text."""
     environment = _environment(printable, autoescape=True)
-    environment.filters["data_url"] = _data_url
+    environment.filters |= {"data_url": _data_url, "prose": _prose}
     template = environment.get_template(f"{name or verb}.html")
     return template.render(mark=Markup(page_mark(verb)), title=title, **values) + "\n"
 

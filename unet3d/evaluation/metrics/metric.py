@@ -34,9 +34,11 @@ class Metric:
         """Return the paired difference. Both sets of replicates must leave out the same groups."""
         return jackknife(self.replicates - other.replicates)
 
-    def verdict_against(self, other: "Metric") -> Literal["better", "worse"] | None:
+    def verdict_against(
+        self, other: "Metric", confidence: float = 0.95
+    ) -> Literal["better", "worse"] | None:
         """Say whether this metric is better or worse than the other, or None within chance."""
-        loss = jackknife(self._shortfalls() - other._shortfalls())
+        loss = jackknife(self._shortfalls() - other._shortfalls(), confidence)
         if loss.low <= 0 <= loss.high or loss.low == loss.high:
             return None
         return "better" if loss.value < 0 else "worse"

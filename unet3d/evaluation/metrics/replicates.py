@@ -44,6 +44,7 @@ def sample_metrics(
     real: Descriptors, synthetic: Descriptors, groups: Groups, geometry: Geometry
 ) -> dict[str, Metric]:
     kinds: dict[str, tuple[str, Best]] = {
+        "score": ("Score (0 is best)", "low"),
         "distance": ("Distance from real scans", "low"),
         "variety": (VARIETY, 1.0),
     }

@@ -79,12 +79,13 @@ def mean_distance(real: np.ndarray, synthetic: np.ndarray) -> tuple[Estimate, Es
     return Estimate(value, max(value - margin, 0), value + margin), baseline
 
 
-def jackknife(values: np.ndarray) -> Estimate:
+def jackknife(values: np.ndarray, confidence: float = 0.95) -> Estimate:
     """Return a figure with its interval, from its value on all data and then without each group."""
     whole, left_out = float(values[0]), values[1:]
     if (groups := len(left_out)) < 2:
         return Estimate(whole, whole, whole)
-    margin = float(stats.t.ppf(0.975, groups - 1) * np.sqrt((groups - 1) * left_out.var()))
+    deviation = np.sqrt((groups - 1) * left_out.var())
+    margin = float(stats.t.ppf((1 + confidence) / 2, groups - 1) * deviation)
     return Estimate(whole, whole - margin, whole + margin)
 
 

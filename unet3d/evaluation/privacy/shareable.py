@@ -12,7 +12,7 @@ _FIGURES = {
     *("format_version", "settings", "geometry", "counts", "verdicts", "score"),
     *("classifier", "history", "fidelity", "diversity", "tissue_percent", "hu_by_label"),
     *("ru_by_label", "autoencoder", "denoising", "paired", "differing", "runs"),
-    *("conclusion", "standard"),
+    *("conclusion", "standard", "answers", "differences", "label_fit"),
 }
 _LISTS_OF_NAMES = {"anatomy": "faults", "memorisation": "matches", "sending": "files"}
 

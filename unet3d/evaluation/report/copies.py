@@ -5,13 +5,14 @@ from functools import partial
 
 from unet3d.evaluation.measurements import Measurements
 from unet3d.evaluation.privacy.memorisation import Screening
-from unet3d.evaluation.privacy.sending import objections
 from unet3d.evaluation.report import charts
 from unet3d.evaluation.report.pictures import SHOWN, scrollable_pairs, side_by_side
-from unet3d.evaluation.report.report import Picture, Report, Section, Table
+from unet3d.evaluation.report.plates import pairs_plate
+from unet3d.evaluation.report.report import Report, Section, Table
 
-MEMORISATION = "Memorisation"
+MEMORISATION = "Copies of patients"
 _NAMED = 10  # Files on the terminal. The page and the JSON list all.
+_MOST_PAIRS = 18
 
 
 def _flagged_at_the_base(copies: Screening) -> int | None:
@@ -22,15 +23,15 @@ def _flagged_at_the_base(copies: Screening) -> int | None:
 
 def _finding(copies: Screening) -> str:
     screen, count = copies.screen, len(copies.matches)
-    finding = f"{len(copies.flagged)} of {count} samples are flagged as possible copies"
+    finding = f"The screen flagged {len(copies.flagged)} of {count} samples as possible copies"
     if (at_the_base := _flagged_at_the_base(copies)) is not None:
         finding += f", {at_the_base} of them on the base model's grid"
     if copies.sure:
-        return f"{finding}. {len(copies.sure)} are sure copies, far nearer than chance brings any."
+        return f"{finding}. It is sure of {len(copies.sure)}, far nearer than chance brings any."
     if screen.expected_rate is None:
         return f"{finding}. With under three patients, only a sure copy can be found."
     return (
-        f"{finding}, and none is a sure one. By an estimate from {len(screen.calibration.unseen)} "
+        f"{finding}, and is sure of none. By an estimate from {len(screen.calibration.unseen)} "
         f"real scans, about {screen.expected_rate:.0%} of new patients would be flagged too, and "
         f"chance alone may flag up to {screen.most_by_chance(count)} of {count}."
     )
@@ -41,28 +42,30 @@ def memorisation_section(found: Measurements, shareable: bool) -> Section:
     screen, finding = copies.screen, _finding(copies)
     if not screen.real.is_complete:
         finding += " Some scans that the model learnt from could not be had."
-    text = f"{finding} This is a screen, not a guarantee of privacy."
+    text = (
+        "This is a screen, not a guarantee of privacy. A sample's distance ratio is its distance "
+        "to the nearest patient, over that to the next five. A copy has a ratio near 0, and a "
+        "sample is flagged if its ratio is lower than nearly all real scans have among themselves."
+    )
     if not shareable:
         text += (
             " The closest pairs follow, each sample to the left of its nearest known scan. They "
             "are not aligned, so a copy may be mirrored, turned or warped."
         )
-    caption = "Distance ratios of samples and of unseen scans"
-    pictures = [Picture(caption, partial(charts.ratios, found), ())]
     samples = {scan.name: scan for scan in found.evaluated.synthetic}
     known = {
         s.name: s for s in (*screen.real.training, *screen.real.held_out, *screen.real.further)
     }
-    pairs = []
-    for match in copies.matches[:SHOWN]:
-        verdict = ", a sure copy" if match.is_sure else ", flagged" if match.flagged else ""
-        caption = (
-            f"{match.name} and {match.nearest}{verdict}. Correlation {match.correlation:.2f}, "
-            f"distance ratio {match.ratio:.2f}."
-        )
+    pictures, pairs, scrolled = [], [], []
+    for match in copies.matches[: min(max(len(copies.flagged), SHOWN), _MOST_PAIRS)]:
+        verdict = "A sure copy: " if match.is_sure else "Flagged: " if match.flagged else ""
+        caption = f"{verdict}{match.name} and {match.nearest}. Distance ratio {match.ratio:.2f}."
         pair = samples[match.name], known[match.nearest].on_grid(geometry)
-        pictures.append(side_by_side(caption, *pair, geometry))
-        pairs.append((f"{match.name} (above) and {match.nearest} (below).", *pair))
+        pictures.append(side_by_side(caption, *pair, geometry, match.flagged))
+        pairs.append((match, *pair))
+        scrolled.append((f"{verdict}{match.name} (above) and {match.nearest} (below).", *pair))
+    caption = "Distance ratios of samples and of unseen scans"
+    pictures.append(charts.picture(caption, partial(charts.ratios, found)))
     record = {
         "threshold": screen.calibration.threshold,
         "rate": screen.calibration.rate,
@@ -80,35 +83,30 @@ def memorisation_section(found: Measurements, shareable: bool) -> Section:
         text=text,
         pictures=pictures,
         record={"memorisation": record},
-        scrollables=scrollable_pairs(pairs, geometry),
+        scrollables=scrollable_pairs(scrolled[:SHOWN], geometry),
+        figures=[pairs_plate(pairs[:SHOWN], geometry)] if found.fidelity else [],
     )
 
 
 def sending_section(found: Measurements, shareable: bool) -> Section:
-    """Say whether the samples' folder may be sent, and which of its files may show a patient."""
-    heading, files = "May I send this folder?", found.evaluated.files
+    """Name the files of the samples' folder that may show a patient."""
+    heading, files, held = "Files that must not be sent", found.evaluated.files, found.held_back
     if files is None:
         return Section(heading, record={"sending": None})
-    reasons = objections(files, found.evaluated.synthetic, found.copies)
-    held = {name: reason for name, reason in reasons.items() if reason}
-    may_send = not (held or found.copies.has_copies)
-    answer = f"Nothing speaks against sending any of the folder's {len(files)} files."
-    if not may_send:
-        answer = (
-            f"Do not send this folder: {len(held)} of its {len(files)} files may show a patient."
-        )
     findings = [f"Do not send {name}: it {reason}." for name, reason in held.items()]
+    rows = [[name, f"It {reason}."] for name, reason in held.items()]
     if len(findings) > _NAMED:
         findings[_NAMED:] = [f"The page names {len(findings) - _NAMED} more such files."]
-    rows = [[name, f"No: it {reason}"] for name, reason in held.items()]
-    rows += [[name, "Yes"] for name in reasons if name not in held]
-    listed = [{"name": name, "may_send": not why, "why": why} for name, why in reasons.items()]
+    listed = [
+        {"name": file.name, "may_send": file.name not in held, "why": held.get(file.name)}
+        for file in files
+    ]
+    may_send = not (held or found.copies.has_copies)
     return Section(
         heading,
-        findings=[] if shareable else findings,
-        text=answer,
-        tables=[] if shareable else [Table(["File", "May it be sent?"], rows)],
+        tables=[] if shareable else [Table(["File", "Why"], rows)],
         record={"sending": {"may_send": may_send, "held_back": len(held), "files": listed}},
+        on_terminal=[] if shareable else findings,
     )
 
 

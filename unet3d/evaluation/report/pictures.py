@@ -59,7 +59,9 @@ def patient_sheet(
     return Picture(caption, draw, [Origin()])
 
 
-def side_by_side(caption: str, left: Scan, right: Scan, geometry: Geometry) -> Picture:
+def side_by_side(
+    caption: str, left: Scan, right: Scan, geometry: Geometry, is_alarming: bool
+) -> Picture:
     """Show the middle axial slices of two scans."""
 
     def draw() -> Image.Image:
@@ -70,7 +72,7 @@ def side_by_side(caption: str, left: Scan, right: Scan, geometry: Geometry) -> P
             sheet.paste(axial, corner)
         return sheet
 
-    return Picture(caption, draw, [left.origin, right.origin])
+    return Picture(caption, draw, [left.origin, right.origin], is_alarming)
 
 
 def scrollable_pairs(

@@ -1,12 +1,13 @@
 """The report of any evaluation. The terminal, the page, the JSON and the model card all show it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal
 
 from PIL import Image
 
 from unet3d.evaluation.privacy.shareable import scrubbed
+from unet3d.evaluation.report.figure_files import PaperFigure
 from unet3d.origin import Origin
 from unet3d.reports.pages import render_page
 from unet3d.runtime.console import aligned
@@ -15,6 +16,24 @@ FORMAT_VERSION = 1
 INVENTED_DETAIL = (
     "A generated detail is not a finding: it can be invented, and a real one can be lost."
 )
+MAY_SHARE = "May I share these samples?"
+GOOD_ENOUGH = "Are they good enough for my purpose?"
+WHAT_NEXT = "What do I do next?"
+
+Tone = Literal["good", "unsure", "bad", "plain"]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """One of the questions that a report is opened for. The answers come before all else."""
+
+    question: str
+    headline: str
+    lines: Sequence[str]
+    tone: Tone = "plain"
+
+    def __str__(self) -> str:
+        return "\n  ".join([f"{self.question} {self.headline}".strip(), *self.lines])
 
 
 @dataclass(frozen=True)
@@ -22,6 +41,7 @@ class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     is_summary: bool = False  # It is printed on the terminal and on a model card too.
+    note: str = ""  # Explains its terms, on the page.
 
 
 @dataclass(frozen=True)
@@ -29,6 +49,7 @@ class Picture:
     caption: str
     draw: Callable[[], Image.Image]  # Only a page needs it.
     shows: Sequence[Origin]  # The origin of each volume in it. A chart has none.
+    is_alarming: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,13 +74,15 @@ class Attachment:
 @dataclass(frozen=True)
 class Section:
     heading: str
-    findings: Sequence[str] = ()  # Sentences for the summary at the top of the report.
+    findings: Sequence[str] = ()  # Sentences that the terminal shows too.
     text: str = ""  # A paragraph that only the page has.
     tables: Sequence[Table] = ()
     pictures: Sequence[Picture] = ()
     record: Mapping[str, Any] = field(default_factory=dict)  # Its fields of the JSON.
     scrollables: Sequence[Scrollable] = ()
     attachments: Sequence[Attachment] = ()
+    figures: Sequence[PaperFigure] = ()
+    on_terminal: Sequence[str] = ()  # Sentences for what the page shows in another way.
 
 
 @dataclass(frozen=True)
@@ -70,6 +93,11 @@ class Report:
     summary: str = ""
     is_shareable: bool = False  # Then it holds no real scan, name or path.
     conclusion: str = ""  # One sentence, which comes before all else.
+    answers: Sequence[Answer] = ()
+
+    @property
+    def figures(self) -> list[PaperFigure]:
+        return [f for section in self.sections for f in section.figures if self._may_show(f)]
 
     @property
     def attachments(self) -> list[Attachment]:
@@ -77,7 +105,9 @@ class Report:
 
     @property
     def findings(self) -> list[str]:
-        return [line for section in self.sections for line in section.findings if line]
+        return [
+            line for each in self.sections for line in (*each.findings, *each.on_terminal) if line
+        ]
 
     @property
     def summary_tables(self) -> list[Table]:
@@ -88,17 +118,21 @@ class Report:
         parts = [aligned([table.header, *table.rows]) for table in self.summary_tables]
         if self.conclusion:
             parts.insert(0, [self.conclusion])
+        if self.answers:
+            parts.insert(0, [str(answer) for answer in self.answers])
         return "\n\n".join("\n".join(lines) for lines in (*parts, self.findings))
 
     def as_json(self) -> dict[str, Any]:
         record: dict[str, Any] = {"format_version": FORMAT_VERSION}
         if self.source is not None:
             record["source"] = self.source
+        if self.answers:
+            record["answers"] = [asdict(answer) for answer in self.answers]
         for section in self.sections:
             record |= section.record
         return scrubbed(record) if self.is_shareable else record
 
-    def _may_show(self, picture: Picture | Scrollable) -> bool:
+    def _may_show(self, picture: Picture | Scrollable | PaperFigure) -> bool:
         return not self.is_shareable or all(origin.may_be_shown for origin in picture.shows)
 
     def as_html(self) -> str:
@@ -109,7 +143,7 @@ class Report:
             tables = [table for table in section.tables if table.rows]
             pictures = [each for each in section.pictures if self._may_show(each)]
             scrollables = [each for each in section.scrollables if self._may_show(each)]
-            if tables or pictures:
+            if tables or pictures or any(section.findings):
                 sections.append(
                     replace(section, tables=tables, pictures=pictures, scrollables=scrollables)
                 )

@@ -11,6 +11,7 @@ from unet3d.evaluation.metrics.extractors import (
     UnavailableError,
     load_network,
 )
+from unet3d.evaluation.metrics.label_fit import Training, label_fit
 from unet3d.evaluation.report.report import Report
 from unet3d.evaluation.report.samples import sample_report
 from unet3d.evaluation.standard_figures import standard_figures, usable_count
@@ -22,6 +23,7 @@ from unet3d.model_kind import kind_of, kind_of_model
 from unet3d.pipeline import VolumePipeline
 from unet3d.pipeline.settings import SamplingSettings
 from unet3d.runtime.console import say
+from unet3d.runtime.devices import cpu_has_bf16
 from unet3d.runtime.errors import InputError
 from unet3d.structs import Window
 
@@ -39,6 +41,7 @@ class EvaluationOptions(ModelOptions):
     window: Window | None = None
     modality: str | None = None
     extractor: str | None = None
+    segmenter_steps: int = 0
     shareable: bool = False
 
     @cached_property
@@ -47,6 +50,28 @@ class EvaluationOptions(ModelOptions):
         if self.extractor in (None, NO_NETWORK):
             return None
         return load_network(self.extractor, self.hardware()[0])
+
+    @cached_property
+    def standard_network(self) -> tuple[PretrainedNetwork | None, str]:
+        """The named one or the default one, and what a report lacks if that cannot be had."""
+        if self.extractor is not None:
+            return self.network, ""
+        try:
+            return load_network(DEFAULT_NETWORK, self.hardware()[0]), ""
+        except UnavailableError as error:
+            say(f"Warning: {error.cause}.")
+            return None, (
+                "The Fréchet distances, KID, precision, recall, density and coverage "
+                f"are missing, since {DEFAULT_NETWORK} could not be loaded. Without a network, "
+                "copy its folder from another machine, and name that with `--extractor`."
+            )
+
+    @property
+    def segmenter(self) -> Training:
+        device, precision = self.hardware()
+        if self.precision == "auto" and device.type == "cpu" and cpu_has_bf16():
+            precision = "bf16"
+        return Training(self.segmenter_steps, device, precision)
 
     def count_for(self, pipeline: VolumePipeline) -> int:
         return self.count or (4 if pipeline.denoiser.conditioner.translates_images else 32)
@@ -70,20 +95,10 @@ class EvaluationOptions(ModelOptions):
 
 def report_on_samples(evaluated: EvaluationSet, options: EvaluationOptions) -> Report:
     real, synthetic = evaluated.real_scans, evaluated.synthetic
-    network, missing = options.network, ""
-    if options.extractor is None and usable_count(real, synthetic):
-        say(f"Loading {DEFAULT_NETWORK}, which is downloaded once. `--extractor none` skips it.")
-        try:
-            network = load_network(DEFAULT_NETWORK, options.hardware()[0])
-        except UnavailableError as error:
-            say(f"Warning: {error.cause}.")
-            missing = (
-                "The Fréchet distances, KID, precision, recall, density and coverage "
-                f"are missing, since {DEFAULT_NETWORK} could not be loaded. Without a network, "
-                "copy its folder from another machine, and name that with --extractor."
-            )
+    network, missing = options.standard_network if usable_count(real, synthetic) else (None, "")
     standard = standard_figures(real, synthetic, evaluated.real.geometry, network, missing)
-    return sample_report(measure(evaluated, standard), options.shareable)
+    fit = label_fit(evaluated.real, synthetic, evaluated.sample_labels, options.segmenter)
+    return sample_report(measure(evaluated, standard, fit), options.shareable)
 
 
 def evaluate_one(path: Path | None, options: EvaluationOptions) -> Report:

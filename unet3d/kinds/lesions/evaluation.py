@@ -1,6 +1,7 @@
 """Judge a model that inserts lesions: gather real lesions, and inserted ones."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from unet3d.data.geometry.components import parts_in
 from unet3d.data.geometry.grid import centred_affine, to_ras
 from unet3d.data.modality import Units
 from unet3d.data.preparation.cache import CachedCase
-from unet3d.evaluation.report.report import Report
+from unet3d.evaluation.report.report import GOOD_ENOUGH, MAY_SHARE, WHAT_NEXT, Answer, Report
 from unet3d.evaluation.scans import evenly
 from unet3d.jobs.drawing import sampled_with
 from unet3d.jobs.evaluate.job import EvaluationOptions
@@ -140,6 +141,29 @@ def written_lesions(run: TrainedRun, pipeline: LesionPipeline, folder: Path) -> 
     return list(filter(None, found))
 
 
+def _answers(classifier: dict | None) -> list[Answer]:
+    steps = ["Find out whether they help a segmenter, with `unet3d utility`."]
+    if classifier is None:
+        good = Answer(
+            GOOD_ENOUGH, "It cannot be said yet", ["There are too few patients."], "unsure"
+        )
+        steps.insert(0, "Evaluate again with lesions in more patients.")
+    elif classifier["tells_apart"]:
+        text = "A classifier tells their edges from those of real lesions."
+        good = Answer(GOOD_ENOUGH, "Not in place of real lesions", [text], "unsure")
+    else:
+        text = (
+            "A classifier cannot tell their edges from real ones, which does not prove them alike."
+        )
+        good = Answer(GOOD_ENOUGH, "They are worth trying", [text], "good")
+    text = "A lesion is inserted into a scan. If that is a patient's, so is the result."
+    return [
+        Answer(MAY_SHARE, "Only as the scans may be", [text], "bad"),
+        good,
+        Answer(WHAT_NEXT, "", steps),
+    ]
+
+
 def report_on(run: TrainedRun, pipeline: VolumePipeline, options: EvaluationOptions) -> Report:
     assert isinstance(pipeline, LesionPipeline)
     settings, precision = options.prepare(run, pipeline)
@@ -150,4 +174,5 @@ def report_on(run: TrainedRun, pipeline: VolumePipeline, options: EvaluationOpti
         inserted = drawn_lesions(run, pipeline, settings, options.count_for(pipeline), precision)
         measured["samples"] = sampled_with(settings, precision)
     real, geometry = real_lesions(run, pipeline), pipeline.geometry
-    return lesion_report(real, inserted, geometry, str(run.path), measured, options.shareable)
+    report = lesion_report(real, inserted, geometry, str(run.path), measured, options.shareable)
+    return replace(report, answers=_answers(report.as_json()["classifier"]))

@@ -10,6 +10,7 @@ from unet3d.data.preparation.cache import CachedCase
 from unet3d.data.stream.examples import plain_batch
 from unet3d.evaluation.history import History
 from unet3d.evaluation.measurements import EvaluationSet
+from unet3d.evaluation.metrics.classifier import FEWEST_PATIENTS
 from unet3d.evaluation.metrics.denoising import TRAINING, VALIDATION, Denoising, measure_denoising
 from unet3d.evaluation.report.copies import shows_copying_model
 from unet3d.evaluation.report.report import Report
@@ -113,6 +114,8 @@ def set_of_run(
 def report_on(run: TrainedRun, pipeline: VolumePipeline, options: EvaluationOptions) -> Report:
     settings, precision = options.prepare(run, pipeline)
     count = options.count_for(pipeline)
+    if not options.synthetic and count >= FEWEST_PATIENTS:
+        _ = options.standard_network  # A hub that does not answer shows before the sampling.
     evaluated = set_of_run(run, pipeline, options.synthetic, count, settings, precision)
     report = report_on_samples(evaluated, options)
     is_own = not options.synthetic and pipeline.denoiser.conditioner.generates_whole_scans

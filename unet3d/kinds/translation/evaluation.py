@@ -10,7 +10,14 @@ from unet3d.data.preparation.cache import CachedCase
 from unet3d.data.stream.examples import plain_batch
 from unet3d.evaluation.metrics.metric import Metric
 from unet3d.evaluation.metrics.replicates import Groups
-from unet3d.evaluation.report.report import Report
+from unet3d.evaluation.report.report import (
+    GOOD_ENOUGH,
+    INVENTED_DETAIL,
+    MAY_SHARE,
+    WHAT_NEXT,
+    Answer,
+    Report,
+)
 from unet3d.evaluation.scans import Scan, evenly
 from unet3d.jobs.evaluate.compare import Contestant
 from unet3d.jobs.evaluate.job import EvaluationOptions
@@ -113,6 +120,21 @@ def samples_for_each_pair(pipeline: VolumePipeline, count: int) -> int:
     return 1 if pipeline.denoiser.objective.is_regression else count
 
 
+def _answers(errors: PairedErrors) -> list[Answer]:
+    method, *_, baseline = errors.errors
+    gain, against = errors.gain(method), f"that of a plain baseline ({baseline})"
+    if gain.high > gain.low > 0:
+        text = f"A result's mean error is {gain.value:.0f}% lower than {against}."
+        good = Answer(GOOD_ENOUGH, "They are worth trying", [text, INVENTED_DETAIL], "good")
+        step = "Look at the cases below, and check on your own task that nothing is invented."
+    else:
+        text = f"A result's mean error is not surely lower than {against}."
+        good = Answer(GOOD_ENOUGH, "That is not shown", [text], "unsure")
+        step = "Train for longer or on more pairs, and hold more patients out."
+    share = Answer(MAY_SHARE, "No", ["Each result shows the patient whom it was made from."], "bad")
+    return [share, good, Answer(WHAT_NEXT, "", [step])]
+
+
 def report_on(run: TrainedRun, pipeline: VolumePipeline, options: EvaluationOptions) -> Report:
     if options.synthetic:
         raise InputError("This model is judged on its held-out pairs. Drop --synthetic.")
@@ -122,10 +144,14 @@ def report_on(run: TrainedRun, pipeline: VolumePipeline, options: EvaluationOpti
     measured = run.measured(pipeline.unet) | {"samples": sampled | {"count": count}}
     errors = evaluate_pairs(run, pipeline, settings, count, precision)
     window = source_window(pipeline)
-    return paired_report(errors, str(run.path), measured, window, options.shareable)
+    report = paired_report(errors, str(run.path), measured, window, options.shareable)
+    return replace(report, answers=_answers(errors))
 
 
 class PairedContestant(Contestant):
+    deciding = "mae"
+    works_across_grids = False  # Its errors are voxel by voxel.
+
     def figures(self) -> tuple[dict[str, Metric], Sequence[Scan]]:
         pipeline, metrics = self.pipeline, {}
         count = self.reference.options.count_for(pipeline)
