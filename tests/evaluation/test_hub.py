@@ -24,6 +24,7 @@ def use_hub(port, folder):
     hub.SECONDS_FOR["config.json"] = 1
 
 
+@pytest.mark.slow
 def test_a_silent_hub_is_given_up_before_sampling_and_the_rest_is_reported(smoke_run, tmp_path):
     words = "evaluate", smoke_run, "--count=8", "--steps=1", "--out", tmp_path
     with socket.create_server(("127.0.0.1", 0)) as silent:
@@ -42,7 +43,6 @@ class Refusing(BaseHTTPRequestHandler):
         self.send_error(403)
 
 
-@pytest.mark.slow
 def test_a_named_extractor_that_the_hub_refuses_stops_the_command(smoke_run, tmp_path):
     with HTTPServer(("127.0.0.1", 0), Refusing) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -61,6 +61,7 @@ def histogram(found: Measurements) -> Figure:
         shares = described["histogram"].reshape(-1, len(edges) - 1, _MERGED_BINS).sum(axis=2)
         _mean_with_band(axes, (edges[1:] + edges[:-1]) / 2, shares, side, "-")
     axes.set(yscale="log", ylim=(1e-5, 1))
+    axes.minorticks_off()  # They would take half of the time to draw.
     return _with_legend(axes)
 
 

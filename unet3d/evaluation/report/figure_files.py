@@ -25,6 +25,9 @@ class PaperFigure:
         if not all(origin.may_be_shown for origin in self.shows):
             stem += "-PATIENT-DATA"
             figure.text(0.995, 0.01, PATIENT_MARK, color=ALARM, size=7, ha="right", va="bottom")
+        if layout := figure.get_layout_engine():  # Once is enough, and each saving would repeat it.
+            layout.execute(figure)
+            figure.set_layout_engine(None)
         with matplotlib.rc_context({"pdf.fonttype": 42}):  # Publishers refuse the default, Type 3.
             for kind, metadata in {"png": {}, "pdf": {"CreationDate": None}}.items():
                 figure.savefig(content := io.BytesIO(), format=kind, metadata=metadata)
