@@ -10,7 +10,7 @@ BRIEF = (
     *(f"data.shape={list(SHAPE)}", "data.patch=[8,8,8]", "model.widths=[4,8]", "train.steps=4"),
     *("train.checkpoint_every=2", "train.validate_every=0", "train.preview_every=0"),
     *("train.warmup_steps=1", "diffusion.sampling_steps=2", "condition=joint"),
-    *("data.labels=[3,5]", "atlas.numbers=[age]", "train.quality_samples=2"),
+    *("data.labels=[3,5]", "atlas.numbers=[age]", "train.quality_samples=4"),
 )
 
 
