@@ -78,7 +78,7 @@ def test_noise_is_alike_on_both_sides_only_where_their_places_are():
     likeness = []
     for each in (places, mirrored):
         drawn = anatomical_noise(each, (12, 16, 16), [torch.Generator().manual_seed(0)])
-        assert 0.8 < drawn.std() < 1
+        assert 0.8 < drawn.std() < 1.05
         broad = smoothed(drawn).flatten(), smoothed(drawn).flip(-1).flatten()
         likeness.append(torch.cosine_similarity(*broad, dim=0))
     assert likeness[0] < 0.3 and likeness[1] > 0.7

@@ -14,9 +14,13 @@ from tests.support.runs import metrics
 from unet3d import AtlasPipeline, InputError, VolumePipeline
 from unet3d.config.load import load_config
 from unet3d.data.formats.nifti import read_nifti
+from unet3d.evaluation.scans import Scan
 from unet3d.evaluation.utility.segmenter import dice
+from unet3d.jobs.screening import screen_of
+from unet3d.jobs.trained_run import TrainedRun
 from unet3d.kinds.atlas import fitting
 from unet3d.kinds.atlas.proposal import is_measurement
+from unet3d.kinds.atlas.warps import Warps, identity, look_up
 
 BONE, BLADDER = 3, 5
 
@@ -239,3 +243,17 @@ def test_the_model_is_the_latest_checkpoint_that_does_not_copy(run, train_atlas,
     train_atlas(copy, *watched).require(0, "samples of step 6 do not copy")
     scored = [line for line in metrics(copy) if "score" in line]
     assert len(scored) == 2 and not any("distance" in line for line in scored)
+
+
+def test_the_screen_allows_for_the_template_and_still_finds_a_warped_patient(run, pipeline):
+    screen = screen_of(TrainedRun(run), pipeline, pipeline.sampling_settings(0), "fp32")
+    assert sum(screen.match(Scan.of_sample("", each)).flagged for each in pipeline(6)) <= 1
+    patient, atlas = screen.real.training[3], pipeline.atlas
+    bend = Warps(torch.zeros(1, 3, 4), atlas.draw(torch.Generator().manual_seed(0)).bend[None])
+    moved = atlas.domain.points(bend) - atlas.domain.points(
+        bend._replace(velocity=0 * bend.velocity)
+    )
+    voxels = torch.from_numpy(patient.load()).float()[None, None]
+    warped = look_up(voxels, identity(SHAPE, voxels.device) + moved)[0, 0].numpy()
+    match = screen.match(Scan.held("", warped))
+    assert match.flagged and match.nearest == patient.name

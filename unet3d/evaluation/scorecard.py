@@ -24,6 +24,7 @@ class Scorecard:
     samples: int
     run: Path | None = None
     ranks: bool = True  # Without ranks, the best checkpoint is the latest that does not copy.
+    screen_margin: float = 1.0
     _described: Descriptors = field(default_factory=dict)
     _screen: MemorisationCheck | None = None
 
@@ -53,7 +54,9 @@ class Scorecard:
         `controls` are further samples, which follow held-out patients' masks.
         """
         if self._screen is None:
-            self._screen = MemorisationCheck.of(self.real, None, self.run, on_scan, show=False)
+            self._screen = MemorisationCheck.of(
+                self.real, None, self.run, on_scan, show=False, margin=self.screen_margin
+            )
         screen, matches = replace(self._screen, draw_controls=lambda: controls), []
         for sample in samples:
             on_scan()

@@ -89,7 +89,8 @@ def screen_of(
     base = pipeline.pipelines[0].geometry if len(pipeline.pipelines) > 1 else None
     store = run.folder if (run.folder / SPLIT).is_file() else None
     beat = partial(run.heartbeat.beat, "data", "preparing the screen for copies")
-    screen = MemorisationCheck.of(real, base, store, beat, is_main)
+    margin = pipeline.pipelines[0].screen_margin
+    screen = MemorisationCheck.of(real, base, store, beat, is_main, margin)
     return replace(screen, draw_controls=partial(_controls, run, pipeline, settings, precision))
 
 

@@ -96,6 +96,7 @@ class VolumePipeline(DiffusionPipeline):
     autoencoder: ModelMixin | None
     guide: Network | None
     _optional_components: ClassVar[list[str]] = ["autoencoder", "guide"]
+    screen_margin: ClassVar[float] = 1.0  # Scales the ratio below which a sample is flagged.
 
     def __init__(
         self,

@@ -136,4 +136,5 @@ def scorecard(blueprint: Blueprint, run: Path | None = None) -> Scorecard | None
         return None
     real = RealScans.of(cohort, preprocessing(config.data))
     # A local network does not decide the layout that the score mostly sees, so it would rank noise.
-    return Scorecard(real, config.train.quality_samples, run, ranks=not blueprint.is_local)
+    ranks, margin = not blueprint.is_local, blueprint.pipeline_class.screen_margin
+    return Scorecard(real, config.train.quality_samples, run, ranks, margin)

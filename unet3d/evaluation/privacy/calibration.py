@@ -26,15 +26,17 @@ class Calibration:
     """`unseen` are the distance ratios of real scans, each matched against the other patients.
 
     `by_design` are those of samples that follow a held-out patient's mask, to that patient. Such
-    likeness comes from the mask, since the model never saw the scan.
+    likeness comes from the mask, since the model never saw the scan. `margin` lowers the threshold
+    for a kind of model whose new patients come nearer to the known ones than real patients do.
     """
 
     unseen: Sequence[float]
     by_design: Sequence[float] = ()
+    margin: float = 1.0
 
     @classmethod
-    def of(cls, ratios: Sequence[float]) -> "Calibration":
-        return cls(sorted(ratio for ratio in ratios if ratio > _SAME_PATIENT))
+    def of(cls, ratios: Sequence[float], margin: float = 1.0) -> "Calibration":
+        return cls(sorted(ratio for ratio in ratios if ratio > _SAME_PATIENT), margin=margin)
 
     def _rate_at(self, rank: int) -> float:
         return float(stats.beta.ppf(_CONFIDENCE, rank, len(self.unseen) + 1 - rank))
@@ -63,7 +65,7 @@ class Calibration:
     @property
     def threshold(self) -> float:
         """A sample below it is flagged. Without unseen scans, only a sure copy is."""
-        usual = self.unseen[self.rank - 1] if self.unseen else self.sure
+        usual = self.margin * self.unseen[self.rank - 1] if self.unseen else self.sure
         return min([usual, *(_MASK_MARGIN * ratio for ratio in self.by_design)])
 
     @property

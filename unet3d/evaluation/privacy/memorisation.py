@@ -64,6 +64,7 @@ class MemorisationCheck:
         run: Path | None = None,
         on_scan: OnProgress = no_progress,
         show: bool = True,
+        margin: float = 1.0,
     ) -> "MemorisationCheck":
         """The calibration is stored for the next time: in `run`, or else in the scans' cache."""
         scans = sorted((*real.training, *real.held_out), key=lambda scan: scan.name)
@@ -80,7 +81,7 @@ class MemorisationCheck:
             )
         if run and not ratios.keys() <= stored.keys():
             store_ratios(run, ratios)
-        return cls(real, galleries, [Calibration.of(each) for each in ratios.values()])
+        return cls(real, galleries, [Calibration.of(each, margin) for each in ratios.values()])
 
     @property
     def calibration(self) -> Calibration:

@@ -41,6 +41,8 @@ _NO_PRIOR = (
 
 class AtlasPipeline(VolumePipeline):
     atlas: Atlas
+    # Samples share a template with the training scans, which lowers their ratios by up to this.
+    screen_margin = 0.92
 
     @classmethod
     def make_conditioner(
