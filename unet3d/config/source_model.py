@@ -7,7 +7,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from unet3d.config.former_exports import implied_spec
 from unet3d.config.keys import flatten
 from unet3d.config.schema import UNET, Config
 from unet3d.config.spec import scale_keys
@@ -140,6 +139,8 @@ class SourceModel:
             return keys | scale_keys(self.network) | {"train.part": "autoencoder"}
         if self.export is None:
             return keys
+        from unet3d.config.former_exports import implied_spec  # NumPy would slow down --help.
+
         try:
             index = _read_object(self.export / _INDEX)
             spec = dict(index.get("spec") or implied_spec(self.export, index))

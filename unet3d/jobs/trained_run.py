@@ -95,9 +95,10 @@ class TrainedRun:
         """A run that trained in bf16 also samples so on a CPU that has it, several times faster."""
         if requested != "auto" or torch.cuda.is_available() or not cpu_has_bf16():
             return requested
-        folder = run_folder_of(self.path)
-        is_bf16 = folder and stored_config(folder / "config.yaml").hardware.precision == "bf16"
-        return "bf16" if is_bf16 else requested
+        with suppress(InputError):  # Loading the model reports it, on all ranks together.
+            if stored_config(self.folder / "config.yaml").hardware.precision == "bf16":
+                return "bf16"
+        return requested
 
     @property
     def settings(self) -> Preprocessing:
