@@ -12,6 +12,7 @@ import numpy as np
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
+from unet3d import AtlasPipeline, VolumePipeline
 from unet3d.data.formats.nifti import read_nifti
 from unet3d.data.geometry.grid import spacing_of, to_ras
 from unet3d.evaluation.privacy.memorisation import MemorisationCheck, Screening
@@ -43,6 +44,7 @@ def main():
     parser.add_argument("--known", type=int, default=100)
     parser.add_argument("--degrees", type=float, default=15)
     parser.add_argument("--warp", type=float, default=4, help="in voxels RMS")
+    parser.add_argument("--atlas", action="store_true", help="use an atlas's lower threshold")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     volumes = {path.name: to_ras(read_nifti(path)) for path in sorted(options.scans.glob("*.nii*"))}
@@ -50,10 +52,9 @@ def main():
     first = next(iter(volumes.values()))
     geometry = Geometry(first.shape, spacing_of(first.affine), (-1000, 1000))
     known, unseen = scans[: options.known], scans[options.known :]
-    screen, rng = (
-        MemorisationCheck.of(RealScans(geometry, known)),
-        np.random.default_rng(options.seed),
-    )
+    margin = (AtlasPipeline if options.atlas else VolumePipeline).screen_margin
+    screen = MemorisationCheck.of(RealScans(geometry, known), margin=margin)
+    rng = np.random.default_rng(options.seed)
 
     began = time.process_time()
     strangers = Screening.of(screen, unseen)

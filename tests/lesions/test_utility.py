@@ -99,6 +99,19 @@ def test_the_command_compares_its_arms_and_goes_on_where_it_stopped(options, mon
         measure(options, steps=2)
 
 
+def test_the_modality_is_the_one_that_the_data_set_states(options, tmp_path, monkeypatch):
+    folders = {"labelled": write_limbs(tmp_path / "mr", (0, 1)), "test": options.test}
+    for folder in folders.values():
+        (folder / "dataset.json").write_text(
+            (folder / "dataset.json").read_text().replace('"CT"', '"MRI"')
+        )
+        for path in (folder / "imagesTr").iterdir():
+            scan = nib.load(path)
+            nib.save(nib.Nifti1Image((scan.get_fdata() + 1000).clip(0) / 7, scan.affine), path)
+    monkeypatch.setattr(Segmenter, "train", lambda *given: None)
+    assert "2 test patients" in str(measure(options, **folders, synthetic=None, run=None))
+
+
 def test_no_time_goes_to_samples_if_all_the_labels_do_not_help(options, tmp_path, monkeypatch):
     monkeypatch.setattr(Segmenter, "train", lambda *given: None)
     report = str(measure(options, ceiling=write_limbs(tmp_path / "more", (0, 5))))

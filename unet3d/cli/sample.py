@@ -68,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME=VALUE",
-        help="what a condition of your own reads, as in age=60",
+        help="steer an atlas or your own condition, as in left_parotid=30 or age=60",
     )
     add("--sources", type=user_path, metavar="DIR", help="images to translate or to restore")
     add("--uncertainty", action="store_true", help="also write each input's mean and deviation")

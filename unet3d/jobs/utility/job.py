@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from unet3d.config.data import volume_cache
+from unet3d.config.load import with_modality
 from unet3d.config.schema import DataConfig
 from unet3d.data.cohort.stored import read_split
 from unet3d.data.cohort.survey import Survey
 from unet3d.data.geometry.grid import centred_affine
+from unet3d.data.layouts import list_cohort
 from unet3d.evaluation.report.report import Report
 from unet3d.evaluation.utility.scans import CopyPaste, LabelledScan
 from unet3d.evaluation.utility.segmenter import Plan, Segmenter, Source, dice, one_of
@@ -184,16 +186,28 @@ def _earlier_arms(path: Path, settings: dict[str, Any], arms: dict[str, Arm]) ->
     return stored["arms"]
 
 
+def _typed_keys(options: UtilityOptions) -> set[str]:
+    return {each.lstrip("+").partition("=")[0] for each in options.overrides}
+
+
+def _with_stated_modality(options: UtilityOptions, data: DataConfig) -> DataConfig:
+    """As in the audit, DICOM tags or dataset.json give the modality, unless the user has."""
+    if "data.modality" in _typed_keys(options):
+        return data
+    listing = list_cohort(options.labelled, volume_cache(data), channels=data.channels or ())
+    return with_modality(data, listing.modality or data.modality)
+
+
 def _asked_flips(options: UtilityOptions, data: DataConfig) -> float | None:
     """Return the flip probability if the user has given one. The other augmentation is fixed."""
-    keys = {each.lstrip("+").partition("=")[0] for each in options.overrides}
+    keys = _typed_keys(options)
     if others := sorted(key for key in keys - {_FLIPS} if key.startswith("data.augment")):
         raise InputError(f"{others[0]} does not apply to the segmenter. Only {_FLIPS} does.")
     return data.augment.flip_probability if _FLIPS in keys else None
 
 
 def measure_utility(options: UtilityOptions, data: DataConfig) -> Report:
-    flips = _asked_flips(options, data)
+    flips, data = _asked_flips(options, data), _with_stated_modality(options, data)
     device, precision = options.checked_hardware()
     labelled, unseen = _with_masks(options.labelled, data), _with_masks(options.test, data)
     leaks.require_unseen(unseen, labelled, str(options.labelled))
