@@ -102,3 +102,12 @@ def test_many_findings_of_one_cause_are_told_once():
     many, alone = by_cause([*alike, other])
     assert many.subject.endswith("f7 and 22 more") and alone == other
     assert by_cause(alike[:3]) == alike[:3]
+
+
+def test_scans_that_no_one_remedy_makes_ct_are_told_as_one_other_modality(tmp_path):
+    for index in range(6):
+        save(tmp_path / f"a{index}.nii", HU + 1024 + 200 * index, AFFINE)
+    errors = surveyed(tmp_path).errors
+    (told,) = by_cause(errors)
+    assert len({each.fix for each in errors}) == 6
+    assert "Say mr or pet in data.modality" in told.fix and "a5.nii" in told.subject

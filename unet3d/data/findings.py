@@ -13,6 +13,7 @@ MAX_VOXELS = 1024 * 1024 * 3000
 DEFLATE_MAX_RATIO = 1032
 UNPLACED = "neither"  # As `trust`, it reads the voxels of a file that has no orientation.
 EXPORT_AGAIN = "Copy or export the file again"
+OR_NO_CT = ", or MRI or PET"
 _MOST_TOLD, _MOST_NAMED = 3, 8  # Of one cause: the findings told one by one, and the files named.
 _PARTICULARS = re.compile(r"'[^' ]*'|\S*[\d/]\S*")
 
@@ -28,10 +29,20 @@ def show_some(subjects: Sequence[object], shown: int) -> str:
     return ", ".join(map(str, subjects[:shown])) + more
 
 
+def _as_another_modality(findings: Sequence[Finding]) -> Sequence[Finding]:
+    """Scans that would each need another remedy to become CT are most likely no CT."""
+    doubtful = [each for each in findings if each.found.endswith(OR_NO_CT)]
+    if len({each.fix for each in doubtful}) <= _MOST_TOLD:
+        return findings
+    found = "the values are not HU, and no one offset or scale explains them"
+    fix = "Say mr or pet in data.modality. If they are CT, export them again in HU"
+    return [replace(each, found=found, fix=fix) if each in doubtful else each for each in findings]
+
+
 def by_cause(findings: Iterable[Finding]) -> list[Finding]:
     """Make one of many findings that differ only in their files and their numbers."""
     causes, told = defaultdict(list), []
-    for each in findings:
+    for each in _as_another_modality(list(findings)):
         causes[each.code, each.fatal, _PARTICULARS.sub("", each.found), each.fix].append(each)
     for first, *others in causes.values():
         if len(others) < _MOST_TOLD:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from unet3d.data.findings import UnusableError, show_shape
+from unet3d.data.findings import OR_NO_CT, UnusableError, show_shape
 from unet3d.data.geometry.grid import spacing_of
 from unet3d.data.preparation.values import Fault, ct_fault, looks_like_hu, relative_fault
 from unet3d.structs import Modality, Volume
@@ -147,4 +147,4 @@ def check_values(
     if tag == "CT" or fault.fix:
         raise UnusableError("not-hu", subject, found, f"To use it, {fix}. {_OVERRIDE}")
     fix = f"If it is CT, {fix}; otherwise say mr or pet in {key}, or leave it out. {_OVERRIDE}"
-    raise UnusableError("not-hu", subject, f"{found}, or MRI or PET", fix)
+    raise UnusableError("not-hu", subject, found + OR_NO_CT, fix)
