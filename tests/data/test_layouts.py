@@ -2,6 +2,7 @@ import json
 import random
 import unicodedata
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -199,6 +200,16 @@ def test_the_split_is_seeded_and_stable_when_files_are_added():
     assert few.items() <= many.items()
     assert list(many.values()).count("validation") == pytest.approx(120, abs=25)
     assert many != sides_of(cases, seed=1)
+
+
+@pytest.mark.parametrize(("masks", "may_be_held_out"), [(2, False), (5, False), (6, True)])
+def test_scarce_masks_are_never_held_out(masks, may_be_held_out):
+    cases = [Case(str(index), None) for index in range(20)]
+    cases[:masks] = [case.with_mask(Path("mask.nii")) for case in cases[:masks]]
+    splits = [sides_of(cases, seed=seed) for seed in range(20)]
+    held_out = {name for sides in splits for name, side in sides.items() if side == "validation"}
+    assert any(case.name in held_out for case in cases[:masks]) == may_be_held_out
+    assert all("validation" in sides.values() for sides in splits)
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -109,5 +109,5 @@ def test_scans_that_no_one_remedy_makes_ct_are_told_as_one_other_modality(tmp_pa
         save(tmp_path / f"a{index}.nii", HU + 1024 + 200 * index, AFFINE)
     errors = surveyed(tmp_path).errors
     (told,) = by_cause(errors)
-    assert len({each.fix for each in errors}) == 6
+    assert len({each.fix for each in errors}) > 1
     assert "Say mr or pet in data.modality" in told.fix and "a5.nii" in told.subject

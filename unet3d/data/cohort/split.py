@@ -8,6 +8,8 @@ from scipy.cluster.hierarchy import DisjointSet
 from unet3d.runtime.seeding import derive_seed
 from unet3d.structs import Case, Finding
 
+_FEW_MASKS = 5
+
 
 def _identity(case: Case) -> str:
     return f"patient {case.patient}" if case.patient else f"scan {case.name}"
@@ -39,17 +41,26 @@ def _fixed_side(group: Sequence[Case], inherited: Mapping[str, str]) -> str:
     return next((case.split for case in group if case.split), earlier)
 
 
+def _with_scarce_masks(groups: Mapping[str, Sequence[Case]]) -> set[str]:
+    """The labelled groups, where they are so few that the labels cannot spare one."""
+    labelled = {key for key, group in groups.items() if any(case.mask for case in group)}
+    return labelled if len(labelled) <= min(_FEW_MASKS, len(groups) / 2) else set()
+
+
 def assign_sides(
     groups: dict[str, list[Case]], fraction: float, seed: int, inherited: Mapping[str, str] = {}
 ) -> dict[str, str]:
     """Give each case a side. A group's own hash decides, so added files move no other case.
 
     The exception is a cohort so small that a side would be empty: one group then changes over.
-    Samples only ever train, so one that belongs with held-out scans gets no side.
+    Scarce masks all train. Samples only ever train, so one that belongs with held-out scans gets no
+    side.
     """
     real = {key: g for key, g in groups.items() if not all(c.origin.is_generated for c in g)}
     sides = {key: _fixed_side(group, inherited) for key, group in real.items()}
     draws = {key: derive_seed(seed, "split", key) / 2**63 for key in real if not sides[key]}
+    for key in draws.keys() & _with_scarce_masks(real):
+        draws[key] += 1  # They come last, and are above any fraction.
     order = sorted(draws, key=draws.__getitem__)
     fewest = fraction > 0 and "validation" not in sides.values()
     most = len(order) - ("training" not in sides.values())
