@@ -202,6 +202,13 @@ def test_the_split_is_seeded_and_stable_when_files_are_added():
     assert many != sides_of(cases, seed=1)
 
 
+@pytest.mark.parametrize(("patients", "most"), [(10, 1), (12, 2), (20, 2)])
+def test_a_small_cohort_loses_no_more_than_its_share_to_validation(patients, most):
+    cases = [Case(str(index), None) for index in range(patients)]
+    splits = [[*sides_of(cases, fraction=0.1, seed=seed).values()] for seed in range(50)]
+    assert {sides.count("validation") for sides in splits} == {1, most}
+
+
 @pytest.mark.parametrize(("masks", "may_be_held_out"), [(2, False), (5, False), (6, True)])
 def test_scarce_masks_are_never_held_out(masks, may_be_held_out):
     cases = [Case(str(index), None) for index in range(20)]

@@ -1,5 +1,6 @@
 """The train/validation split. Scans of one patient, and duplicates, stay on one side."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -8,7 +9,7 @@ from scipy.cluster.hierarchy import DisjointSet
 from unet3d.runtime.seeding import derive_seed
 from unet3d.structs import Case, Finding
 
-_FEW_MASKS = 5
+_FEW_MASKS, _FEW_PATIENTS = 5, 30
 
 
 def _identity(case: Case) -> str:
@@ -52,9 +53,9 @@ def assign_sides(
 ) -> dict[str, str]:
     """Give each case a side. A group's own hash decides, so added files move no other case.
 
-    The exception is a cohort so small that a side would be empty: one group then changes over.
-    Scarce masks all train. Samples only ever train, so one that belongs with held-out scans gets no
-    side.
+    A small cohort is the exception: neither side is left empty, and no more than `fraction` is held
+    out, rounded up. Scarce masks all train. Samples only ever train, so one that belongs with
+    held-out scans gets no side.
     """
     real = {key: g for key, g in groups.items() if not all(c.origin.is_generated for c in g)}
     sides = {key: _fixed_side(group, inherited) for key, group in real.items()}
@@ -64,6 +65,8 @@ def assign_sides(
     order = sorted(draws, key=draws.__getitem__)
     fewest = fraction > 0 and "validation" not in sides.values()
     most = len(order) - ("training" not in sides.values())
+    if len(real) <= _FEW_PATIENTS:
+        most = min(most, math.ceil(fraction * len(real)))
     count = min(max(sum(draw < fraction for draw in draws.values()), fewest), most)
     for index, key in enumerate(order):
         sides[key] = "validation" if index < count else "training"
