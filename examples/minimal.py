@@ -67,7 +67,7 @@ def train(unet, scheduler, scans, steps, accelerator):
 def main():
     parser = argparse.ArgumentParser(description="Train a small 3D diffusion model, and sample.")
     parser.add_argument("folder", type=Path, help="a folder of NIfTI files")
-    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--steps", type=int, default=2000, help="some minutes on a CPU")
     parser.add_argument("--out", type=Path, default=Path("sample.nii.gz"))
     options = parser.parse_args()
     paths = sorted(options.folder.glob("[!.]*.nii*"))

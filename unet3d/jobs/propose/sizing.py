@@ -137,7 +137,8 @@ def with_length(config: Config, audit: Audit, asked: Mapping[str, Any], budget: 
 
     costs, method = _costs(config, audit, budget)
     train = fit_length(config, costs, audit.held_out, None if is_asked else seconds, most, epoch)
-    notes = [f"{train.steps:,} steps are {train.steps / epoch:,.0f} epochs of {patients} patients."]
+    unit = "passes over every voxel" if config.data.patch else "epochs"
+    notes = [f"{train.steps:,} steps are {train.steps / epoch:,.0f} {unit} of {patients} patients."]
     if seconds:
         runs = 2 if config.needs_autoencoder else 1
         train = replace(train, minutes=whole_tenths((seconds - costs.start) / runs))

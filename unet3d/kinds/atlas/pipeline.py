@@ -131,11 +131,11 @@ class AtlasPipeline(VolumePipeline):
 
     def card_lines(self) -> list[str]:
         atlas = self.atlas
-        ranges = [f"{name} {low:.3g} to {high:.3g}" for name, (low, high) in atlas.ranges.items()]
+        ranges = [f"{name} {low:.4g} to {high:.4g}" for name, (low, high) in atlas.ranges.items()]
         return [
             f"It draws each shape from an atlas: a template of its cohort, with "
             f"{len(atlas.shapes)} modes of shape and {len(atlas.appearances)} of appearance. It "
-            "holds no patient's own deformation. `--input` steers these, with volumes in ml: "
+            "holds no patient's own deformation. These can be steered, with volumes in ml: "
             f"{', '.join(ranges)}."
         ]
 
