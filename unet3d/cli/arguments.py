@@ -30,9 +30,9 @@ def positive(text: str) -> int:
 
 def at_most(limit: int) -> Callable[[str], int]:
     def count(text: str) -> int:
-        if positive(text) > limit:
+        if (number := positive(text)) > limit:
             raise argparse.ArgumentTypeError(f"{text} is above the limit of {limit:,}")
-        return positive(text)
+        return number
 
     return count
 

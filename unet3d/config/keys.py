@@ -20,6 +20,11 @@ _TABLES = ("data.label_names",)  # Their own keys are the user's words.
 _ADAPTER = TypeAdapter(Config)
 
 
+def key_of(override: str) -> str:
+    """Return the key that an override such as `+train.steps=5` sets."""
+    return override.lstrip("+").partition("=")[0]
+
+
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in tree.items():

@@ -15,7 +15,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from unet3d.config.files import CONFIG_DIR
-from unet3d.config.keys import is_path_key
+from unet3d.config.keys import is_path_key, key_of
 from unet3d.config.load import load_config
 from unet3d.config.schema import Config
 from unet3d.runtime.errors import InputError
@@ -33,14 +33,10 @@ class SweepJob:
         return replace(self.config, run=replace(self.config.run, dir=str(Path(folder, self.name))))
 
 
-def _key(override: str) -> str:
-    return override.lstrip("+").partition("=")[0]
-
-
 def _quoted(override: str) -> str:
     """Paths, as Hydra's grammar takes them. Commas part them, unless they belong to one."""
     key, _, value = override.partition("=")
-    is_path = is_path_key(_key(override)) or (key == "experiment" and "/" in value)
+    is_path = is_path_key(key_of(override)) or (key == "experiment" and "/" in value)
     if not is_path or value.startswith(("'", '"')):
         return override
     is_one = key == "run.dir" or Path(value).expanduser().exists()
@@ -69,7 +65,7 @@ def _expand(overrides: Sequence[str]) -> list[list[str]]:
 
 def _unquoted(override: str) -> str:
     found = re.fullmatch(r"([^=]+)='(.*)'", override)
-    is_path = found and (is_path_key(_key(override)) or found[1] == "experiment")
+    is_path = found and (is_path_key(key_of(override)) or found[1] == "experiment")
     return "{}={}".format(found[1], found[2].replace(r"\'", "'")) if found and is_path else override
 
 
@@ -83,11 +79,11 @@ def _folder_name(overrides: Sequence[str]) -> str:
 
 def _swept_before(overrides: Sequence[str], swept: set[str]) -> set[str]:
     """Return the keys that name the jobs in this sweep's folder, where they are given again."""
-    values = {_key(each): each.partition("=")[2] for each in overrides}
+    values = {key_of(each): each.partition("=")[2] for each in overrides}
     if values.get("run.dir") in (None, "null"):
         return set()
     names = [run.parent.name for run in Path(values["run.dir"]).expanduser().glob("*/config.yaml")]
-    if _folder_name([each for each in overrides if _key(each) in swept]) in names:
+    if _folder_name([each for each in overrides if key_of(each) in swept]) in names:
         return set()
     return {key for key in values for name in names if re.search(f"(^|,){re.escape(key)}=", name)}
 
@@ -97,13 +93,13 @@ def sweep_jobs(overrides: Sequence[str], config_dir: Path | None) -> list[SweepJ
     if mistakes := [each for each in overrides if "=" not in each]:
         load_config(mistakes)  # Which names the first.
     expanded = _expand(overrides)
-    swept = {_key(each) for job in expanded for each in set(job) - set(expanded[0])}
+    swept = {key_of(each) for job in expanded for each in set(job) - set(expanded[0])}
     swept |= _swept_before(expanded[0], swept)
     # The seed chooses who is held out, and runs that differ in that cannot be compared.
-    unseeded = [each for each in expanded[0] if _key(each) != "seed" or "seed" not in swept]
+    unseeded = [each for each in expanded[0] if key_of(each) != "seed" or "seed" not in swept]
     split_seed, jobs = load_config(unseeded, config_dir).split_seed, {}
     for own in expanded:
-        name = _folder_name([each for each in own if _key(each) in swept])
+        name = _folder_name([each for each in own if key_of(each) in swept])
         config = load_config(own, config_dir, sweep_job=name)
         if config.data.split_seed is None:
             config.data.split_seed = split_seed

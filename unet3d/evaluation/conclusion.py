@@ -3,7 +3,7 @@
 from unet3d.evaluation.measurements import Measurements
 from unet3d.evaluation.metrics.classifier import FEWEST_PATIENTS
 from unet3d.evaluation.verdicts import Verdict
-from unet3d.evaluation.wording import counted, listed
+from unet3d.runtime.wording import counted, listed
 
 
 def conclusion(found: Measurements, with_names: bool = True) -> Verdict:

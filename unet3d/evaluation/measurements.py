@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import compress
 from typing import Any
 
@@ -129,7 +130,7 @@ class Measurements:
         """Whether the classifier sees a difference that the stricter test does not confirm."""
         return bool(self.classifier and self.classifier.tells_apart and not self.differences)
 
-    @property
+    @cached_property
     def held_back(self) -> dict[str, str]:
         """Why each file of the samples' folder must not be sent, if it must not."""
         reasons = objections(self.evaluated.files or (), self.evaluated.synthetic, self.copies)

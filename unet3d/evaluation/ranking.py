@@ -6,7 +6,7 @@ from math import comb
 
 from unet3d.evaluation.metrics.metric import Metric
 from unet3d.evaluation.metrics.statistics import rounded
-from unet3d.evaluation.wording import listed
+from unet3d.runtime.wording import listed
 
 COPIES = "copies"
 _BY_CHANCE = 0.05

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
+from unet3d.data.cohort.stored import digest_without_mask
 from unet3d.data.formats.nifti import label_table
 from unet3d.data.layouts.listing import Listing, note
 from unet3d.data.preparation.cache import CachedCase
@@ -12,7 +13,6 @@ from unet3d.structs import MASK, Case, Finding
 
 _WHITE = {255, 65535}  # What a picture editor, or a cast to the full range, makes of 1.
 _MOST_PLAUSIBLE = 200  # Of the 255 labels that a byte can hold.
-_DIGEST = 16  # Characters for each of a case's files. The mask's come second.
 
 
 def with_merged(case: Case, changes: Mapping[int, int]) -> Case:
@@ -79,5 +79,5 @@ def partial_mask(case: Case, is_needed: bool) -> Finding:
 
 def without_mask(case: CachedCase) -> CachedCase:
     images = {name: path for name, path in case.images.items() if name != MASK}
-    digest = case.digest[:_DIGEST] + case.digest[2 * _DIGEST :]
+    digest = digest_without_mask(case.digest)
     return replace(case, images=images, label_values=[], digest=digest)

@@ -12,6 +12,7 @@ from unet3d.runtime.upgrades import upgrade_split
 # Version 2 reads DICOM with its contours, and names their labels. Version 3 lists samples, and
 # has today's names and digests.
 FORMAT_VERSION = 3
+_FILE_DIGEST = 16  # Characters for each of a case's files. The mask's come second.
 SPLIT = "split.json"
 
 
@@ -76,4 +77,8 @@ def read_split(run: Path) -> StoredSplit:
 
 def scan_digest(digest: str) -> str:
     """Return the part of a case's digest that is its scan's, without its mask's and its class."""
-    return digest[:16]
+    return digest[:_FILE_DIGEST]
+
+
+def digest_without_mask(digest: str) -> str:
+    return digest[:_FILE_DIGEST] + digest[2 * _FILE_DIGEST :]

@@ -15,6 +15,7 @@ from unet3d.data.layouts.dicom_index import DicomIndex
 from unet3d.data.layouts.dicom_stacks import Slice, Stacks, grouped
 from unet3d.data.layouts.listing import Listing, note, walk
 from unet3d.data.preparation.cache import Cache
+from unet3d.runtime.wording import listed
 from unet3d.structs import Case, Finding, Modality, Structures
 
 _SPOKEN = {"PT": "PET"}
@@ -143,12 +144,11 @@ def _attach(index: DicomIndex, stacks: Stacks, used: dict[int, Case]) -> list[Fi
 
 
 def _census(used: Counter[str], skipped: Counter[str], index: DicomIndex, wanted: Modality) -> str:
-    def listed(counts: Counter[str]) -> str:
-        *first, last = (f"{n} {_SPOKEN.get(name, name)}" for name, n in sorted(counts.items()))
-        return " and ".join(filter(None, [", ".join(first), last]))
+    def in_words(counts: Counter[str]) -> str:
+        return listed([f"{n} {_SPOKEN.get(name, name)}" for name, n in sorted(counts.items())])
 
-    parts = [f"{listed(used)} used" if used else f"no {wanted.name} used"]
-    parts += [f"{listed(skipped)} skipped"] if skipped else []
+    parts = [f"{in_words(used)} used" if used else f"no {wanted.name} used"]
+    parts += [f"{in_words(skipped)} skipped"] if skipped else []
     contents = Counter(header.content for header in index.headers.values())
     for kind in filter(contents.get, _DRAWN):
         parts.append(f"{contents[kind]} {kind.value.removesuffix('s' * (contents[kind] == 1))}")

@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,7 @@ class CaseList:
     file: Path
     names: dict[str, list[str]]  # The cases that each alias may mean.
 
-    @property
+    @cached_property
     def text(self) -> str:
         with suppress(OSError):
             if self.file.is_file() and self.file.stat().st_size <= _LARGEST_BYTES:

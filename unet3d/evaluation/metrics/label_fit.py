@@ -14,7 +14,7 @@ from unet3d.evaluation.metrics.metric import Metric
 from unet3d.evaluation.metrics.statistics import mean_of
 from unet3d.evaluation.scans import RealScans, Scan, evenly, one_a_patient, reduced_shape, shrunk
 from unet3d.evaluation.utility.scans import LabelledScan
-from unet3d.evaluation.wording import listed
+from unet3d.runtime.wording import listed
 from unet3d.structs import Shape
 
 LEAST_DICE = 30  # Below it on real scans, the segmenter has not learnt the organ.

@@ -5,7 +5,7 @@ from unet3d.evaluation.conclusion import conclusion
 from unet3d.evaluation.measurements import Measurements
 from unet3d.evaluation.metrics.difference import FALSE_ALARMS
 from unet3d.evaluation.report.report import GOOD_ENOUGH, MAY_SHARE, WHAT_NEXT, Answer, Tone
-from unet3d.evaluation.wording import counted
+from unet3d.runtime.wording import counted
 
 _HEADLINES: dict[str, tuple[str, Tone]] = {
     "copies": ("Not while they hold copies", "bad"),

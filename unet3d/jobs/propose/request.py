@@ -8,7 +8,7 @@ from typing import Any
 
 from unet3d.checks.planner.targets import Target
 from unet3d.config.files import choices
-from unet3d.config.keys import as_keys
+from unet3d.config.keys import as_keys, key_of
 from unet3d.config.load import load_config
 from unet3d.config.schema import Config
 from unet3d.config.user_keys import is_within, user_keys_of
@@ -53,7 +53,7 @@ class Request:
 
     @property
     def typed_keys(self) -> set[str]:
-        return {override.lstrip("+").partition("=")[0] for override in self.overrides}
+        return set(map(key_of, self.overrides))
 
     @property
     def experiment(self) -> str | None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from unet3d.config.data import volume_cache
+from unet3d.config.keys import key_of
 from unet3d.config.load import with_modality
 from unet3d.config.schema import DataConfig
 from unet3d.data.cohort.stored import read_split
@@ -186,13 +187,9 @@ def _earlier_arms(path: Path, settings: dict[str, Any], arms: dict[str, Arm]) ->
     return stored["arms"]
 
 
-def _typed_keys(options: UtilityOptions) -> set[str]:
-    return {each.lstrip("+").partition("=")[0] for each in options.overrides}
-
-
 def _with_stated_modality(options: UtilityOptions, data: DataConfig) -> DataConfig:
     """As in the audit, DICOM tags or dataset.json give the modality, unless the user has."""
-    if "data.modality" in _typed_keys(options):
+    if "data.modality" in map(key_of, options.overrides):
         return data
     listing = list_cohort(options.labelled, volume_cache(data), channels=data.channels or ())
     return with_modality(data, listing.modality or data.modality)
@@ -200,7 +197,7 @@ def _with_stated_modality(options: UtilityOptions, data: DataConfig) -> DataConf
 
 def _asked_flips(options: UtilityOptions, data: DataConfig) -> float | None:
     """Return the flip probability if the user has given one. The other augmentation is fixed."""
-    keys = _typed_keys(options)
+    keys = set(map(key_of, options.overrides))
     if others := sorted(key for key in keys - {_FLIPS} if key.startswith("data.augment")):
         raise InputError(f"{others[0]} does not apply to the segmenter. Only {_FLIPS} does.")
     return data.augment.flip_probability if _FLIPS in keys else None

@@ -11,6 +11,7 @@ from torch import Tensor
 from unet3d.data.geometry.framing import body_mask
 from unet3d.data.intensity import IntensityScale
 from unet3d.data.preparation.cache import CachedCase
+from unet3d.data.stream.sides import Mirror, Twins
 from unet3d.data.vocabulary import label_indices
 from unet3d.kinds.atlas.registration import Targets
 from unet3d.runtime.seeding import torch_generator
@@ -26,13 +27,13 @@ class CaseReader:
     scale: IntensityScale
     vocabulary: Vocabulary
     device: torch.device
-    twins: Sequence[Sequence[str]] = ()  # The names of labels that are each other's mirror image.
+    twins: Twins = ()  # The names of labels that are each other's mirror image.
 
     def mirrored_order(self) -> list[int]:
         """Return, for each index into the labels, that of its mirror image."""
         names = list(self.vocabulary.labels) or [""]
-        other = {a: b for pair in self.twins for a, b in (pair, pair[::-1]) if b in names}
-        return [names.index(other.get(name, name)) for name in names]
+        swaps = Mirror.of(self.twins, {name: at for at, name in enumerate(names)}).labels
+        return [swaps.get(at, at) for at in range(len(names))]
 
     def scan(self, case: CachedCase) -> Tensor:
         return torch.from_numpy(case.load())[None].to(self.device)
